@@ -1,0 +1,3 @@
+from picklegate.cli import main
+
+raise SystemExit(main())

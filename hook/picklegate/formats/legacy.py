@@ -1,0 +1,54 @@
+"""Legacy torch files: five pickles, then each storage's element count and raw bytes."""
+
+from typing import Any, NamedTuple
+
+from picklegate.errors import Damaged
+from picklegate.formats.dtypes import TORCH_STORAGES
+from picklegate.formats.machine import Machine
+from picklegate.formats.values import Global, is_kind
+
+MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+
+
+class Legacy(NamedTuple):
+    value: Any
+    storages: dict[str, tuple[int, int]]  # by key: offset and size in bytes
+    end: int | None  # None when a storage's size cannot be worked out
+
+
+def is_magic(value: object) -> bool:
+    return type(value) is int and value == MAGIC_NUMBER
+
+
+def read_after_magic(machine: Machine) -> Legacy:
+    """Read the other four pickles, and work out where the storages lie without touching them."""
+    machine.load()  # format version
+    machine.load()  # system information
+    machine.exact, machine.persistent_ids = True, []
+    value = machine.load()
+    sizes = _storage_sizes(machine.persistent_ids)
+    keep_values = machine.keep_values
+    machine.keep_values, machine.persistent_ids = True, None
+    keys = machine.load()
+    machine.keep_values = keep_values
+
+    storages = {}
+    end = machine.cursor.position
+    for key in keys.items if is_kind(keys, "list") else [None]:
+        if not isinstance(key, str) or key not in sizes:
+            return Legacy(value, storages, None)
+        storages[key] = (end + 8, sizes[key])
+        end += 8 + sizes[key]
+    if not machine.cursor.blob.reaches(end):
+        raise Damaged("the tensor data breaks off before its end")
+    return Legacy(value, storages, end)
+
+
+def _storage_sizes(persistent_ids: list[Any]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for identity in persistent_ids:
+        match identity:
+            case ("storage", Global() as kind, str(key), _, int(count), *_) if count >= 0:
+                if kind.name in TORCH_STORAGES:
+                    sizes.setdefault(key, count * TORCH_STORAGES[kind.name][1])
+    return sizes

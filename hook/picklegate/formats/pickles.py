@@ -1,0 +1,87 @@
+"""Every way that a run of pickles loads, and what is recorded of each."""
+
+from picklegate.blobs import Blob, Sequential, Window
+from picklegate.danger import known_danger
+from picklegate.errors import Damaged
+from picklegate.formats.budget import MAX_NAME_LENGTH, MEMBER
+from picklegate.formats.reading import Reading, is_well_formed
+from picklegate.formats.scan import Expect, Place, Scan
+from picklegate.formats.values import Global, open_bytes
+
+
+def read_pickles(scan: Scan, blob: Blob, start: int, place: Place, expect: Expect) -> int:
+    """Record the pickles from `start` on. Returns where the sound ones end."""
+    usual = Reading(scan, blob, start, expect)
+    readings = [usual]
+    if usual.memo_matters:
+        # An Unpickler that is asked again keeps its memo, where `pickle.load` starts afresh.
+        shared = Reading(scan, blob, start, expect, shared_memo=True)
+        readings.insert(0 if shared.end > usual.end else 1, shared)
+    main = readings[0]
+    first_holds_objects = usual.first_array_holds_objects()
+    if first_holds_objects is not None:
+        # `pickle.load` takes the bytes of joblib's arrays for opcodes.
+        readings.append(Reading(scan, blob, start, expect, inline_arrays=False))
+
+    if any(reading.is_pickle() for reading in readings):
+        _record_outcome(scan, main, place)
+        nested = {}
+        for reading in readings:
+            invents_names = bool(first_holds_objects) and reading is readings[-1]
+            for found in reading.calls.globals.values():
+                if reading is main or _counts_beside(main, found, invents_names):
+                    scan.add(found.sighting(place.member))
+            if not invents_names:
+                nested = dict(reading.calls.nested_files.values()) | nested
+        for offset, value in sorted(nested.items()):
+            _read_nested_file(scan, value, place.inside("bytes", f"bytes@{offset}"))
+        for offset in main.storage_starts:
+            # One `pickle.load` too many would take the tensor data for a sixth pickle.
+            scan.read(Window(blob, offset), place.inside("bytes", f"bytes@{offset}"), "raw")
+    for reading in readings:
+        if reading.limit:
+            scan.place = place
+            raise reading.limit
+    return main.end
+
+
+def _record_outcome(scan: Scan, main: Reading, place: Place) -> None:
+    scan.found_pickle(place, main.kind())
+    if main.damage:
+        scan.unreadable(main.damage, place, main.machine.offset)
+    if main.calls.overlong_name:
+        scan.unreadable(f"a name is past the length limit of {MAX_NAME_LENGTH} characters", place)
+    if scan.observer:
+        for start, end in main.extents:
+            scan.observer(place, main.blob, start, end)
+
+
+def _counts_beside(main: Reading, found: Global, invents_names: bool) -> bool:
+    """Whether to report a global from a reading that the file's writer probably did not mean."""
+    same_name = [other for other in main.calls.globals.values() if other.name == found.name]
+    if any(other.module == found.module for other in same_name):
+        return main.calls.is_watched(found) and not invents_names
+    if known_danger(found.canonical):
+        return True
+    if invents_names:
+        return False
+    # A pickler takes a module's name from the memo when it has used it before. With the wrong
+    # memo that pairs the class with some other string: an accident, not a second meaning.
+    modules = [other.module for other in main.calls.globals.values()]
+    if any(modules.count(other.module) > 1 for other in same_name):
+        return False
+    return bool(found.uses) or is_well_formed(found)
+
+
+def _read_nested_file(scan: Scan, value: object, place: Place) -> None:
+    scan.budget.spend_work(MEMBER)
+    before = scan.pickles
+    try:
+        with open_bytes(value) as nested:
+            scan.read(nested, place)
+            if isinstance(nested, Sequential) and nested.damage:
+                raise Damaged(nested.damage)
+        if scan.pickles == before:
+            raise Damaged("the bytes given to `_load_from_bytes` are no torch file")
+    except Damaged as damage:
+        scan.unreadable(str(damage), place)

@@ -1,0 +1,38 @@
+"""What some bytes could be, from their first few hundred."""
+
+import re
+
+from picklegate.formats.compression import MAGIC as COMPRESSION_MAGIC
+from picklegate.formats.opcodes import FIRST_BYTES
+from picklegate.formats.zipdir import MAGIC as ZIP_MAGIC
+
+HEAD_SIZE = 1024
+NPY_MAGIC = b"\x93NUMPY"
+
+# The oldest tars have no magic number, only a checksum, in octal or in base 256.
+_TAR_CHECKSUM = re.compile(rb"[\s+]*[0-7][0-7oO_]*\s*(\0|\Z)|\x80\0\0\0\0")
+
+
+def may_hold_pickle(head: bytes) -> bool:
+    """False for most ordinary files, which then cost nothing more."""
+    return bool(head) and bool(
+        head[0] in FIRST_BYTES
+        or head.startswith(NPY_MAGIC)
+        or COMPRESSION_MAGIC.match(head)
+        or may_be_tar(head)
+        or head.startswith(ZIP_MAGIC)
+    )
+
+
+def has_tar_magic(head: bytes) -> bool:
+    return head[257:265] in (b"ustar\x0000", b"ustar  \0")
+
+
+def may_be_tar(head: bytes) -> bool:
+    return has_tar_magic(head) or (len(head) >= 512 and bool(_TAR_CHECKSUM.match(head, 148, 156)))
+
+
+def is_safetensors(head: bytes, size: int | None) -> bool:
+    """Its header's length can spell a pickle's first two bytes."""
+    header_size = int.from_bytes(head[:8], "little")
+    return head[8:9] == b"{" and header_size <= min(size or 1 << 27, 1 << 27)

@@ -1,0 +1,71 @@
+"""Files and folders on disk."""
+
+import os
+import stat
+from collections.abc import Iterator
+
+from picklegate.blobs import FileBlob
+from picklegate.errors import NotAFile, Unreadable
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    # Opening a FIFO would otherwise wait for a writer.
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
+def open_regular(location: str) -> FileBlob:
+    file = open(location, "rb", buffering=0, opener=_open_without_waiting)  # noqa: SIM115
+    status = os.fstat(file.fileno())
+    if not stat.S_ISREG(status.st_mode):
+        file.close()
+        raise Unreadable("it is a pipe or a device, not a regular file")
+    return FileBlob(file, status.st_size)
+
+
+def explain_folder(location: str) -> Exception:
+    """Why a folder ended up among the files."""
+    if os.path.islink(location):
+        return NotAFile("a link to a folder, which is not followed")
+    try:
+        os.scandir(location).close()
+    except OSError as error:
+        return error
+    return NotAFile("a folder")
+
+
+def walk(folder: str) -> Iterator[str]:
+    """Everything below a folder. One that cannot be listed is yielded itself, to fail by name."""
+    pending = [folder]
+    while pending:
+        current = pending.pop()
+        try:
+            with os.scandir(current) as listing:
+                entries = [entry for entry in listing if entry.name != ".git"]
+        except OSError:
+            yield current
+            continue
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                pending.append(entry.path)
+            else:
+                yield entry.path
+
+
+def as_typed(argument: str) -> str:
+    """A path from the command line, where Windows users write backslashes on any system."""
+    return argument if os.path.lexists(argument) else argument.replace("\\", "/")
+
+
+def relative_path(location: str, root: str) -> str:
+    """A path as reports and policies spell it."""
+    absolute = os.path.abspath(location)
+    if not absolute.startswith(os.path.join(root, "")):
+        # The root is a real path; the argument may reach it through a link.
+        folder, name = os.path.split(absolute)
+        real = os.path.join(os.path.realpath(folder), name)
+        real = root if os.path.realpath(absolute) == root else real
+        absolute = real if real.startswith(root) else absolute
+    try:
+        return os.path.relpath(absolute, root).replace(os.sep, "/")
+    except ValueError:  # on another drive
+        return absolute.replace(os.sep, "/")

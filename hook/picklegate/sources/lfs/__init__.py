@@ -1,0 +1,1 @@
+"""Reading Git LFS objects from their server. Imported only when the user asks to fetch."""

@@ -1,0 +1,81 @@
+"""One state of the project's files: the disk, the index or a commit."""
+
+import os
+from collections.abc import Sequence
+
+from picklegate.blobs import Blob, BytesBlob
+from picklegate.errors import NotAFile
+from picklegate.sources import disk
+from picklegate.sources.git import SUBMODULE, SYMLINK, Listing, Repository
+from picklegate.sources.objects import Objects
+
+
+class GitView:
+    """The index, or a commit. `listing` holds the paths that have been looked up so far."""
+
+    def __init__(self, repository: Repository, objects: Objects, commit: str | None = None) -> None:
+        self.repository, self.objects, self.commit = repository, objects, commit
+        self.listing: Listing = {}
+
+    def find(self, paths: Sequence[str] = ()) -> list[str]:
+        """Those of the paths that exist, or without any, every path."""
+        git = self.repository
+        found = git.tree(self.commit, paths) if self.commit else git.index(paths)
+        self.listing |= found
+        return [path for path in paths if path in found] if paths else list(found)
+
+    def open(self, path: str) -> Blob:
+        mode, object_id = self.listing[path]
+        if mode == SUBMODULE:
+            raise NotAFile("a submodule")
+        blob = self.objects.open(object_id, path)
+        if mode != SYMLINK:
+            return blob
+        with blob:
+            return _link(blob.read_at(0, 4096))
+
+
+class DiskView:
+    """The disk, and the index for a tracked file that is not checked out."""
+
+    def __init__(self, root: str, index: GitView | None, follow_links: bool = True) -> None:
+        self.root, self.index, self._follow_links = root, index, follow_links
+        self._prefix = os.path.join(root, "")
+
+    def find(self, paths: Sequence[str]) -> list[str]:
+        found = [path for path in paths if os.path.lexists(os.path.join(self.root, path))]
+        if found or self.index is None:
+            return found
+        # Left out by a sparse checkout, rather than deleted.
+        flagged = self.index.repository.run("ls-files", "-t", "-z", "--", *paths).split("\0")
+        sparse = [path for path in paths if f"S {path}" in flagged]
+        return self.index.find(sparse) if sparse else []
+
+    def open(self, path: str) -> Blob:
+        location = self._prefix + path if path[1:2] != ":" else os.path.join(self.root, path)
+        recorded = self.index.listing.get(path) if self.index else None
+        mode = recorded.mode if recorded else None
+        if mode == SUBMODULE:
+            raise NotAFile("a submodule")
+        if mode == SYMLINK and not self._follow_links and os.path.islink(location):
+            return _link(os.fsencode(os.readlink(location)))
+        try:
+            return disk.open_regular(location)
+        except OSError:
+            if os.path.isdir(location):
+                raise disk.explain_folder(location) from None
+            if os.path.islink(location) and "annex/objects/" in os.readlink(location):
+                return _link(os.fsencode(os.readlink(location)))
+            if self.index and recorded and not os.path.lexists(location):
+                return self.index.open(path)
+            raise
+
+
+View = GitView | DiskView
+
+
+def _link(target: bytes) -> Blob:
+    """A git-annex link stands for its content, like the pointer file that it is returned as."""
+    if b"annex/objects/" not in target:
+        raise NotAFile("a symbolic link")
+    return BytesBlob(b"/annex/objects/" + target.rpartition(b"/")[2])

@@ -35,7 +35,8 @@ def yaml_scalar(text: str) -> str:
 
 def markdown(text: str) -> str:
     """Text for a table cell or a paragraph. Character references carry no formatting."""
-    return re.sub(r"[^A-Za-z0-9 ,/-]", lambda match: f"&#{ord(match[0])};", printable(text))
+    markup = r"[^\w ,/.-]|(?<![^\W_])_|_(?![^\W_])|(?<=[wW]{3})\."
+    return re.sub(markup, lambda match: f"&#{ord(match[0])};", printable(text))
 
 
 def workflow_data(text: str) -> str:

@@ -45,8 +45,7 @@ def remove_item(text: str, key: str, position: int) -> str:
     if not isinstance(value, SequenceNode):
         return text[:start].rstrip(" ") + text[end:]
     if not value.flow_style:
-        first_line = layout.line_start(text.rindex("-", 0, start))
-        return text[:first_line] + text[layout.line_after(end) :]
+        return _without_lines(layout, text, text.rindex("-", 0, start), len(text[:end].rstrip()))
     if comma := re.compile(r"\s*, *").match(text, end):
         end = comma.end()
     elif comma := re.search(r", *\Z", text[:start]):
@@ -55,6 +54,32 @@ def remove_item(text: str, key: str, position: int) -> str:
     if not (text[line_start:start] + text[end:next_line]).strip():
         start, end = line_start, next_line
     return text[:start] + text[end:]
+
+
+def replace_item(text: str, key: str, position: int, item: Item) -> str:
+    """Rewrite one field at a time, so that the comments beside the others stay."""
+    layout = _Layout(text)
+    container = layout.find(key)[1]
+    node, data = syntax.items(container)[position], render.as_data(item)
+    start, end = node.start_mark.index, _last_index(node)
+    if not isinstance(node, MappingNode) or node.flow_style or isinstance(data, str):
+        return text[:start] + render.flow(item) + text[end:]
+    old = {name.value: (name, value) for name, value in node.value}
+    added = [f"{name}: {render.flow_value(data[name])}" for name in data if name not in old]
+    indented = [" " * node.start_mark.column + line for line in added]
+    text = layout.insert_lines(layout.line_after(end), indented) if added else text
+    for name, (name_node, value) in reversed(old.items()):
+        first, last = name_node.start_mark.index, len(text[: _last_index(value)].rstrip())
+        if name not in data:
+            text = text[:first] + text[last:] if first == start else _without_lines(layout, text, first, last)
+        elif name in ("sha256", "reason", "expires") and value.value != str(data[name]):
+            text = f"{text[:first]}{name}: {render.flow_value(data[name])}{text[last:]}"
+    return text
+
+
+def _without_lines(layout: "_Layout", text: str, first: int, last: int) -> str:
+    end = _LINE_END.search(text, last)
+    return text[: layout.line_start(first)] + text[end.end() if end else len(text) :]
 
 
 def pastes(text: str, source: str, additions: Mapping[str, Sequence[Item]]) -> Iterator[Paste]:

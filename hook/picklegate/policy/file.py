@@ -33,6 +33,12 @@ class PolicyFile:
         self._adopt(edit.remove_item(self.policy.text or "", key, position), key, expected)
         self.changes.append(f"removed from {key}: {render.flow(item)}")
 
+    def replace(self, key: str, position: int, item: Item) -> None:
+        expected = list(getattr(self.policy, key))
+        old, expected[position] = expected[position], item
+        self._adopt(edit.replace_item(self.policy.text or "", key, position, item), key, expected)
+        self.changes.append(f"replaced in {key}: {render.flow(old)} with {render.flow(item)}")
+
     def _adopt(self, text: str, key: str, items: list[Item]) -> None:
         """Take an edit only if it changed what was meant, and nothing else."""
         expected = self.policy._replace(**{key: tuple(items)})  # type: ignore[arg-type]

@@ -23,25 +23,25 @@ def as_data(item: Item) -> str | dict[str, object]:
 
 
 def flow(item: Item) -> str:
-    return _flow(as_data(item))
+    return flow_value(as_data(item))
 
 
 def block(items: Iterable[Item], dash_column: int = 2, gap: int = 2) -> list[str]:
     lines = []
     for item in map(as_data, items):
-        rows = [_flow(item)] if isinstance(item, str) else _pairs(item)
+        rows = [flow_value(item)] if isinstance(item, str) else _pairs(item)
         lines.append(" " * dash_column + "-".ljust(gap) + rows[0])
         lines += [" " * (dash_column + gap) + row for row in rows[1:]]
     return lines
 
 
 def _pairs(fields: Mapping[str, object]) -> list[str]:
-    return [f"{key}: {_flow(value)}" for key, value in fields.items()]
+    return [f"{key}: {flow_value(value)}" for key, value in fields.items()]
 
 
-def _flow(value: object) -> str:
+def flow_value(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(_pairs(value)) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_flow, value)) + "]"
+        return "[" + ", ".join(map(flow_value, value)) + "]"
     return yaml_scalar(value) if isinstance(value, str) else str(value)

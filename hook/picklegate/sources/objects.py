@@ -34,6 +34,9 @@ class Objects:
             self.close()  # the rest of the blob is still in the pipe
             raise
 
+    def is_partial_clone(self) -> bool:
+        return self._promisor is not None
+
     def fetch_absent(self, object_ids: Iterable[str], environment: dict[str, str]) -> None:
         """In a partial clone, get blobs in one go rather than one at a time."""
         present, remote = self._present, self._promisor

@@ -73,7 +73,7 @@ def open_local(pointer: Pointer, path: str, repository: Repository | None) -> Bl
         raise ContentMissing(missing) from None
     if blob.size() != pointer.size or (blob.size() <= _VERIFIED_UP_TO and blob.sha256() != oid):
         blob.close()
-        raise ContentMissing("it is a Git LFS pointer, and the object here is corrupt")
+        raise ContentMissing("its Git LFS object here is corrupt; `git lfs fsck` sets it aside")
     return blob
 
 
@@ -86,3 +86,12 @@ def _open_annexed(key: str, path: str, repository: Repository | None) -> Blob:
             return open_regular(location)
     fetch = ("git", "annex", "get", "--", os.path.join(repository.root if repository else "", path))
     raise ContentMissing("it is a git-annex pointer, and the content is not here", fetch)
+
+
+def content_sha256(head: bytes, size: int) -> str | None:
+    """The hash of the content that a pointer stands for, if this is a pointer and it says."""
+    try:
+        pointer = parse_pointer(head, size)
+    except Unreadable:
+        return None
+    return pointer.sha256 if pointer else None

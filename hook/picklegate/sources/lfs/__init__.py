@@ -1,1 +1,46 @@
-"""Reading Git LFS objects from their server. Imported only when the user asks to fetch."""
+"""Reading Git LFS objects from their server. Nothing here runs unless the user asks to fetch."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar
+
+from picklegate.blobs import Blob
+from picklegate.sources.git import Repository
+from picklegate.sources.pointers import Pointer
+
+_AT_ONCE = 4
+Result = TypeVar("Result")
+
+
+def fetch_each(
+    repository: Repository,
+    base: str | None,
+    token: str | None,
+    pointers: Mapping[str, Pointer],
+    read: Callable[[str, Callable[[], Blob]], Result],
+) -> dict[str, Result]:
+    """Call `read` with each path and a way to open its content, a few at a time."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from tqdm import tqdm
+
+    from picklegate.sources.lfs.client import BATCH_SIZE, Client
+
+    results: dict[str, Result] = {}
+    paths = list(pointers)
+    pool = ThreadPoolExecutor(_AT_ONCE)
+    # With `disable=None`, the bar shows on a terminal only.
+    with tqdm(desc="fetching", unit="B", unit_scale=True, disable=None, leave=False) as bar:
+        client = Client(repository, base, token, bar.update)
+        try:
+            for start in range(0, len(paths), BATCH_SIZE):
+                batch = paths[start : start + BATCH_SIZE]
+                client.locate([pointers[path] for path in batch])
+                openers = (partial(client.open, pointers[path], path) for path in batch)
+                for path, result in zip(batch, pool.map(read, batch, openers), strict=True):
+                    results[path] = result
+                    bar.set_postfix_str(f"{len(results)} of {len(paths)} files")
+        finally:
+            client.cancel()
+            pool.shutdown(cancel_futures=True)
+    return results

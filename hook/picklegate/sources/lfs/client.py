@@ -35,6 +35,7 @@ class Client:
         self._answers: dict[str | None, Any] = {}
         self._failure: FetchFailed | None = None
         self._git_lfs = threading.Lock()
+        self._cancelled = False
 
     def locate(self, pointers: Sequence[Pointer]) -> None:
         """Ask where some objects are. After one failure the server is not asked again."""
@@ -58,7 +59,16 @@ class Client:
             self._ask([pointer])  # the address may have expired
             return self._get(pointer, headers)
 
-        return RemoteBlob(pointer.sha256, pointer.size, get, self._on_bytes)
+        return RemoteBlob(pointer.sha256, pointer.size, get, self._received)
+
+    def cancel(self) -> None:
+        """Make downloads in other threads stop, as after Ctrl-C."""
+        self._cancelled = True
+
+    def _received(self, count: int) -> None:
+        if self._cancelled:
+            raise FetchFailed("the download was interrupted")
+        self._on_bytes(count)
 
     def _ask(self, pointers: Sequence[Pointer]) -> None:
         url = self._endpoint.url

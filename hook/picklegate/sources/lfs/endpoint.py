@@ -68,6 +68,21 @@ def find_endpoint(repository: Repository, base: str | None, token: str | None) -
     return Endpoint(bare, headers, given if is_ssh else url, is_ssh)
 
 
+def token_environment(repository: Repository, token: str | None) -> dict[str, str]:
+    """Variables that make `git fetch` send a token to its remote, unless git already has one."""
+    url = repository.ask("remote", "get-url", "--", remote_name(repository)) or ""
+    if not token or not url.startswith(("http://", "https://")):
+        return {}
+    if repository.ask("config", "--get-urlmatch", "http.extraheader", url):
+        return {}
+    count = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
+    return {
+        "GIT_CONFIG_COUNT": str(count + 1),
+        f"GIT_CONFIG_KEY_{count}": f"http.{url}.extraheader",
+        f"GIT_CONFIG_VALUE_{count}": "Authorization: " + basic_authorization("x-access-token", token),
+    }
+
+
 def stored_credentials(repository: Repository, url: str) -> dict[str, str]:
     """What git's credential helper has for a server, without prompting."""
     quiet = {"GIT_ASKPASS": "", "SSH_ASKPASS": "", "GCM_INTERACTIVE": "never"}

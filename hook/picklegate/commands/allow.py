@@ -1,0 +1,83 @@
+"""`picklegate allow`"""
+
+import argparse
+
+from picklegate.commands import Parser, checked, editing
+from picklegate.errors import UserError
+from picklegate.judge import danger_of
+from picklegate.names import GETATTR, canonical
+from picklegate.policy import catalog
+from picklegate.policy.file import PolicyFile
+from picklegate.policy.load import parse_global, parse_pattern, parse_preset
+from picklegate.policy.model import Entry, cite, days_left
+from picklegate.policy.rules import is_under_wildcard, names_exactly
+from picklegate.project import Project
+from picklegate.records import Sighting
+
+
+def main(parser: Parser, arguments: list[str]) -> int:
+    parser.add_argument(
+        "globals", nargs="*", metavar="GLOBAL", type=checked(parse_global), help="pkg.Name or pkg.*"
+    )
+    parser.add_argument(
+        "--preset", action="append", default=[], metavar="NAME", type=checked(parse_preset)
+    )
+    parser.add_argument(
+        "--path",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        type=checked(lambda text: parse_pattern(text.replace("\\", "/"))),
+        help="only in files that match this gitignore pattern, from the repository's root",
+    )
+    parser.add_argument("--reason", metavar="TEXT")
+    editing.add_expiry_option(parser)
+    parser.add_policy_option()
+    args = parser.parse(arguments)
+    if not args.globals and not args.preset:
+        parser.error("name a global or a --preset")
+    if not args.globals and (args.path or args.reason or args.expires):
+        parser.error("--path, --reason and --expires are for globals; a preset applies everywhere")
+
+    with Project(args.policy) as project:
+        file = editing.open_policy(project)
+        _refuse_the_unfit(args.globals, file)
+        enabled = () if file.policy.defaults is False else catalog.DEFAULTS
+        for preset in args.preset:
+            if preset not in (*enabled, *file.policy.presets):
+                file.add("presets", preset)
+        for name in args.globals:
+            _allow(file, name, args)
+        return editing.finish(project, file)
+
+
+def _refuse_the_unfit(names: list[str], file: PolicyFile) -> None:
+    refusals = []
+    for name in names:
+        module, _, last = name.rpartition(".")
+        use = "held" if canonical(name) == GETATTR else "instantiated"
+        sighting = Sighting(module, last, None, 0, frozenset([use]))  # type: ignore[list-item]
+        if danger := danger_of(sighting):
+            refusals.append(
+                f"{name} is dangerous: it {danger}. To accept one file that you have reviewed,"
+                " run `picklegate trust PATH --reason TEXT`"
+            )
+        for entry in file.policy.deny:
+            is_named = names_exactly(entry, name) or is_under_wildcard(entry, name)
+            if is_named and not entry.paths and days_left(entry) >= 0:
+                refusals.append(f"{name} is denied by {cite(entry)}; remove that entry first")
+    if refusals:
+        raise UserError(*refusals)
+
+
+def _allow(file: PolicyFile, name: str, args: argparse.Namespace) -> None:
+    reason = (args.reason or "").strip() or None
+    entry = Entry(name, tuple(dict.fromkeys(args.path)), reason, args.expires)
+    for position, old in enumerate(file.policy.allow):
+        if canonical(old.name) == canonical(name) and set(old.paths) == set(entry.paths):
+            expires = entry.expires or (old.expires if days_left(old) >= 0 else None)
+            entry = old._replace(reason=entry.reason or old.reason, expires=expires)
+            if entry != old:
+                file.replace("allow", position, entry)
+            return
+    file.add("allow", entry)

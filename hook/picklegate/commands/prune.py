@@ -1,0 +1,50 @@
+"""`picklegate prune`"""
+
+import os
+
+from picklegate import scope
+from picklegate.commands import Parser, check, editing
+from picklegate.errors import Refused
+from picklegate.gate import Gate
+from picklegate.policy.model import Entry, Trust, days_left
+from picklegate.policy.rules import Rules
+from picklegate.project import Project
+
+
+def main(parser: Parser, arguments: list[str]) -> int:
+    parser.add_policy_option()
+    check.add_fetch_options(parser)
+    args = parser.parse(arguments)
+    with Project(args.policy) as project:
+        file = editing.open_policy(project)
+        policy = file.policy
+        files = scope.working_files(project)
+        # A trusted file may be ignored by git, and checked only before an upload.
+        trusted = (each.path.lstrip("/") for each in policy.trust)
+        ignored = [path for path in trusted if os.path.isfile(project.location(path))]
+        scopes = [files._replace(paths=list(dict.fromkeys([*files.paths, *ignored])))]
+        if project.repository:
+            scopes.append(scope.staged(project))
+
+        needed: set[Entry | Trust] = set()
+        for each in scopes:
+            gate = Gate(project, each, Rules(policy), check.access(args))
+            unread = [
+                f"{result.path}: {finding.detail}"
+                for result in gate.run()
+                for finding in result.findings
+                if finding.rule in ("unreadable", "content-missing")
+            ]
+            if unread:
+                raise Refused(
+                    *unread,
+                    "nothing was removed, since these files may need any entry;"
+                    " repair, fetch (`--fetch`), trust or exclude them first",
+                )
+            needed |= gate.needed
+
+        for key in ("allow", "trust", "deny"):
+            for position, entry in reversed(list(enumerate(getattr(policy, key)))):
+                if days_left(entry) < 0 or (key != "deny" and entry not in needed):
+                    file.remove(key, position)
+        return editing.finish(project, file)

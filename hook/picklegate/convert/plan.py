@@ -1,0 +1,2 @@
+def would_convert_to(b, c):
+    return None

@@ -1,0 +1,48 @@
+"""Command lines that run as printed, from the folder that the user is in."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from functools import cached_property
+
+from picklegate.escape import shell_line
+from picklegate.project import Project, is_inside
+from picklegate.sources.disk import relative_path
+
+
+class Shell:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+
+    def argument(self, path: str) -> str:
+        """A reported path, as an argument that cannot be taken for an option."""
+        relative = relative_path(self._project.location(path), os.getcwd())
+        return "./" + relative if relative.startswith("-") else relative
+
+    def picklegate(self, *words: str) -> str:
+        return shell_line([*self._program, *words])
+
+    def edit_policy(self, *words: str) -> str:
+        other = self._project.policy_option
+        return self.picklegate(*words, *(("--policy", self.argument(other)) if other else ()))
+
+    def git(self, *words: str, path: str) -> str | None:
+        if self._project.repository is None or not is_inside(path):
+            return None
+        is_pattern = path.startswith(":") or any(mark in path for mark in "*?[\\")
+        options = ["--literal-pathspecs"] if is_pattern else []
+        return shell_line(["git", *options, *words, self.argument(path)])
+
+    @cached_property
+    def _program(self) -> list[str]:
+        if os.environ.get("GITHUB_ACTIONS"):
+            return ["picklegate"]  # the reader is on another machine
+        scripts = sysconfig.get_path("scripts")
+        search = os.environ.get("PATH", "").split(os.pathsep)
+        if os.environ.get("PRE_COMMIT") and os.path.realpath(search[0]) == os.path.realpath(scripts):
+            del search[0]  # the hook's environment is on PATH only while the hook runs
+        if shutil.which("picklegate", path=os.pathsep.join(search)):
+            return ["picklegate"]
+        script = shutil.which("picklegate", path=scripts)
+        return [script] if script else [sys.executable, "-I", "-m", "picklegate"]

@@ -23,6 +23,8 @@ _KNOWN = {
         cProfile profile.run profile.runctx profile.Profile pdb bdb doctest trace.Trace marshal
         typing.get_type_hints typing.ForwardRef typing._eval_type dataclasses._create_fn
         logging.config ctypes _ctypes cffi numpy.ctypeslib numpy.testing numpy.safe_eval
+        scipy.stats._distn_infrastructure scipy.stats._continuous_distns
+        scipy.stats._discrete_distns
         pandas.eval pandas.core.computation numexpr sympy.sympify sympy.lambdify
         sympy.core.sympify sympy.parsing sympy.utilities.lambdify jinja2
         torch.fx torch.compile torch._dynamo torch._inductor torch.ops torch._ops torch.classes
@@ -39,7 +41,7 @@ _KNOWN = {
         inspect _operator.attrgetter _operator.methodcaller _operator.getitem _operator.setitem
         operator.attrgetter operator.methodcaller operator.getitem operator.setitem
         string.Formatter hydra.utils hydra._internal transformers.dynamic_module_utils
-        torch._utils._import_dotted_name pandas.compat._optional
+        torch._utils._import_dotted_name pandas.compat._optional numpy._core._ufunc_reconstruct
     """,
     "calls whatever it is handed": """
         builtins.map builtins.filter builtins.iter functools _functools operator.call
@@ -73,7 +75,7 @@ _KNOWN = {
         torch.save torch.serialization.save torch.from_file torch.PyTorchFileWriter
         torch._C.PyTorchFileWriter torch.serialization._open_file torch.serialization._opener
         torch.serialization._open_file_like torch.serialization._open_zipfile_writer_file
-        joblib.dump joblib.numpy_pickle.dump pandas.ExcelWriter scipy.io h5py fsspec
+        joblib.memory joblib.dump joblib.numpy_pickle.dump pandas.ExcelWriter scipy.io h5py fsspec
     """,
     "reaches the network": """
         socket _socket ssl urllib urllib3 http.client http.server requests httpx aiohttp ftplib

@@ -66,7 +66,7 @@ class Gate:
                         return exempt
                 pointer = pointers.parse_pointer(head, stored.size())
                 if pointer is None:
-                    if not sniff.may_hold_pickle(head) and not _is_named_zip(path):
+                    if not sniff.may_hold_pickle(head) and not sniff.is_named_zip(path):
                         return exempt or FileResult(path, "skipped", _NO_PICKLE)
                     return self._judge(_Job(path, exempt), stored)
             with pointers.open_local(pointer, path, self._project.repository) as content:
@@ -98,7 +98,7 @@ class Gate:
         return None
 
     def _is_final(self, exempt: FileResult) -> bool:
-        """Only the base policy's own `exclude` and `trust` come before its `deny` and `no-pickle`."""
+        """Only its own `exclude` and `trust` come before a base policy's `deny` and `no-pickle`."""
         base, path = self._rules.base, exempt.path
         by_base = matches(base.exclude, path) or any(
             each in self.needed and each in base.trust for each in self._rules.trusts_for(path)
@@ -107,9 +107,7 @@ class Gate:
 
     def _judge(self, job: _Job, blob: Blob) -> FileResult:
         path, rules = job.path, self._rules
-        contents = read_contents(
-            blob, rules.limits, catalog.state_only(), named_zip=_is_named_zip(path)
-        )
+        contents = read_contents(blob, rules.limits, catalog.state_only(), path=path)
         if contents.has_pickle:
             blob.verify()
         findings = judge(contents, path, rules, exempt=job.exempt is not None)
@@ -121,22 +119,23 @@ class Gate:
         names = tuple(sorted({s.dotted for s in contents.sightings if s.resolved and not s.owner}))
         if findings:
             evidence = self._evidence(job, blob, contents, findings)
-            return FileResult(path, "fail", None, contents.format, names, tuple(findings), False, evidence)
+            return FileResult(
+                path, "fail", None, contents.format, names, tuple(findings), False, evidence
+            )
         if contents.has_pickle:
             return FileResult(path, "pass", None, contents.format, names)
         return FileResult(path, "skipped", _NO_PICKLE, contents.format)
 
-    def _evidence(self, job: _Job, blob: Blob, contents: Contents, findings: list[Finding]) -> Evidence:
+    def _evidence(
+        self, job: _Job, blob: Blob, contents: Contents, findings: list[Finding]
+    ) -> Evidence:
         from picklegate.convert.plan import would_convert_to
         from picklegate.fixes import needs_trust
 
         evidence = Evidence(converts_to=would_convert_to(blob, contents))
         if not any(map(needs_trust, findings)):
             return evidence
-        if job.pointer and job.pointer.sha256:
-            sha256 = job.pointer.sha256
-        else:
-            sha256 = blob.sha256()
+        sha256 = (job.pointer and job.pointer.sha256) or blob.sha256()
         view = self._scope.view
         if isinstance(view, GitView):
             differs = sha256 != stored_sha256(DiskView(self._project.root, None), job.path)
@@ -170,7 +169,9 @@ class Gate:
             lambda path, open_content: finish(by_path[path], open_content),
         )
 
-    def _missing(self, job: _Job, missing: ContentMissing, was_asked_for: bool = False) -> FileResult:
+    def _missing(
+        self, job: _Job, missing: ContentMissing, was_asked_for: bool = False
+    ) -> FileResult:
         path, cause = job.path, str(missing)
         is_other = pointers.is_plainly_other(path) and not was_asked_for
         may_go_unread = job.exempt and not matches(self._rules.base.no_pickle, path)
@@ -195,9 +196,7 @@ class Gate:
     def _not_read(self, job: _Job, error: Exception) -> FileResult:
         if job.exempt or isinstance(error, NotAFile):
             return job.exempt or FileResult(job.path, "skipped", str(error))
-        cause = f"it cannot be opened: {error.strerror}" if isinstance(error, OSError) else str(error)
+        cause = (
+            f"it cannot be opened: {error.strerror}" if isinstance(error, OSError) else str(error)
+        )
         return FileResult(job.path, "fail", findings=(Finding("unreadable", cause),))
-
-
-def _is_named_zip(path: str) -> bool:
-    return path[-4:].lower() == ".zip"

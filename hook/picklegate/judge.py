@@ -35,7 +35,9 @@ def judge(contents: Contents, path: str, rules: Rules, *, exempt: bool = False) 
         if matches(policy.no_pickle, path) and (contents.has_pickle or contents.problems):
             is_base = policy is rules.base
             unread = [each for each in contents.problems if each.rule == "unreadable"]
-            forbidden = Finding("pickle-forbidden", f"`no-pickle` in {policy.source} covers this path")
+            forbidden = Finding(
+                "pickle-forbidden", f"`no-pickle` in {policy.source} covers this path"
+            )
             found = [forbidden, *unread] if contents.has_pickle else unread
             return [each._replace(from_base=is_base) for each in found]
 
@@ -75,7 +77,9 @@ def decide(sighting: Sighting, path: str, rules: Rules) -> Verdict:
         listed = [entry for entry in rules.allow if names_exactly(entry, dotted)]
         note = f"; {cite(listed[0])} is not enough without `paths` and a `reason`" if listed else ""
         return Verdict("dangerous", f"it {danger}{note}")
-    return _decide_member(sighting, path, rules) or Verdict("not-allowed", _why_not(dotted, path, rules))
+    return _decide_member(sighting, path, rules) or Verdict(
+        "not-allowed", _why_not(dotted, path, rules)
+    )
 
 
 def danger_of(sighting: Sighting) -> str | None:

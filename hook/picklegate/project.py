@@ -48,7 +48,9 @@ class Project:
         return DiskView(self.root, self.git_view() if self.repository else None, follow_links)
 
     def policy_path(self, view: View) -> str | None:
-        inside = [name for name in self.policy_names if is_inside(name) or isinstance(view, DiskView)]
+        inside = [
+            name for name in self.policy_names if is_inside(name) or isinstance(view, DiskView)
+        ]
         found = view.find(inside) if inside else []
         if len(found) > 1:
             raise UserError(f"both {' and '.join(found)} exist; merge them and delete one")
@@ -72,6 +74,8 @@ def read_policy(view: View, path: str) -> Policy:
                 raise Unreadable("it is too large to be a policy")
             return load(blob.read_at(0, blob.size()), path)
     except OSError as error:
-        raise UserError(f"cannot read the policy {path}: {error.strerror}; check the path") from None
+        raise UserError(
+            f"cannot read the policy {path}: {error.strerror}; check the path"
+        ) from None
     except (Unreadable, NotAFile, ContentMissing) as error:
         raise UserError(f"cannot read the policy {path}: {error}") from None

@@ -73,7 +73,7 @@ class Evidence(NamedTuple):
 
     sha256: str | None = None
     differs_from_disk: bool = False
-    converts_to: str | None = None  # "safetensors" or "json", where conversion works
+    converts_to: str | None = None  # "safetensors", "json" or "lightning", where conversion works
     fetch: tuple[str, ...] = ()
 
 

@@ -28,7 +28,9 @@ def run(project: Project, scope: Scope, options: Options) -> Report:
         _complete_partial_clone(scope.view, project.policy_names, options.access)
     notices: list[Notice] = []
     policy = _judging_policy(project, scope, options, notices)
-    if isinstance(scope.view, GitView) and any(name in scope.changed for name in project.policy_names):
+    if isinstance(scope.view, GitView) and any(
+        name in scope.changed for name in project.policy_names
+    ):
         scope = _after_policy_change(project, scope, scope.view, options, notices)
     rules = Rules(policy, _base_policy(project, options.base_policy))
     notices += [*changes.expiring(rules.policy), *changes.expiring(rules.base)]
@@ -51,7 +53,9 @@ def run(project: Project, scope: Scope, options: Options) -> Report:
     return with_fixes(report, project, rules)
 
 
-def _judging_policy(project: Project, scope: Scope, options: Options, notices: list[Notice]) -> Policy:
+def _judging_policy(
+    project: Project, scope: Scope, options: Options, notices: list[Notice]
+) -> Policy:
     view, on_disk = scope.view, project.disk_view()
     if options.policy_ref:
         commit = project.git_view().repository.require_commit(options.policy_ref)
@@ -76,8 +80,14 @@ def _judging_policy(project: Project, scope: Scope, options: Options, notices: l
         elif path and view.repository.attempt("diff-files", "--quiet", "-p", "--", path).returncode:
             message = f"its latest edits are not staged, so they do not count; run `git add {path}`"
             notices.append(Notice("policy", message, path))
-    elif policy.text is not None and not project.policy_option and is_untracked(project, policy.source):
-        message = f"it is untracked, so commits are judged without it; run `git add {policy.source}`"
+    elif (
+        policy.text is not None
+        and not project.policy_option
+        and is_untracked(project, policy.source)
+    ):
+        message = (
+            f"it is untracked, so commits are judged without it; run `git add {policy.source}`"
+        )
         notices.append(Notice("policy", message, policy.source))
     return policy
 
@@ -87,7 +97,9 @@ def is_untracked(project: Project, path: str) -> bool:
 
 
 def _base_policy(project: Project, argument: str | None) -> Policy | None:
-    return read_policy(DiskView(project.root, None), project.path_of(argument)) if argument else None
+    return (
+        read_policy(DiskView(project.root, None), project.path_of(argument)) if argument else None
+    )
 
 
 def _after_policy_change(

@@ -12,7 +12,9 @@ from picklegate.run import Options, run
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
-    parser.add_argument("paths", nargs="*", metavar="PATH", help="files or folders (default: --all)")
+    parser.add_argument(
+        "paths", nargs="*", metavar="PATH", help="files or folders (default: --all)"
+    )
     add_options(parser)
     args = parser.parse(arguments)
     with Project(args.policy) as project:

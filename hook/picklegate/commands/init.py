@@ -53,7 +53,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
         failed = [fixer.fix(result) for result in results if result.findings]
         expires = date.today() + timedelta(_BASELINE_DAYS)
         trusts = [
-            Trust(literal_pattern(file.path), file.evidence.sha256, "Baseline; not reviewed.", expires)
+            Trust(
+                literal_pattern(file.path), file.evidence.sha256, "Baseline; not reviewed.", expires
+            )
             for file in failed
             if args.baseline and file.evidence.sha256
         ]

@@ -10,7 +10,12 @@ def main(parser: Parser, arguments: list[str]) -> int:
     args = parser.parse(arguments)
     if args.name:
         preset = catalog.presets()[args.name]
-        say(*(name + " (state only)" * (name in preset.state_only) for name in sorted(preset.globals)))
+        say(
+            *(
+                name + " (state only)" * (name in preset.state_only)
+                for name in sorted(preset.globals)
+            )
+        )
         return 0
     for name, preset in catalog.presets().items():
         default = "on by default" if name in catalog.DEFAULTS else ""

@@ -29,7 +29,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
     with Project(args.policy) as project:
         path, view = project.path_of(args.path), project.disk_view()
         # A hook prints paths from the root, whichever folder the commit was made in.
-        if not os.path.lexists(project.location(path)) and os.path.lexists(project.location(args.path)):
+        if not os.path.lexists(project.location(path)) and os.path.lexists(
+            project.location(args.path)
+        ):
             path = project.path_of(project.location(args.path))
         if view.index and is_inside(path):
             view.index.find([path])

@@ -87,7 +87,9 @@ class Fixer:
             return finding._replace(fixes=(*convert, self._remove(file, finding), *trust))
 
         if name in presets:
-            return finding._replace(fixes=(self._preset(presets[name]), *convert, self._allow(file, name)))
+            return finding._replace(
+                fixes=(self._preset(presets[name]), *convert, self._allow(file, name))
+            )
         origin = self._origins.of(name)
         if not origin and (meant := near_miss(name, self._rules)):
             warning = f"this looks like `{meant}` but is another package, so no entry is offered"
@@ -116,7 +118,11 @@ class Fixer:
             yield Fix(
                 "trust",
                 "Only if you have reviewed this exact file, accept it as it is.",
-                {"trust": [render.as_data(Trust(literal_pattern(file.path), sha256, TRUST_REASON))]},
+                {
+                    "trust": [
+                        render.as_data(Trust(literal_pattern(file.path), sha256, TRUST_REASON))
+                    ]
+                },
                 self._shell.edit_policy("trust", *words),
             )
 
@@ -132,14 +138,16 @@ class Fixer:
             "unreadable": "Replace it with a sound copy, or take it out of git.",
             "pickle-forbidden": "Save it in a format that is no pickle, or take it out of git.",
         }.get(finding.rule, "Save it again without this, or take it out of git.")
-        return Fix("remove", description, None, self._shell.git("rm", "--cached", "-f", path=file.path))
+        return Fix(
+            "remove", description, None, self._shell.git("rm", "--cached", "-f", path=file.path)
+        )
 
     def _stale_trust(self, file: FileResult) -> Iterator[str]:
         for entry in self._rules.trusts_for(file.path):
             if days_left(entry) < 0:
                 yield f"The trust entry at {cite(entry)} expired on {entry.expires}."
             elif file.evidence.sha256 not in (None, entry.sha256):
-                yield f"The trust entry at {cite(entry)} is for other content: the file has changed."
+                yield f"The trust entry at {cite(entry)} is for other content: the file changed."
 
 
 def _allow_words(names: list[str], paths: tuple[str, ...]) -> list[str]:

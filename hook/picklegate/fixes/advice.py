@@ -14,7 +14,7 @@ _RESUME_STATE = re.compile(
 ROUTES = {
     "xgboost": "An XGBoost model needs no pickle: `model.save_model('model.json')`.",
     "lightgbm": "A LightGBM model needs no pickle: `model.booster_.save_model('model.txt')`.",
-    "sklearn": "A scikit-learn model needs no pickle: save it with skops (`skops.io.dump`) or ONNX.",
+    "sklearn": "A scikit-learn model needs no pickle: use skops (`skops.io.dump`) or ONNX.",
     "pandas": "A pandas table needs no pickle: save it as Parquet (`frame.to_parquet`).",
     "scipy": "A sparse matrix needs no pickle: `scipy.sparse.save_npz`.",
 }
@@ -30,7 +30,7 @@ def can_replace(file: FileResult) -> bool:
     if converts_to is None or is_resume_state(file.path):
         return False
     is_forbidden = any(finding.rule == "pickle-forbidden" for finding in file.findings)
-    return is_forbidden or converts_to != "json" or _is_training_args(file)
+    return is_forbidden or converts_to == "safetensors" or _is_training_args(file)
 
 
 def advise(file: FileResult) -> Iterator[str]:
@@ -49,6 +49,11 @@ def advise(file: FileResult) -> Iterator[str]:
         )
     elif route := next((ROUTES[each] for each in ROUTES if each in packages), None):
         yield route
+    elif file.evidence.converts_to == "lightning":
+        yield (
+            "Lightning resumes only from its own checkpoints. To share just the weights, use"
+            " `picklegate convert --key state_dict`, and leave the checkpoint out of git."
+        )
     elif any("._rebuild_tensor" in name for name in file.globals):
         yield "Weights need no pickle: save the `state_dict()` as safetensors."
     if "__main__" in packages:

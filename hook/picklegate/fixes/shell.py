@@ -1,14 +1,21 @@
 """Command lines that run as printed, from the folder that the user is in."""
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
+from collections.abc import Sequence
 from functools import cached_property
 
 from picklegate.escape import shell_line
 from picklegate.project import Project, is_inside
 from picklegate.sources.disk import relative_path
+
+
+def git_line(words: Sequence[str], paths: Sequence[str]) -> str:
+    has_pattern = any(re.search(r"^:|[*?[\\]", path) for path in paths)
+    return shell_line(["git", *(["--literal-pathspecs"] if has_pattern else []), *words, *paths])
 
 
 class Shell:
@@ -30,9 +37,7 @@ class Shell:
     def git(self, *words: str, path: str) -> str | None:
         if self._project.repository is None or not is_inside(path):
             return None
-        is_pattern = path.startswith(":") or any(mark in path for mark in "*?[\\")
-        options = ["--literal-pathspecs"] if is_pattern else []
-        return shell_line(["git", *options, *words, self.argument(path)])
+        return git_line(words, [self.argument(path)])
 
     @cached_property
     def _program(self) -> list[str]:
@@ -40,7 +45,9 @@ class Shell:
             return ["picklegate"]  # the reader is on another machine
         scripts = sysconfig.get_path("scripts")
         search = os.environ.get("PATH", "").split(os.pathsep)
-        if os.environ.get("PRE_COMMIT") and os.path.realpath(search[0]) == os.path.realpath(scripts):
+        if os.environ.get("PRE_COMMIT") and os.path.realpath(search[0]) == os.path.realpath(
+            scripts
+        ):
             del search[0]  # the hook's environment is on PATH only while the hook runs
         if shutil.which("picklegate", path=os.pathsep.join(search)):
             return ["picklegate"]

@@ -25,7 +25,9 @@ def choose_presets(unknown: Sequence[str], all_names: Sequence[str]) -> dict[str
             preset: [name for name in options if preset in options[name] and name not in chosen]
             for preset in sorted(related.union(catalog.DEFAULTS))
         }
-        best = max(covers, key=lambda preset: (len(covers[preset]), _is_home(preset, covers[preset])))
+        best = max(
+            covers, key=lambda preset: (len(covers[preset]), _is_home(preset, covers[preset]))
+        )
         if not covers[best]:
             return chosen
         chosen |= dict.fromkeys(covers[best], best)

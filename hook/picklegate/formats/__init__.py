@@ -19,18 +19,15 @@ def read_contents(
     limits: Limits = _DEFAULT_LIMITS,
     watched: Container[str] = (),
     *,
-    named_zip: bool = False,
+    path: str = "",
     observer: Observer | None = None,
+    exact: bool = False,
 ) -> Contents:
-    """Read a file. The uses of `watched` globals are exact; of others they may be overstated.
-
-    A zip can have anything in front of it, but looking at the end of every file would double the
-    cost of a run, so that is done only for one that is `named_zip`.
-    """
-    scan = Scan(Budget(limits, blob.size()), watched, _read_layer, observer)
+    """Read a file. Unless `exact` is set, the uses of globals not `watched` may be overstated."""
+    scan = Scan(Budget(limits, blob.size()), watched, _read_layer, observer, exact)
     try:
         scan.read(blob, Place())
-        starts_as_zip = not named_zip or blob.read_at(0, 4) in zipdir.MAGIC
+        starts_as_zip = not sniff.is_named_zip(path) or blob.read_at(0, 4) in zipdir.MAGIC
         if not starts_as_zip and zipdir.find_archive(blob, blob.size()):
             read_zip(scan, blob, Place())
     except (LimitExceeded, Damaged) as error:

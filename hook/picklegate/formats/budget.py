@@ -24,6 +24,9 @@ class Budget:
         self._bytes = self._members = self._work = 0
         self._blocks_at_start: int | None = None
 
+    def lower_work_limit(self, units: int) -> None:
+        self._work_limit = min(self._work_limit, units)
+
     def spend_bytes(self, count: int) -> None:
         self._bytes += count
         if self._bytes > self._byte_limit:

@@ -80,7 +80,12 @@ class Calls:
         return found
 
     def _register(
-        self, module: str, name: str, offset: int, owner: Global | None = None, resolved: bool = True
+        self,
+        module: str,
+        name: str,
+        offset: int,
+        owner: Global | None = None,
+        resolved: bool = True,
     ) -> Global:
         key = (module, name, owner is None, resolved)
         found = self.globals.get(key)

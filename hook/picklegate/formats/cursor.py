@@ -81,7 +81,7 @@ class Cursor:
             if length > self.longest_inline:
                 return opcode, self.step_over(length)
             return opcode, self.take(length)
-        # Every zip starts with PERSID. Without this test its weights could be searched for a line end.
+        # Every zip starts with PERSID. This spares searching its weights for a line end.
         if name == "PERSID" and not self.peek(256).partition(b"\n")[0].isascii():
             raise Damaged("a persistent id is not ASCII")
         return opcode, self._line() if width == 1 else (self._line(), self._line())

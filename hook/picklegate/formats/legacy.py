@@ -32,7 +32,7 @@ def read_after_magic(machine: Machine) -> Legacy:
     keys = machine.load()
     machine.keep_values = keep_values
 
-    storages = {}
+    storages: dict[str, tuple[int, int]] = {}
     end = machine.cursor.position
     for key in keys.items if is_kind(keys, "list") else [None]:
         if not isinstance(key, str) or key not in sizes:

@@ -22,6 +22,7 @@ from picklegate.formats.values import OPAQUE, Global, Node
 
 # A pickle shorter than this is always read exactly; it is not worth compiling the fast path.
 BATCH = 15_000
+MODULE_SOURCE = "BINPERSID of a module's source"
 _LONGEST_KEPT_TUPLE = 64  # an array's shape, at most
 _CONTAINERS = {"EMPTY_LIST": "list", "LIST": "list", "EMPTY_DICT": "dict", "DICT": "dict"}
 
@@ -304,12 +305,13 @@ class Machine:
 
     def _on_persistent(self, opcode: Opcode, argument: None) -> None:
         identity = self._stack.pop()
-        if type(identity) is tuple and len(identity) > 1 and identity[0] == "module":
-            self._push_again(identity[1])  # legacy torch hands back the module's class
-            return
         if self.persistent_ids is not None:
             self.persistent_ids.append(identity)
-        self._stack.append(Node("persistent", identity) if self.keep_values else OPAQUE)
+        if type(identity) is tuple and len(identity) > 1 and identity[0] == "module":
+            self.opcodes_seen.add(MODULE_SOURCE)
+            self._push_again(identity[1])  # legacy torch hands back the module's class
+        else:
+            self._stack.append(Node("persistent", identity) if self.keep_values else OPAQUE)
 
 
 def _memo_index(opcode: Opcode, argument: Any) -> int:

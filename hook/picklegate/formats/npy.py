@@ -37,7 +37,9 @@ def read_header(blob: Blob, start: int, budget: Budget) -> Header:
     except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError):
         raise Damaged("the npy header is malformed") from None
     holds_objects = any(re.search(r"O|T|object", code) for code in codes)
-    return Header(start + 8 + width + length, None if holds_objects else size, holds_objects, fields)
+    return Header(
+        start + 8 + width + length, None if holds_objects else size, holds_objects, fields
+    )
 
 
 def _item_size(descr: Any, codes: list[str]) -> int | None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-# Layouts. FIXED: `width` bytes. COUNTED: a `width`-byte length, then that many. LINES: `width` lines.
+# FIXED: `width` bytes. COUNTED: a `width`-byte length, then that many. LINES: `width` lines.
 BARE, FIXED, COUNTED, LINES = range(4)
 
 
@@ -85,7 +85,7 @@ _TABLE = [
     (b"Q", "BINPERSID", BARE, 0, "persistent"),
 ]
 
-OPCODES = {byte[0]: Opcode(byte[0], *rest) for byte, *rest in _TABLE}  # type: ignore[arg-type,index]
+OPCODES = {row[0][0]: Opcode(row[0][0], *row[1:]) for row in _TABLE}
 
 # The opcodes that work on an empty stack. No pickle starts with any other.
 FIRST_BYTES = bytes(

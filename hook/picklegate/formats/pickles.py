@@ -25,7 +25,7 @@ def read_pickles(scan: Scan, blob: Blob, start: int, place: Place, expect: Expec
 
     if any(reading.is_pickle() for reading in readings):
         _record_outcome(scan, main, place)
-        nested = {}
+        nested: dict[int, object] = {}
         for reading in readings:
             invents_names = bool(first_holds_objects) and reading is readings[-1]
             for found in reading.calls.globals.values():

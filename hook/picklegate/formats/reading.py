@@ -35,7 +35,7 @@ class Reading:
         self.blob = blob
         self.calls = Calls(scan.watched)
         self.machine = Machine(blob, start, scan.budget, self.calls, inline_arrays=inline_arrays)
-        self.machine.exact = shared_memo
+        self.machine.exact = shared_memo or scan.exact
         self.end = start  # of the last sound pickle
         self.extents: list[tuple[int, int]] = []
         self.storage_starts: list[int] = []

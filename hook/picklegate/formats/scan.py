@@ -40,8 +40,9 @@ class Scan:
         watched: Container[str],
         read_layer: Callable[[Scan, Blob, Place, Expect], None],
         observer: Observer | None,
+        exact: bool,
     ) -> None:
-        self.budget, self.watched, self.observer = budget, watched, observer
+        self.budget, self.watched, self.observer, self.exact = budget, watched, observer, exact
         self._read_layer = read_layer
         self.place = Place()  # the last one entered, to say where a limit was hit
         self.pickles = 0

@@ -36,3 +36,9 @@ def is_safetensors(head: bytes, size: int | None) -> bool:
     """Its header's length can spell a pickle's first two bytes."""
     header_size = int.from_bytes(head[:8], "little")
     return head[8:9] == b"{" and header_size <= min(size or 1 << 27, 1 << 27)
+
+
+def is_named_zip(path: str) -> bool:
+    """A zip can have anything in front of it. Looking at the end of every file would double the
+    cost of a run, so that is done only where the name suggests it."""
+    return path[-4:].lower() == ".zip"

@@ -54,7 +54,9 @@ def read_tar(scan: Scan, blob: Blob, place: Place) -> None:
             if member.size:
                 scan.read(content, inside)
         is_link = member.islnk() or member.issym()
-        if member.name.rstrip("/") in ("storages", "tensors") and (is_link or scan.pickles > before):
+        if member.name.rstrip("/") in ("storages", "tensors") and (
+            is_link or scan.pickles > before
+        ):
             scan.unreadable(
                 "it is in torch's oldest format, a tar that mixes pickles with raw bytes", inside
             )

@@ -38,7 +38,8 @@ class Global:
         self.loose -= 1
 
     def sighting(self, member: str | None) -> Sighting:
-        uses = frozenset(self.uses | {"held"} if self.loose > 0 else self.uses)
+        held: list[Use] = ["held"] if self.loose > 0 else []
+        uses = frozenset([*self.uses, *held])
         owner = self.owner.dotted if self.owner else None
         return Sighting(self.module, self.name, member, self.offset, uses, owner, self.resolved)
 
@@ -124,7 +125,9 @@ def open_bytes(value: Any) -> Blob:
     if is_kind(value, "_codecs.encode") and is_constant_bytes(value):
         value = value.args[0]
     if isinstance(value, Span):
-        return value.window() if value.encoding in (None, "latin-1") else Sequential(value.as_latin1)
+        return (
+            value.window() if value.encoding in (None, "latin-1") else Sequential(value.as_latin1)
+        )
     if isinstance(value, str) and max(value, default="") <= "\xff":
         value = value.encode("latin-1")
     if not isinstance(value, bytes):

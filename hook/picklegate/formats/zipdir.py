@@ -121,7 +121,9 @@ def _widen(extra: bytes, values: tuple[int, ...]) -> tuple[int, ...]:
 def open_entry(blob: Blob, entry: Entry, budget: Budget) -> Blob:
     if entry.flags & 1:
         raise Damaged("the member is encrypted")
-    magic, name_size, extra_size = _LOCAL.unpack(blob.read_exactly(entry.header_offset, _LOCAL.size))
+    magic, name_size, extra_size = _LOCAL.unpack(
+        blob.read_exactly(entry.header_offset, _LOCAL.size)
+    )
     start = entry.header_offset + _LOCAL.size + name_size + extra_size
     if magic != MAGIC[0] or start + entry.stored_size > blob.size():
         raise Damaged("the member is not where the zip directory says")

@@ -13,7 +13,7 @@ from picklegate.formats.scan import Expect, Place, Scan
 _NATIVE_CODE = re.compile(r"\.(so(\.\d+)*|dll|dylib|pyd|cubin)$")
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     name: str
     expect: Callable[[str], Expect | None] = lambda member: "anything"  # None: raw tensor data
     is_code: Callable[[str], object] = lambda member: False
@@ -48,7 +48,7 @@ def _read_members(
     entries = zipdir.read_entries(blob, directory, shift, scan.budget)
     # Torch matches names without case.
     names = [entry.name.lower() for entry in entries]
-    layout = _recognise(names)
+    layout = recognise(names)
     layer = "distcp" if is_joined and layout.name == "torch-zip" else layout.name
     scan.found_container(layer)
     wanted = []
@@ -83,32 +83,36 @@ def _read_member(scan: Scan, blob: Blob, entry: zipdir.Entry, place: Place, expe
         scan.unreadable(str(damage), place)
 
 
-def _recognise(names: list[str]) -> _Layout:
+def recognise(names: list[str]) -> Layout:
     """Torch takes the first member's folder as the root of every name."""
     root = names[0].partition("/")[0] + "/" if names else ""
     present = set(names)
 
     if root + ".data/extern_modules" in present:
         storage = re.compile(re.escape(root) + r"\.data/(ts_code/)?\d+\.storage")
-        return _Layout(
+        return Layout(
             "torch-package",
             lambda name: None if storage.fullmatch(name) else "anything",
             lambda name: name.endswith(".py"),
         )
     if root + "archive_format" in present:
         weights = (root + "data/weights/", root + "data/constants/")
-        return _Layout(
-            "pt2", lambda name: "raw" if name.startswith(weights) else "anything", _NATIVE_CODE.search
+        return Layout(
+            "pt2",
+            lambda name: "raw" if name.startswith(weights) else "anything",
+            _NATIVE_CODE.search,
         )
     if root + "data.pkl" in present:
         # Without a version record torch refuses it: the folder may just have a file of that name.
         has_version = not present.isdisjoint((root + "version", root + ".data/version"))
         pickles = (root + "data.pkl", root + "constants.pkl") if has_version else ()
         raw = re.compile(re.escape(root) + r"(data|constants|traced_inputs|bytecode)/\d+")
-        return _Layout(
+        return Layout(
             "torchscript" if root + "constants.pkl" in present else "torch-zip",
-            lambda name: None if raw.fullmatch(name) else "pickle" if name in pickles else "anything",
+            lambda name: (
+                None if raw.fullmatch(name) else "pickle" if name in pickles else "anything"
+            ),
         )
     if {"data", "_stable_baselines3_version"} <= present:
-        return _Layout("sb3-zip")
-    return _Layout("npz" if names and all(name.endswith(".npy") for name in names) else "zip")
+        return Layout("sb3-zip")
+    return Layout("npz" if names and all(name.endswith(".npy") for name in names) else "zip")

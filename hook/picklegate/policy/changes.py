@@ -22,7 +22,9 @@ def newly_permitted(old: Policy, new: Policy) -> Iterator[Notice]:
     for preset in sorted(_presets(new) - _presets(old)):
         yield notice(f"allows the preset {preset}")
     for entry in new.allow:
-        if not any(_covers(other, entry) and (other.reason or not entry.reason) for other in old.allow):
+        if not any(
+            _covers(other, entry) and (other.reason or not entry.reason) for other in old.allow
+        ):
             yield notice(f"allows {_describe(entry)}", entry.line)
     for trust in new.trust:
         if not any(other[:2] == trust[:2] and _outlasts(other, trust) for other in old.trust):
@@ -34,7 +36,9 @@ def newly_permitted(old: Policy, new: Policy) -> Iterator[Notice]:
         yield notice(f"excludes {pattern}, where nothing is checked")
     for pattern in _matching_more(new.no_pickle, old.no_pickle):
         yield notice(f"stops forbidding pickles in {pattern}")
-    for key, was, now in zip(Limits._fields, Limits(**old.limits), Limits(**new.limits), strict=True):
+    for key, was, now in zip(
+        Limits._fields, Limits(**old.limits), Limits(**new.limits), strict=True
+    ):
         if now > was:
             yield notice(f"raises the limit on {key} to {now}")
 

@@ -71,7 +71,11 @@ def replace_item(text: str, key: str, position: int, item: Item) -> str:
     for name, (name_node, value) in reversed(old.items()):
         first, last = name_node.start_mark.index, len(text[: _last_index(value)].rstrip())
         if name not in data:
-            text = text[:first] + text[last:] if first == start else _without_lines(layout, text, first, last)
+            text = (
+                text[:first] + text[last:]
+                if first == start
+                else _without_lines(layout, text, first, last)
+            )
         elif name in ("sha256", "reason", "expires") and value.value != str(data[name]):
             text = f"{text[:first]}{name}: {render.flow_value(data[name])}{text[last:]}"
     return text
@@ -83,7 +87,7 @@ def _without_lines(layout: "_Layout", text: str, first: int, last: int) -> str:
 
 
 def pastes(text: str, source: str, additions: Mapping[str, Sequence[Item]]) -> Iterator[Paste]:
-    """The same additions, as lines for someone to paste. Later lines come first, so numbers hold."""
+    """The same additions, as lines to paste. Later lines come first, so numbers hold."""
     layout = _Layout(text)
     if layout.root and layout.root.flow_style:
         for key, items in additions.items():

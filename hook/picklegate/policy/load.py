@@ -13,7 +13,17 @@ from picklegate.policy import catalog, patterns, syntax
 from picklegate.policy.model import Entry, Policy, Trust
 from picklegate.records import Limits
 
-KEYS = ("version", "presets", "defaults", "allow", "deny", "no-pickle", "trust", "exclude", "limits")
+KEYS = (
+    "version",
+    "presets",
+    "defaults",
+    "allow",
+    "deny",
+    "no-pickle",
+    "trust",
+    "exclude",
+    "limits",
+)
 ENTRY_KEYS = ("global", "paths", "reason", "expires")
 TRUST_KEYS = ("path", "sha256", "reason", "expires")
 MAX_DEPTH = 64
@@ -60,7 +70,9 @@ def parse_date(text: str) -> date:
         match = re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)([T ]00:00(:00)?Z?)?", text)
         return date(*map(int, match.group(1, 2, 3) if match else (0, 0, 0)))
     except ValueError:
-        raise ValueError(f"`{text}` is not a date; write year-month-day, as in 2030-06-30") from None
+        raise ValueError(
+            f"`{text}` is not a date; write year-month-day, as in 2030-06-30"
+        ) from None
 
 
 def parse_sha256(text: str) -> str:
@@ -153,7 +165,9 @@ class _Reader:
         if node is None or syntax.is_empty(node):
             return {}
         fields = self._fields(node, Limits._fields, "`limits`")
-        limits = {key: n for key, value in fields.items() if (n := self._value(value, _parse_count))}
+        limits = {
+            key: n for key, value in fields.items() if (n := self._value(value, _parse_count))
+        }
         if limits.get("depth", 0) > MAX_DEPTH:
             self._fail(fields["depth"], f"`depth` can be {MAX_DEPTH} at most")
         return limits

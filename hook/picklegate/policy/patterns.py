@@ -63,7 +63,7 @@ def literal_pattern(path: str) -> str:
 
 
 def lasting_pattern(path: str) -> str:
-    """A pattern that also matches the next run's file: `checkpoint-500/` becomes `checkpoint-*/`."""
+    """A pattern that matches later runs too: `checkpoint-500/` becomes `checkpoint-*/`."""
     pattern = literal_pattern(path)
     stem, suffixes = re.fullmatch(r"(.*?)((?:\.[A-Za-z]\w*)*)", pattern).groups()  # type: ignore[union-attr]
     pattern = re.sub(r"\d+(\.\d+)?", "*", stem) + suffixes

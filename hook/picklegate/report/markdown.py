@@ -23,7 +23,10 @@ def render(report: Report) -> str:
             for paragraph, commands in text.steps(report).items()
         )
     if remedy := report.remedy:
-        lines += [f"If you expected these names, paste this into {markdown(remedy.policy_path)}:", ""]
+        lines += [
+            f"If you expected these names, paste this into {markdown(remedy.policy_path)}:",
+            "",
+        ]
         lines += _fenced("yaml", _within_share(text.paste_lines(remedy)))
     return "\n".join(lines) + "\n"
 

@@ -23,10 +23,8 @@ def _lines(report: Report) -> Iterator[str]:
         if report.notices:
             yield ""
         for alike in fold(report.failed):
-            yield from _failure(alike)
-        yield "How to fix it"
-        yield ""
-        yield from _ways_out(report)
+            yield from failure(alike)
+        yield from ways_out(report)
     yield wording.summary(report)
 
 
@@ -39,7 +37,7 @@ def fold(files: list[FileResult]) -> list[list[FileResult]]:
     return list(groups.values())
 
 
-def _failure(files: list[FileResult]) -> Iterator[str]:
+def failure(files: list[FileResult]) -> Iterator[str]:
     for rule, group in groupby(files[0].findings, key=lambda finding: finding.rule):
         findings = list(group)
         yield f"error[{rule}]: {wording.RULES[rule].heading}"
@@ -47,7 +45,7 @@ def _failure(files: list[FileResult]) -> Iterator[str]:
             first = next(each for each in file.findings if each.rule == rule)
             yield "  --> " + ", ".join(filter(None, (file.path, wording.place(first))))
         for finding in findings[:_MOST_LISTED]:
-            elsewhere = finding.member != findings[0].member and wording.place(finding)
+            elsewhere = wording.place(finding) if finding.member != findings[0].member else ""
             if finding.name:
                 notes = "; ".join(filter(None, (finding.detail, elsewhere)))
                 yield f"    * {finding.name}" + (f"  ({notes})" if notes else "")
@@ -58,9 +56,10 @@ def _failure(files: list[FileResult]) -> Iterator[str]:
         yield ""
 
 
-def _ways_out(report: Report) -> Iterator[str]:
+def ways_out(report: Report) -> Iterator[str]:
     import textwrap
 
+    yield from ("How to fix it", "")
     for paragraph, commands in steps(report).items():
         yield from textwrap.wrap(paragraph, _WIDTH, initial_indent="  ", subsequent_indent="  ")
         yield from (f"      {command}" for command in commands[:_MOST_LISTED])

@@ -40,7 +40,7 @@ RULES: dict[Rule, Wording] = {
     "embedded-code": Wording(
         "it ships source code or a library",
         None,
-        "Keep the code in the repository and the weights in safetensors, or review it and trust it.",
+        "Keep the code as source and the weights in safetensors, or review it and trust it.",
         "8.0",
     ),
     "pickle-forbidden": Wording(

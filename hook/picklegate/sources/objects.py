@@ -62,7 +62,9 @@ class Objects:
     @cached_property
     def _promisor(self) -> str | None:
         config = self._repository.config
-        remotes = (key[7:-9] for key in config if key.endswith(".promisor") and config[key] == "true")
+        remotes = (
+            key[7:-9] for key in config if key.endswith(".promisor") and config[key] == "true"
+        )
         return config.get("extensions.partialclone") or next(remotes, None)
 
     @cached_property

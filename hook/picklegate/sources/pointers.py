@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from picklegate.blobs import Blob
@@ -55,6 +56,17 @@ def parse_pointer(head: bytes, size: int) -> Pointer | None:
 
 def is_plainly_other(path: str) -> bool:
     return os.path.splitext(path)[1][1:].lower() in _OTHER_CONTENT.split()
+
+
+def open_content(stored: Blob, path: str, repository: Repository | None) -> Blob:
+    """A file itself, or if it is a pointer, the local object. Takes over closing it."""
+    with ExitStack() as cleanup:
+        cleanup.enter_context(stored)
+        pointer = parse_pointer(stored.read_at(0, 1024), stored.size())
+        if pointer:
+            return open_local(pointer, path, repository)
+        cleanup.pop_all()
+        return stored
 
 
 def open_local(pointer: Pointer, path: str, repository: Repository | None) -> Blob:

@@ -73,7 +73,9 @@ class Client:
     def _ask(self, pointers: Sequence[Pointer]) -> None:
         url = self._endpoint.url
         if url is None:
-            raise FetchFailed("no LFS server can be reached over HTTP; check the remote or `lfs.url`")
+            raise FetchFailed(
+                "no LFS server can be reached over HTTP; check the remote or `lfs.url`"
+            )
         objects = [{"oid": each.sha256, "size": each.size} for each in dict.fromkeys(pointers)]
         body = json.dumps({"operation": "download", "transfers": ["basic"], "objects": objects})
         headers = {"Accept": _MEDIA_TYPE, "Content-Type": _MEDIA_TYPE, **self._headers}
@@ -99,10 +101,14 @@ class Client:
         try:
             action = answer["actions"]["download"]
             url = str(action["href"])
-            given = {name.title(): str(value) for name, value in (action.get("header") or {}).items()}
+            given = {
+                name.title(): str(value) for name, value in (action.get("header") or {}).items()
+            }
         except (LookupError, TypeError, AttributeError):
             raise FetchFailed("the LFS server does not have the object; was it pushed?") from None
-        if not answer.get("authenticated") and origin_of(url) == origin_of(self._endpoint.url or ""):
+        if not answer.get("authenticated") and origin_of(url) == origin_of(
+            self._endpoint.url or ""
+        ):
             given = self._headers | given
         return web.request(url, given | headers)
 
@@ -115,7 +121,7 @@ class Client:
             "version https://git-lfs.github.com/spec/v1\n"
             f"oid sha256:{pointer.sha256}\nsize {pointer.size}\n"
         )
-        # `smudge` would install hooks, and `.lfsconfig` could make it skip the file or go elsewhere.
+        # `smudge` would install hooks, and `.lfsconfig` could make it skip or go elsewhere.
         with self._git_lfs, tempfile.TemporaryDirectory() as no_hooks:
             settings = (
                 f"lfs.url={endpoint.for_git_lfs}",

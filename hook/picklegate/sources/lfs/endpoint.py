@@ -22,7 +22,11 @@ class Endpoint(NamedTuple):
 def origin_of(url: str) -> tuple[str, str | None, int | None]:
     try:
         parts = urlsplit(url)
-        return parts.scheme, parts.hostname, parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+        return (
+            parts.scheme,
+            parts.hostname,
+            parts.port or {"http": 80, "https": 443}.get(parts.scheme),
+        )
     except ValueError:
         return "", None, None
 
@@ -79,7 +83,8 @@ def token_environment(repository: Repository, token: str | None) -> dict[str, st
     return {
         "GIT_CONFIG_COUNT": str(count + 1),
         f"GIT_CONFIG_KEY_{count}": f"http.{url}.extraheader",
-        f"GIT_CONFIG_VALUE_{count}": "Authorization: " + basic_authorization("x-access-token", token),
+        f"GIT_CONFIG_VALUE_{count}": "Authorization: "
+        + basic_authorization("x-access-token", token),
     }
 
 

@@ -35,7 +35,9 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def request(url: str, headers: dict[str, str], body: bytes | None = None) -> http.client.HTTPResponse:
+def request(
+    url: str, headers: dict[str, str], body: bytes | None = None
+) -> http.client.HTTPResponse:
     for attempt in range(ATTEMPTS):
         wait = 0.5 * 2**attempt
         failure: FetchFailed

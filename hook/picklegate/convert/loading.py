@@ -1,0 +1,152 @@
+"""Open a checkpoint as inert values, and say where its tensor data lies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+from picklegate.blobs import Blob, Window
+from picklegate.errors import Damaged, Refused
+from picklegate.formats import compression, legacy, npy, sniff, zipdir
+from picklegate.formats.budget import Budget
+from picklegate.formats.calls import Calls
+from picklegate.formats.machine import Machine
+from picklegate.formats.values import Node, Span
+from picklegate.formats.zips import recognise
+from picklegate.records import Limits
+
+_OTHER_LAYOUTS = {
+    "torchscript": "a TorchScript archive; load it and save its `state_dict()`, or export to ONNX",
+    "torch-package": "a torch.package archive; load it and save the model's `state_dict()`",
+    "pt2": "an exported program; load it and save its `state_dict`",
+    "sb3-zip": "a Stable-Baselines3 archive; unzip it and convert `policy.pth`",
+}
+
+
+class Data(NamedTuple):
+    """Raw bytes, opened only when they are copied."""
+
+    size: int
+    open: Callable[[], AbstractContextManager[Blob]]
+
+
+class Checkpoint(NamedTuple):
+    value: Any
+    storages: dict[str, Data]  # torch's, by key
+    big_endian: bool = False
+    machine: Machine | None = None
+    pickle_size: int = 0
+
+
+def open_checkpoint(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
+    head = blob.read_at(0, sniff.HEAD_SIZE)
+    if (match := compression.MAGIC.match(head)) and match.lastgroup:
+        inflated = resources.enter_context(compression.inflate(blob, match.lastgroup, budget))
+        head = inflated.read_at(0, sniff.HEAD_SIZE)
+        checkpoint = _open_uncompressed(inflated, head, budget, resources)
+        if inflated.size() and inflated.damage:
+            raise Damaged(inflated.damage)
+        return checkpoint
+    return _open_uncompressed(blob, head, budget, resources)
+
+
+def _open_uncompressed(blob: Blob, head: bytes, budget: Budget, resources: ExitStack) -> Checkpoint:
+    if head.startswith(zipdir.MAGIC):
+        return _open_zip(blob, budget, resources)
+    if head.startswith(sniff.NPY_MAGIC):
+        return _open_npy(blob, budget)
+    if sniff.has_tar_magic(head):
+        raise Refused("it is a tar archive; extract it and convert the checkpoint inside")
+    if sniff.is_safetensors(head, blob.known_size):
+        raise Refused("it is already a safetensors file")
+    return open_pickle(blob, 0, budget)
+
+
+def open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
+    machine = Machine(blob, start, budget, Calls(), keep_values=True)
+    try:
+        value = machine.load()
+    except Damaged as damage:
+        if machine.offset > start + 1:
+            raise
+        raise Refused("it is not a torch, pickle, joblib or numpy file") from damage
+    storages = {}
+    end = None
+    if legacy.is_magic(value):
+        value, places, end = legacy.read_after_magic(machine)
+        storages = {key: _stretch(blob, *place) for key, place in places.items()}
+    if machine.cursor.broken_frame:
+        raise Damaged("a frame ends in the wrong place")
+    _require_end(blob, end or machine.cursor.position)
+    return Checkpoint(value, storages, False, machine, machine.cursor.position - start)
+
+
+def _stretch(blob: Blob, offset: int, size: int) -> Data:
+    return Data(size, lambda: nullcontext(Window(blob, offset, size)))
+
+
+def _require_end(blob: Blob, end: int) -> None:
+    if blob.read_at(end, 4096).strip() or blob.reaches(end + 4097):
+        raise Refused("more data follows the first object, and would be lost; save each on its own")
+
+
+def _open_npy(blob: Blob, budget: Budget) -> Checkpoint:
+    header = npy.read_header(blob, 0, budget)
+    if header.data_size is None:
+        return open_pickle(blob, header.data_offset, budget)
+    if not blob.reaches(header.data_offset + header.data_size):
+        raise Damaged("the array breaks off before its end")
+    _require_end(blob, header.data_offset + header.data_size)
+    data = Span(blob, header.data_offset, header.data_size)
+    return Checkpoint(Node("npy", (header.fields, data)), {})
+
+
+def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
+    archive = zipdir.find_archive(blob, blob.size())
+    if archive is None:
+        raise Damaged("the zip archive has no directory: it was probably cut off")
+    if archive.start or archive.unshifted_directory:
+        raise Refused(
+            "it is several archives in one, as in a distributed checkpoint;"
+            " gather that with torch's `dcp_to_torch_save` first"
+        )
+    entries = zipdir.read_entries(blob, archive.directory, 0, budget)
+    by_name = {entry.name.lower(): entry for entry in entries}
+    if len(by_name) < len(entries):
+        raise Damaged("a name occurs twice in the archive, so loaders could disagree")
+    layout = recognise(list(by_name)).name
+
+    def member(entry: zipdir.Entry) -> Blob:
+        return resources.enter_context(zipdir.open_entry(blob, entry, budget))
+
+    if layout == "npz":
+        arrays, size = Node("dict"), 0
+        for entry in entries:
+            array = _open_npy(member(entry), budget)
+            arrays.pairs += [entry.name[:-4], array.value]
+            size += array.pickle_size
+        return Checkpoint(arrays, {}, pickle_size=size)
+    if layout != "torch-zip":
+        other = "a zip archive; extract it and convert the checkpoint inside"
+        raise Refused(f"it is {_OTHER_LAYOUTS.get(layout, other)}")
+
+    def storage(entry: zipdir.Entry) -> Data:
+        @contextmanager
+        def open_storage() -> Iterator[Blob]:
+            with zipdir.open_entry(blob, entry, Budget(Limits(), blob.size())) as data:
+                yield data
+
+        return Data(entry.size, open_storage)
+
+    root = entries[0].name.lower().partition("/")[0]
+    prefix = f"{root}/data/"
+    byte_order = by_name.get(f"{root}/byteorder")
+    return open_pickle(member(by_name[f"{root}/data.pkl"]), 0, budget)._replace(
+        storages={
+            name[len(prefix) :]: storage(entry)
+            for name, entry in by_name.items()
+            if name.startswith(prefix)
+        },
+        big_endian=byte_order is not None and member(byte_order).read_at(0, 8) == b"big",
+    )

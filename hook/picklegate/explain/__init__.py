@@ -1,0 +1,67 @@
+"""One file in detail: its pickles, the verdict on each global, and how torch would take it."""
+
+from typing import NamedTuple
+
+from picklegate.blobs import Blob
+from picklegate.errors import ContentMissing, NotAFile, Unreadable
+from picklegate.explain import weights_only
+from picklegate.explain.decompile import Decompiled, decompile
+from picklegate.formats import read_contents
+from picklegate.formats.scan import Place
+from picklegate.judge import Verdict, decide
+from picklegate.policy import catalog
+from picklegate.policy.rules import Rules
+from picklegate.project import Project
+from picklegate.records import Sighting
+from picklegate.scope import Scope
+from picklegate.sources.pointers import open_content
+
+_MOST_PICKLES = 200
+_EXACT_UP_TO = 4 << 20
+
+
+class PickleInfo(NamedTuple):
+    member: str | None
+    offset: int
+    size: int
+    protocol: int | None  # None for 0 and 1, which do not declare themselves
+    decompiled: Decompiled | None
+
+
+class Explanation(NamedTuple):
+    format: str | None = None
+    pickles: tuple[PickleInfo, ...] = ()
+    verdicts: tuple[tuple[Sighting, Verdict], ...] = ()
+    weights_only: weights_only.Answer | None = None
+
+
+def explain(project: Project, scope: Scope, with_source: bool) -> Explanation:
+    (path,) = scope.paths
+    rules = Rules(project.policy(scope.view))
+    pickles: list[PickleInfo] = []
+
+    def observe(place: Place, blob: Blob, start: int, end: int) -> None:
+        if len(pickles) < _MOST_PICKLES:
+            mark, protocol = blob.read_at(start, 2)
+            source = decompile(blob, start, end) if with_source else None
+            declared = protocol if mark == 0x80 else None
+            pickles.append(PickleInfo(place.member, start, end - start, declared, source))
+
+    try:
+        with open_content(scope.view.open(path), path, project.repository) as blob:
+            # Otherwise a long pickle's other globals are all listed as called.
+            is_small = blob.size() < _EXACT_UP_TO
+            contents = read_contents(
+                blob,
+                rules.limits,
+                catalog.state_only(),
+                path=path,
+                observer=observe,
+                exact=is_small,
+            )
+            answer = weights_only.ask(blob, contents)
+    except (OSError, Unreadable, NotAFile, ContentMissing):
+        return Explanation()  # the report already says why
+    sightings = sorted(contents.sightings, key=lambda each: each.dotted)
+    verdicts = tuple((each, decide(each, path, rules)) for each in sightings)
+    return Explanation(contents.format, tuple(pickles), verdicts, answer)

@@ -1,0 +1,183 @@
+"""Whether `torch.load(weights_only=True)` takes a file, by the rules of torch 2.13."""
+
+import keyword
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, Literal, NamedTuple
+
+from picklegate.blobs import Blob
+from picklegate.convert.loading import open_checkpoint
+from picklegate.errors import Damaged, Refused, Unreadable
+from picklegate.formats.budget import Budget
+from picklegate.formats.dtypes import NumpyType, pickled_dtype
+from picklegate.formats.machine import MODULE_SOURCE
+from picklegate.formats.values import Node
+from picklegate.judge import danger_of
+from picklegate.names import GETATTR, LOAD_FROM_BYTES, canonical, is_identifier_path
+from picklegate.records import Contents, Limits, Sighting
+
+_OPCODES = """
+    PROTO STOP MARK GLOBAL NEWOBJ REDUCE BUILD APPEND APPENDS SETITEM SETITEMS TUPLE TUPLE1 TUPLE2
+    TUPLE3 NONE NEWTRUE NEWFALSE EMPTY_TUPLE EMPTY_LIST EMPTY_DICT EMPTY_SET BININT BININT1 BININT2
+    BINFLOAT BINUNICODE SHORT_BINSTRING BINPERSID BINGET LONG_BINGET BINPUT LONG_BINPUT LONG1
+"""
+_TYPES = "BFloat16|Bool|Byte|Char|Double|Float|Half|Int|Long|Short"
+BUILT_IN = re.compile(
+    rf"""collections\.(OrderedDict|Counter) | builtins\.(bytearray|set|complex) | _codecs\.encode
+    | torch\.(Size|Tensor|device|nn\.parameter\.Parameter|serialization\._get_layout)
+    | torch\.(cuda\.)?(sparse\.)?({_TYPES})Tensor
+    | torch\.(cuda\.)?({_TYPES}|Complex(Float|Double))Storage
+    | torch\.(QInt8|QInt32|QUInt8|QUInt4x2|QUInt2x4|storage\.Typed|storage\.Untyped)Storage
+    | torch\.(bool|b?float\d\w*|complex\d+|q?u?int\d\w*|bits\d\w*|per_(tensor|channel)_\w+)
+    | torch\._tensor\._rebuild_from_type_v2
+    | torch\._utils\._rebuild_(parameter(_with_state)?|q?tensor|tensor_v[23]|wrapper_subclass
+        |(sparse|nested)_tensor|meta_tensor_no_storage|device_tensor_from_(numpy|cpu_tensor))
+    """,
+    re.VERBOSE,
+)
+_ACCEPTS_ITEMS = ("dict", "collections.OrderedDict", "collections.Counter", "builtins.dict")
+# These functions return an object that is then given state, so its class must be listed too.
+_RESULT_CLASSES = {
+    "numpy.random._pickle.__generator_ctor": "numpy.random.Generator",
+    "numpy.random._pickle.__randomstate_ctor": "numpy.random.RandomState",
+    "numpy.random.bit_generator.__pyx_unpickle_SeedSequence": "numpy.random.SeedSequence",
+}
+_SIZED_CLASSES = {"i": "Int", "u": "UInt", "f": "Float", "c": "Complex"}
+_OTHER_CLASSES = {
+    "b": "Bool",
+    "O": "Object",
+    "U": "Str",
+    "V": "Void",
+    "M": "DateTime64",
+    "m": "TimeDelta64",
+}
+_CONVERT = "or use `picklegate convert`"
+
+
+class Answer(NamedTuple):
+    verdict: Literal["loads", "needs-allowlist", "blocked"]
+    snippet: str | None
+    reason: str
+
+
+def ask(blob: Blob, contents: Contents) -> Answer | None:
+    """None for a file that is not torch's."""
+    try:
+        if contents.format in ("torchscript", "torch-package", "pt2"):
+            raise Refused(
+                f"a {contents.format} archive holds code; use its own loader if you trust it"
+            )
+        if contents.format not in ("torch-zip", "torch-legacy"):
+            if contents.format == "pickle" and any(
+                s.module[:6] == "torch." for s in contents.sightings
+            ):
+                raise Refused(f"`pickle.dump` wrote it; save it with `torch.save`, {_CONVERT}")
+            return None
+        if contents.problems:
+            raise Damaged(contents.problems[0].detail)
+        named = _named_classes(contents)
+        unnamed = _unnamed_classes(blob)
+    except Refused as blocker:
+        return Answer("blocked", None, f"No allowlist helps: {blocker.args[0]}.")
+    except Unreadable as error:
+        return Answer("blocked", None, f"It cannot be read: {error}. Get a sound copy.")
+    if not named and not unnamed:
+        return Answer("loads", None, "It names only what torch allows by default.")
+    reason = "It loads once these are allowed. Running the snippet imports them, so read it first."
+    return Answer("needs-allowlist", _snippet(named, unnamed), reason)
+
+
+def _named_classes(contents: Contents) -> dict[str, str]:
+    """By the name that torch looks up, the name to import."""
+    needed = {}
+    for sighting in contents.sightings:
+        name = canonical(sighting.dotted)
+        # Torch translates Python 2's names, but not numpy's or pathlib's old ones.
+        spelled = sighting.dotted if name.startswith(("numpy.", "pathlib.")) else name
+        if BUILT_IN.fullmatch(spelled):
+            continue
+        if (
+            name in (GETATTR, LOAD_FROM_BYTES)
+            or danger_of(sighting)
+            or not _is_importable(sighting)
+        ):
+            raise Refused(
+                f"it needs {sighting.dotted}, and allowing that could run any code;"
+                f" save it again as tensors and plain values, {_CONVERT}"
+            )
+        needed[spelled] = name
+    return needed
+
+
+def _is_importable(sighting: Sighting) -> bool:
+    parts = sighting.dotted.split(".")
+    return (
+        sighting.resolved
+        and is_identifier_path(sighting.dotted)
+        and not any(map(keyword.iskeyword, parts))
+    )
+
+
+def _unnamed_classes(blob: Blob) -> set[str]:
+    """Python expressions for classes that are given state but never named. Raises on a blocker."""
+    with ExitStack() as resources:
+        checkpoint = open_checkpoint(blob, Budget(Limits(), blob.size()), resources)
+    assert checkpoint.machine is not None
+    if MODULE_SOURCE in checkpoint.machine.opcodes_seen:
+        raise Refused(
+            f"it is a whole module in the legacy format; save its `state_dict()`, {_CONVERT}"
+        )
+    if odd := checkpoint.machine.opcodes_seen.difference(_OPCODES.split()):
+        raise Refused(
+            f"torch's restricted loader lacks the opcode {'FRAME' if 'FRAME' in odd else min(odd)};"
+            f" save it with the default `pickle_protocol=2`, {_CONVERT}"
+        )
+    found = set()
+    for node in _nodes(checkpoint.value):
+        if (node.pairs and node.kind not in _ACCEPTS_ITEMS) or (node.items and node.kind != "list"):
+            raise Refused(
+                f"torch sets items only on plain dicts and lists, and this has a {node.kind};"
+                f" save that as a plain one, {_CONVERT}"
+            )
+        if node.states and node.kind == "numpy.dtype":
+            found.add(f"numpy.dtypes.{_dtype_class(pickled_dtype(node))}DType")
+        elif node.states and node.kind in _RESULT_CLASSES:
+            found.add(_RESULT_CLASSES[node.kind])
+    return found
+
+
+def _dtype_class(dtype: NumpyType) -> str:
+    if dtype.code in _SIZED_CLASSES:
+        is_long = dtype.size > (16 if dtype.code == "c" else 8)
+        long_class = "CLongDouble" if dtype.code == "c" else "LongDouble"
+        return long_class if is_long else f"{_SIZED_CLASSES[dtype.code]}{dtype.size * 8}"
+    return _OTHER_CLASSES.get(dtype.code, "Bytes")
+
+
+def _nodes(root: Any) -> Iterator[Node]:
+    pending, seen = [root], set()
+    while pending:
+        value = pending.pop()
+        if id(value) not in seen and isinstance(value, Node | tuple):
+            seen.add(id(value))
+            if isinstance(value, Node):
+                yield value
+                pending += [value.args, *value.items, *value.pairs, *value.states]
+            else:
+                pending += value
+
+
+def _snippet(named: dict[str, str], unnamed: set[str]) -> str:
+    modules = {"torch", *(name.rpartition(".")[0] for name in named.values())}
+    modules |= {"numpy"} if unnamed else set()
+    # With a name beside it, an object is allowed under the file's spelling, wherever it lives now.
+    items = [f'({name}, "{spelled}")' for spelled, name in sorted(named.items())] + sorted(unnamed)
+    lines = [f"import {module}" for module in sorted(modules)]
+    lines += [
+        "",
+        "torch.serialization.add_safe_globals([",
+        *(f"    {item}," for item in items),
+        "])",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,3 +1,3 @@
-from picklegate.cli import main
+from picklegate.cli import launch
 
-raise SystemExit(main())
+launch()

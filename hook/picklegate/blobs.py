@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Generator, Iterator
 from typing import IO, TypeVar
 
@@ -73,19 +74,29 @@ class BytesBlob(Blob):
 
 
 class FileBlob(Blob):
-    def __init__(self, file: IO[bytes], size: int) -> None:
-        self._file = file
+    """Owns an open descriptor. A file object would double the cost of a run over source files."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._descriptor = descriptor
         self._size = self.known_size = size
+        self._position = 0
 
     def read_at(self, offset: int, count: int) -> bytes:
         count = min(count, self._size - offset)
         if count <= 0:
             return b""
-        self._file.seek(offset)
-        return self._file.read(count)
+        if offset != self._position:
+            os.lseek(self._descriptor, offset, os.SEEK_SET)
+        data = os.read(self._descriptor, count)
+        while len(data) < count and (more := os.read(self._descriptor, count - len(data))):
+            data += more
+        self._position = offset + len(data)
+        return data
 
     def close(self) -> None:
-        self._file.close()
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
 
 
 class Window(Blob):

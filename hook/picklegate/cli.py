@@ -1,10 +1,13 @@
 """The command line: the only part that prints or chooses an exit code."""
 
+import contextlib
+import gc
 import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from picklegate import __version__
 from picklegate.commands import Parser
@@ -40,8 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _complain(*error.args)
         return 1 if isinstance(error, Refused) else 2
     except BrokenPipeError:
-        # Python would try the pipe again on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        pass  # the reader has seen enough
     except OSError as error:
         _complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except KeyboardInterrupt:
@@ -55,6 +57,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             " please report it, with the output of a run with PICKLEGATE_DEBUG=1"
         )
     return 2
+
+
+def launch() -> NoReturn:
+    """The installed command. A run is short, so tidying the heap, then or at exit, is waste."""
+    gc.set_threshold(100_000)
+    code = main()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(code)
 
 
 def _dispatch(arguments: list[str]) -> int:

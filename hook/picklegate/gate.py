@@ -1,7 +1,5 @@
 """Take each file from its source, through the readers, to the judge."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 

@@ -8,6 +8,7 @@ GETATTR = "builtins.getattr"
 LOAD_FROM_BYTES = "torch.storage._load_from_bytes"
 
 _MOVED_MODULES = {**IMPORT_MAPPING, "numpy.core": "numpy._core", "pathlib._local": "pathlib"}
+del _MOVED_MODULES["dbm"]  # it moved into a package of the same name
 _MOVED_NAMES = {".".join(old): ".".join(new) for old, new in NAME_MAPPING.items()}
 
 # Hyphens occur in the modules that transformers makes for code from a hub.
@@ -20,10 +21,9 @@ def canonical(dotted: str) -> str:
     if dotted in _MOVED_NAMES:
         return str(_MOVED_NAMES[dotted])
     parts = dotted.split(".")
-    # Python 2's `dbm` is Python 3's `dbm.ndbm`; folding must not move a modern name again.
     for length in (2, 1):
         moved = _MOVED_MODULES.get(".".join(parts[:length]))
-        if moved and len(parts) > length and not dotted.startswith(moved + "."):
+        if moved and len(parts) > length:
             return ".".join([moved, *parts[length:]])
     return dotted
 

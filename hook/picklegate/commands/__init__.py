@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from picklegate.errors import UserError
@@ -13,7 +14,9 @@ Value = TypeVar("Value")
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today could clash with tomorrow's option.
-        super().__init__(allow_abbrev=False, **settings)
+        # Asking for the terminal's width would cost every run an import.
+        formatter = partial(argparse.HelpFormatter, width=96)
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see `{self.prog} --help`")

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from picklegate.blobs import Blob
 from picklegate.errors import ContentMissing, NotAFile, Unreadable
-from picklegate.explain import weights_only
-from picklegate.explain.decompile import Decompiled, decompile
+from picklegate.explain.decompile import Decompiled, python_source
+from picklegate.explain.weights_only import Answer, ask
 from picklegate.formats import read_contents
 from picklegate.formats.scan import Place
 from picklegate.judge import Verdict, decide
@@ -32,7 +32,7 @@ class Explanation(NamedTuple):
     format: str | None = None
     pickles: tuple[PickleInfo, ...] = ()
     verdicts: tuple[tuple[Sighting, Verdict], ...] = ()
-    weights_only: weights_only.Answer | None = None
+    weights_only: Answer | None = None
 
 
 def explain(project: Project, scope: Scope, with_source: bool) -> Explanation:
@@ -43,7 +43,7 @@ def explain(project: Project, scope: Scope, with_source: bool) -> Explanation:
     def observe(place: Place, blob: Blob, start: int, end: int) -> None:
         if len(pickles) < _MOST_PICKLES:
             mark, protocol = blob.read_at(start, 2)
-            source = decompile(blob, start, end) if with_source else None
+            source = python_source(blob, start, end, len(pickles)) if with_source else None
             declared = protocol if mark == 0x80 else None
             pickles.append(PickleInfo(place.member, start, end - start, declared, source))
 
@@ -59,7 +59,7 @@ def explain(project: Project, scope: Scope, with_source: bool) -> Explanation:
                 observer=observe,
                 exact=is_small,
             )
-            answer = weights_only.ask(blob, contents)
+            answer = ask(blob, contents)
     except (OSError, Unreadable, NotAFile, ContentMissing):
         return Explanation()  # the report already says why
     sightings = sorted(contents.sightings, key=lambda each: each.dotted)

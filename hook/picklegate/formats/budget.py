@@ -21,7 +21,7 @@ class Budget:
         self._byte_limit = limits.bytes if limits.bytes < Limits().bytes else usual
         self._work_limit = usual // 10
         self._value_limit = max(2_000_000, limits.bytes // 512, file_size // 4)
-        self._bytes = self._members = self._work = 0
+        self._bytes = self._members = self._work = self._checks = 0
         self._blocks_at_start: int | None = None
 
     def lower_work_limit(self, units: int) -> None:
@@ -53,6 +53,9 @@ class Budget:
 
     def check_values(self, slots: int) -> None:
         """Bound the stack and memo: their `slots`, and the objects alive in them."""
+        self._checks += 1
+        if self._checks % 16 != 1:
+            return
         # Asking the allocator costs nothing per opcode, and sees values nested in others too.
         blocks = sys.getallocatedblocks()
         if self._blocks_at_start is None:

@@ -6,7 +6,7 @@ from typing import Any
 from picklegate.errors import Damaged, LimitExceeded
 from picklegate.formats.budget import MAX_GLOBALS, MAX_NAME_LENGTH
 from picklegate.formats.joblib import WRAPPERS
-from picklegate.formats.values import OPAQUE, Global, Node, Span, is_constant_bytes
+from picklegate.formats.values import COMPUTED, Global, Node, Span, is_constant_bytes
 from picklegate.names import GETATTR, LOAD_FROM_BYTES, is_dunder
 
 # The results of these decide where the next opcode is, or what a nested file holds.
@@ -43,7 +43,7 @@ class Calls:
 
     def call(self, callee: Any, args: Any, offset: int, bare: bool, keep: bool) -> Any:
         if type(callee) is not Global:
-            return Node((callee,), args) if keep else OPAQUE
+            return Node((callee,), args) if keep else COMPUTED
         name = callee.canonical
         if name == GETATTR:
             return self._get_attribute(callee, args, offset)
@@ -73,7 +73,7 @@ class Calls:
             or is_dunder(attribute)
         ):
             getter.use("irregular")
-            return OPAQUE
+            return COMPUTED
         getter.use("called")
         found = self._register(owner.module, f"{owner.name}.{attribute}", offset, owner)
         found.loose += 1
@@ -105,8 +105,10 @@ class Calls:
                 operand = operand.decode()
             except UnicodeError:
                 raise Damaged("a global's name is not UTF-8") from None
-        if not isinstance(operand, str):
+        if isinstance(operand, Global | Node):
             return None
+        if not isinstance(operand, str):
+            raise Damaged("a global's name is not a string")
         # Not an error yet: any long line of text that starts with `c` comes here.
         self.overlong_name |= len(operand) > MAX_NAME_LENGTH
         return str(operand[:MAX_NAME_LENGTH])

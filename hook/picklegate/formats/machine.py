@@ -18,10 +18,10 @@ from picklegate.formats.calls import Calls
 from picklegate.formats.cursor import Cursor
 from picklegate.formats.literals import DECODERS, integer_line
 from picklegate.formats.opcodes import LINES, OPCODES, Opcode
-from picklegate.formats.values import OPAQUE, Global, Node
+from picklegate.formats.values import COMPUTED, OPAQUE, Global, Node
 
 # A pickle shorter than this is always read exactly; it is not worth compiling the fast path.
-BATCH = 15_000
+BATCH = 4000
 MODULE_SOURCE = "BINPERSID of a module's source"
 _LONGEST_KEPT_TUPLE = 64  # an array's shape, at most
 _CONTAINERS = {"EMPTY_LIST": "list", "LIST": "list", "EMPTY_DICT": "dict", "DICT": "dict"}
@@ -151,7 +151,7 @@ class Machine:
         target = self._stack[-1]
         if type(target) is Global:
             target.uses.add("irregular")
-        if type(target) is not Node:
+        if type(target) is not Node or target is COMPUTED:
             return None
         shared = type(target.maker) is Global and target is target.maker.any_instance
         return None if shared else target
@@ -301,7 +301,7 @@ class Machine:
                 self.arrays.read(target, self.cursor)
 
     def _on_persistent_line(self, opcode: Opcode, argument: Any) -> None:
-        self._stack.append(OPAQUE)
+        self._stack.append(COMPUTED)
 
     def _on_persistent(self, opcode: Opcode, argument: None) -> None:
         identity = self._stack.pop()
@@ -311,7 +311,7 @@ class Machine:
             self.opcodes_seen.add(MODULE_SOURCE)
             self._push_again(identity[1])  # legacy torch hands back the module's class
         else:
-            self._stack.append(Node("persistent", identity) if self.keep_values else OPAQUE)
+            self._stack.append(Node("persistent", identity) if self.keep_values else COMPUTED)
 
 
 def _memo_index(opcode: Opcode, argument: Any) -> int:

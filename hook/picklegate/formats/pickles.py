@@ -1,5 +1,7 @@
 """Every way that a run of pickles loads, and what is recorded of each."""
 
+from collections.abc import Iterator
+
 from picklegate.blobs import Blob, Sequential, Window
 from picklegate.danger import known_danger
 from picklegate.errors import Damaged
@@ -28,9 +30,9 @@ def read_pickles(scan: Scan, blob: Blob, start: int, place: Place, expect: Expec
         nested: dict[int, object] = {}
         for reading in readings:
             invents_names = bool(first_holds_objects) and reading is readings[-1]
-            for found in reading.calls.globals.values():
-                if reading is main or _counts_beside(main, found, invents_names):
-                    scan.add(found.sighting(place.member))
+            counted = _counted_beside(main, reading, invents_names)
+            for found in main.calls.globals.values() if reading is main else counted:
+                scan.add(found.sighting(place.member))
             if not invents_names:
                 nested = dict(reading.calls.nested_files.values()) | nested
         for offset, value in sorted(nested.items()):
@@ -56,21 +58,22 @@ def _record_outcome(scan: Scan, main: Reading, place: Place) -> None:
             scan.observer(place, main.blob, start, end)
 
 
-def _counts_beside(main: Reading, found: Global, invents_names: bool) -> bool:
-    """Whether to report a global from a reading that the file's writer probably did not mean."""
-    same_name = [other for other in main.calls.globals.values() if other.name == found.name]
-    if any(other.module == found.module for other in same_name):
-        return main.calls.is_watched(found) and not invents_names
-    if known_danger(found.canonical):
-        return True
-    if invents_names:
-        return False
-    # A pickler takes a module's name from the memo when it has used it before. With the wrong
-    # memo that pairs the class with some other string: an accident, not a second meaning.
-    modules = [other.module for other in main.calls.globals.values()]
-    if any(modules.count(other.module) > 1 for other in same_name):
-        return False
-    return bool(found.uses) or is_well_formed(found)
+def _counted_beside(main: Reading, other: Reading, invents_names: bool) -> Iterator[Global]:
+    """The globals to report from a reading that the file's writer probably did not mean."""
+    known = {found.dotted for found in main.calls.globals.values()}
+    names = {found.name for found in main.calls.globals.values()}
+    for found in other.calls.globals.values():
+        # Picklers take a module's name from the memo where they can. In ordinary files a kept
+        # memo then pairs the class with some other value: an accident, not a second meaning.
+        is_accident = other.shared_memo and found.name in names
+        if found.dotted in known:
+            counts = main.calls.is_watched(found) and not invents_names
+        elif invents_names or is_accident:
+            counts = known_danger(found.canonical) is not None
+        else:
+            counts = bool(found.uses) or is_well_formed(found)
+        if counts:
+            yield found
 
 
 def _read_nested_file(scan: Scan, value: object, place: Place) -> None:

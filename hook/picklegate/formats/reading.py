@@ -14,6 +14,7 @@ from picklegate.formats.values import Global
 from picklegate.names import is_identifier_path
 
 _PROTOCOL_MARKS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_MEMO_GETS = b"ghj"
 _MAX_EXTENTS = 100
 
 
@@ -42,7 +43,7 @@ class Reading:
         self.memo_matters = False
         self.damage: str | None = None
         self.limit: LimitExceeded | None = None
-        self._start, self._expect, self._shared_memo = start, expect, shared_memo
+        self._start, self._expect, self.shared_memo = start, expect, shared_memo
         self._certain = self._is_legacy = self._must_load = False
         while self._read_next():
             pass
@@ -76,7 +77,8 @@ class Reading:
         """Read one more pickle, and say whether another could follow."""
         head = self.machine.cursor.peek(2)
         self._must_load = self._expect == "pickle" and self.end == self._start
-        if not self._must_load and (not head or head[0] not in FIRST_BYTES):
+        starts = FIRST_BYTES if self.end == self._start else FIRST_BYTES + _MEMO_GETS
+        if not self._must_load and (not head or head[0] not in starts):
             return False
         self._must_load |= head in _PROTOCOL_MARKS and (self._certain or self._expect != "raw")
         known = len(self.calls.globals)
@@ -99,7 +101,7 @@ class Reading:
 
     def _load(self) -> bool:
         layout = None
-        if legacy.is_magic(self.machine.load(fresh_memo=not self._shared_memo)):
+        if legacy.is_magic(self.machine.load(fresh_memo=not self.shared_memo)):
             self._is_legacy = self._must_load = True
             layout = legacy.read_after_magic(self.machine)
         cursor = self.machine.cursor

@@ -1,7 +1,5 @@
 """The state of reading one file, shared by the readers of every layer in it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container
 from typing import Literal, NamedTuple
 
@@ -25,7 +23,7 @@ class Place(NamedTuple):
     member: str | None = None
     layers: tuple[str, ...] = ()
 
-    def inside(self, layer: str, name: str | None = None) -> Place:
+    def inside(self, layer: str, name: str | None = None) -> "Place":
         member = f"{self.member}!{name}" if self.member and name else name or self.member
         return Place(member, (*self.layers, layer))
 
@@ -38,7 +36,7 @@ class Scan:
         self,
         budget: Budget,
         watched: Container[str],
-        read_layer: Callable[[Scan, Blob, Place, Expect], None],
+        read_layer: Callable[["Scan", Blob, Place, Expect], None],
         observer: Observer | None,
         exact: bool,
     ) -> None:
@@ -75,9 +73,9 @@ class Scan:
             raise LimitExceeded(f"it names more than the limit of {MAX_GLOBALS:,} globals")
 
     def problem(self, rule: Rule, message: str, place: Place, offset: int | None = None) -> None:
+        # A later cause comes from an outer layer, and explains the earlier one.
         if len(self._problems) < _MAX_PROBLEMS:
-            problem = Finding(rule, message, None, place.member, offset)
-            self._problems.setdefault((rule, place.member), problem)
+            self._problems[rule, place.member] = Finding(rule, message, None, place.member, offset)
 
     def unreadable(self, cause: str, place: Place, offset: int | None = None) -> None:
         self.problem("unreadable", cause, place, offset)

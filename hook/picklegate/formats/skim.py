@@ -17,6 +17,7 @@ from picklegate.formats.opcodes import BARE, COUNTED, FIXED, LINES, OPCODES
 from picklegate.formats.values import Span
 
 _RUN_LENGTH = 1000
+_SHORT = 72  # longer arguments end a run; more branches would slow compiling the pattern
 _SIGNIFICANT = ("global", "inst", "stack_global", "extension", "stop", "frame", "protocol")
 
 
@@ -79,7 +80,7 @@ def _opcode_pattern() -> bytes:
 
     def counted(padding: bytes) -> bytes:
         # A pattern cannot read a length, so each short one is a branch of its own.
-        lengths = (b"%s%s.{%d}" % (re.escape(bytes([n])), padding, n) for n in range(128))
+        lengths = (b"%s%s.{%d}" % (re.escape(bytes([n])), padding, n) for n in range(_SHORT))
         return b"(?:%s)" % b"|".join(lengths)
 
     return b"|".join(

@@ -11,7 +11,7 @@ from picklegate.errors import Damaged
 from picklegate.names import canonical
 from picklegate.records import Sighting, Use
 
-OPAQUE = object()  # a value that was not kept
+OPAQUE = object()  # plain data that was not kept, and is no string
 _LATIN1 = ("latin1", "latin-1")
 
 
@@ -71,6 +71,9 @@ class Node:
 
     def fields(self) -> dict[str, Any]:
         return {key: value for key, value in self.entries() if isinstance(key, str)}
+
+
+COMPUTED = Node("computed")  # a value that only the loader could know
 
 
 class Py2String(str):

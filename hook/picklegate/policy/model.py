@@ -1,12 +1,8 @@
 """A policy file's settings, each with the line that it came from."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from datetime import date
+from datetime import date
+from typing import NamedTuple
 
 FILE_NAMES = (".picklegate.yaml", ".picklegate.yml")
 
@@ -48,7 +44,7 @@ def days_left(entry: Entry | Trust) -> float:
     """An entry still holds on the day that it expires, when this is zero."""
     if entry.expires is None:
         return float("inf")
-    return (entry.expires - entry.expires.today()).days
+    return (entry.expires - date.today()).days
 
 
 def cite(entry: Entry | Trust) -> str:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Callable
 from functools import cache
 
@@ -17,7 +18,9 @@ def matches(patterns: tuple[str, ...], path: str) -> bool:
 def _compile(patterns: tuple[str, ...]) -> Callable[[str], bool]:
     from pathspec import GitIgnoreSpec
 
-    return GitIgnoreSpec.from_lines(map(_composed, patterns), backend="simple").match_file
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # `re` is wary of `[[]`
+        return GitIgnoreSpec.from_lines(map(_composed, patterns), backend="simple").match_file
 
 
 def _composed(text: str) -> str:

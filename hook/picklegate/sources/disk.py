@@ -1,5 +1,6 @@
 """Files and folders on disk."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -7,19 +8,19 @@ from collections.abc import Iterator
 from picklegate.blobs import FileBlob
 from picklegate.errors import NotAFile, Unreadable
 
-
-def _open_without_waiting(path: str, flags: int) -> int:
-    # Opening a FIFO would otherwise wait for a writer.
-    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+# Without O_NONBLOCK, opening a FIFO waits for a writer.
+_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
 def open_regular(location: str) -> FileBlob:
-    file = open(location, "rb", buffering=0, opener=_open_without_waiting)  # noqa: SIM115
-    status = os.fstat(file.fileno())
-    if not stat.S_ISREG(status.st_mode):
-        file.close()
-        raise Unreadable("it is a pipe or a device, not a regular file")
-    return FileBlob(file, status.st_size)
+    descriptor = os.open(location, _FLAGS)
+    status = os.fstat(descriptor)
+    if stat.S_ISREG(status.st_mode):
+        return FileBlob(descriptor, status.st_size)
+    os.close(descriptor)
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), location)
+    raise Unreadable("it is a pipe or a device, not a regular file")
 
 
 def explain_folder(location: str) -> Exception:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-import subprocess
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from picklegate.errors import UserError
+
+if TYPE_CHECKING:
+    import subprocess
 
 SYMLINK, SUBMODULE = "120000", "160000"
 
@@ -46,6 +48,10 @@ class Repository:
 
     @staticmethod
     def find() -> Repository | None:
+        if not _may_be_in_repository():
+            return None
+        import subprocess
+
         command = ["git", "rev-parse", "--show-toplevel", "--git-dir", "--git-common-dir"]
         try:
             done = subprocess.run(command, capture_output=True, env=os.environ | {"LC_ALL": "C"})
@@ -59,6 +65,8 @@ class Repository:
         return Repository(*map(os.path.abspath, ("\n".join(root), git_dir, common_dir)))
 
     def start(self, *arguments: str) -> subprocess.Popen[bytes]:
+        import subprocess
+
         return subprocess.Popen(
             ["git", *_OPTIONS, *arguments],
             cwd=self.root,
@@ -76,6 +84,8 @@ class Repository:
         timeout: float | None = None,
         discard_output: bool = False,
     ) -> subprocess.CompletedProcess[bytes]:
+        import subprocess
+
         command = ["git", *_OPTIONS, *arguments]
         try:
             return subprocess.run(
@@ -135,6 +145,16 @@ class Repository:
     def untracked(self) -> list[str]:
         listing = self.run("ls-files", "--others", "--exclude-standard", "-z")
         return [path for path in listing.split("\0") if path and not path.endswith("/")]
+
+
+def _may_be_in_repository() -> bool:
+    """Outside one, not starting git saves a tenth of a small run."""
+    folder, below = os.getcwd(), None
+    while folder != below:
+        if os.path.lexists(os.path.join(folder, ".git")):
+            return True
+        folder, below = os.path.dirname(folder), folder
+    return "GIT_DIR" in os.environ
 
 
 def parse_config(listing: str) -> dict[str, str]:

@@ -1,16 +1,20 @@
 """Git's blobs, through two long-lived processes and in bounded memory."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Iterable
 from functools import cached_property
-from subprocess import Popen
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from picklegate.blobs import CHUNK, Blob, BytesBlob, FileBlob
 from picklegate.errors import ContentMissing, Unreadable
 from picklegate.sources.disk import open_regular
 from picklegate.sources.git import Repository
+
+if TYPE_CHECKING:
+    from subprocess import Popen
 
 _IN_MEMORY = 4 * CHUNK
 
@@ -109,17 +113,18 @@ class Objects:
 
 
 def _receive(stream: IO[bytes], size: int) -> Blob:
-    blob: Blob
-    if size <= _IN_MEMORY:
-        blob = BytesBlob(stream.read(size))
-    else:
-        import tempfile
-
-        spool = tempfile.TemporaryFile()  # noqa: SIM115
-        blob = FileBlob(spool, size)
-        for done in range(0, size, CHUNK):
-            spool.write(stream.read(min(CHUNK, size - done)))
+    blob = BytesBlob(stream.read(size)) if size <= _IN_MEMORY else _spool(stream, size)
     if stream.read(1) != b"\n":
         blob.close()
         raise Unreadable("git's object breaks off; run `git fsck`")
     return blob
+
+
+def _spool(stream: IO[bytes], size: int) -> Blob:
+    import tempfile
+
+    with tempfile.TemporaryFile() as spool:
+        for done in range(0, size, CHUNK):
+            spool.write(stream.read(min(CHUNK, size - done)))
+        spool.seek(0)
+        return FileBlob(os.dup(spool.fileno()), size)

@@ -1,0 +1,210 @@
+import hashlib
+import os
+from datetime import date, timedelta
+from pathlib import Path
+
+import pytest
+
+from tests.support import (
+    BAD, GOOD, check, commit, git, naming, paste, picklegate, policy, posix_only, sample, shell,
+    stage, write,
+)  # fmt: skip
+
+FILE = Path(".picklegate.yaml")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", "allow:\n  - a.B\n"),
+        ("# ours", "# ours\nallow:\n  - a.B\n"),
+        ("allow:  # none yet\ndeny: []\n", "allow:  # none yet\n  - a.B\ndeny: []\n"),
+        (
+            "allow:\n- x.Y  # why\n\n# next\ndeny:\n",
+            "allow:\n- x.Y  # why\n- a.B\n\n# next\ndeny:\n",
+        ),
+        ("deny:\r\n    -   x.Y\r\n", "deny:\r\n    -   x.Y\r\nallow:\r\n    -   a.B\r\n"),
+        ("allow: [x.Y]  # why\n", "allow: [x.Y, a.B]  # why\n"),
+        ("allow: [\n  x.Y,  # why\n]\n", "allow: [\n  x.Y, a.B,  # why\n]\n"),
+        ("allow: []\n", "allow: [a.B]\n"),
+        ("allow: ~\n", "allow: [a.B]\n"),
+        ("allow: x.Y # why\n", "allow: [x.Y, a.B] # why\n"),
+        ("{version: 1}", "{version: 1, allow: [a.B]}"),
+        ("---\nversion: 1\n...\n", "---\nversion: 1\nallow:\n  - a.B\n...\n"),
+        (
+            "allow:\n  global: x.Y\n  reason: r\n",
+            "allow:\n  - global: x.Y\n    reason: r\n  - a.B\n",
+        ),
+        (
+            "allow:\n  - global: x.Y\n    reason: |\n      long\nversion: 1\n",
+            "allow:\n  - global: x.Y\n    reason: |\n      long\n  - a.B\nversion: 1\n",
+        ),
+    ],
+)
+def test_allow_keeps_the_users_style_and_is_idempotent(before, after):
+    policy(before)
+    assert "added to allow: a.B" in picklegate("allow", "a.B").out
+    assert FILE.read_bytes().decode() == after
+    assert "nothing to change" in picklegate("allow", "a.B").out
+    assert FILE.read_bytes().decode() == after
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_encoding_is_kept(encoding):
+    policy("# é\r\n".encode(encoding))
+    picklegate("allow", "--preset", "sklearn")
+    assert FILE.read_bytes() == "# é\r\npresets:\r\n  - sklearn\r\n".encode(encoding)
+
+
+def test_allow_updates_an_entry_in_place():
+    policy(
+        "allow:\n  - global: a.B  # ours\n    paths: [m.pkl]\n    expires: 2001-01-01\n  - c.D\n"
+    )
+    picklegate("allow", "a.B", "--path", "m.pkl", "--reason", "yes: still\nneeded")
+    assert FILE.read_text() == (
+        'allow:\n  - global: a.B  # ours\n    paths: [m.pkl]\n    reason: "yes: still\\x0aneeded"\n'
+        "  - c.D\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["a.B", "os.system"], "picklegate trust"),
+        (["subprocess.*"], "picklegate trust"),
+        (["builtins.getattr"], "picklegate trust"),
+        (["x.Y"], "denied by .picklegate.yaml:1"),
+        (["*"], "bare `*`"),
+        (["--preset", "huggingfase"], "did you mean `huggingface`"),
+        (["a.B", "--expires", "2001-01-01"], "in the past"),
+        (["--preset", "sklearn", "--path", "a"], "applies everywhere"),
+        ([], "name a global"),
+    ],
+)
+def test_allow_refuses_and_writes_nothing(arguments, message):
+    policy("deny: [x.*]")
+    outcome = picklegate("allow", *arguments)
+    assert (outcome.code, FILE.read_text(), os.listdir()) == (2, "deny: [x.*]", [FILE.name])
+    assert message in outcome.err
+
+
+def test_an_edit_that_would_change_an_alias_too_is_refused():
+    policy("allow: &names [x.Y]\ndeny: *names\n")
+    assert "by hand" in picklegate("allow", "a.B").err
+    assert FILE.read_text() == "allow: &names [x.Y]\ndeny: *names\n"
+
+
+def test_trust_replaces_the_paths_old_hash(repo):
+    for content in (BAD, BAD + b"\n"):
+        write("old/agent.pkl", content)
+        assert check(".").code == 1
+        outcome = picklegate("trust", "old\\agent.pkl", "--reason", "ok", "--expires", "2099-01-01")
+        assert "untracked" in outcome.out
+        assert check(".").code == 0
+    digest = hashlib.sha256(BAD + b"\n").hexdigest()
+    assert FILE.read_text().count("sha256") == FILE.read_text().count(digest) == 1
+    assert picklegate("trust", "absent.pkl", "--reason", "ok").code == 2
+
+
+def test_the_offered_trust_command_is_for_the_staged_bytes(repo):
+    stage({"m.pkl": BAD})
+    write("m.pkl", GOOD)
+    assert shell(check("--staged").findings[0]["fixes"][-1]["command"]).code == 0
+    git("add", FILE)
+    assert check("--staged").code == 0
+
+
+def test_trust_is_of_the_recorded_bytes_when_git_rewrites_line_ends(repo):
+    commit({".gitattributes": "*.pkl text eol=crlf\n", "m.pkl": b"cos\nsystem\n."})
+    os.unlink("m.pkl")
+    git("checkout", "m.pkl")
+    picklegate("trust", "m.pkl", "--reason", "ok")
+    assert hashlib.sha256(b"cos\nsystem\n.").hexdigest() in FILE.read_text()
+    assert check("m.pkl").code == 0
+
+
+def test_prune_removes_what_is_unused_or_expired(repo):
+    stage({"m.pkl": naming("a.Used"), "bad.pkl": BAD})
+    write("new.pkl", naming("a.Untracked"))
+    digest = hashlib.sha256(BAD).hexdigest()
+    kept = f"  - {{path: bad.pkl, sha256: '{digest}'}}\n"
+    policy(
+        "# ours\nallow: [a.Gone, a.Used, a.Untracked, a.Gone2]\n"
+        "deny:\n  - x.Y\n  - global: x.Z\n    expires: 2001-01-01\n"
+        f"trust:\n  - {{path: gone.pkl, sha256: '{digest}'}}\n{kept}"
+    )
+    assert picklegate("prune").out.count("removed from") == 4
+    assert (
+        FILE.read_text() == f"# ours\nallow: [a.Used, a.Untracked]\ndeny:\n  - x.Y\ntrust:\n{kept}"
+    )
+    assert check(".").code == 0
+
+
+@pytest.mark.parametrize("name", ["torch/cut_short.pt", "nopickle/lfs_pointer.bin"])
+def test_prune_removes_nothing_if_a_file_could_not_be_read(repo, name):
+    stage({"m.bin": sample(name)})
+    policy("allow: [a.Unused]")
+    outcome = picklegate("prune")
+    assert (outcome.code, FILE.read_text()) == (1, "allow: [a.Unused]")
+    assert "m.bin" in outcome.err
+
+
+def test_init_admits_the_ordinary_and_lists_the_rest(repo):
+    stage({"run-1/training_args.bin": sample("hub/custom-args/training_args.bin"), "bad.pkl": BAD})
+    outcome = picklegate("init")
+    for expected in (
+        "- huggingface",
+        "run-*/training_args.bin",
+        "trust bad.pkl",
+        "- id: picklegate",
+        "uses:",
+    ):
+        assert expected in outcome.out
+    assert check().failed == ["bad.pkl"]
+    written = FILE.read_text()
+    assert (picklegate("init", "--baseline").code, FILE.read_text()) == (2, written)
+
+
+def test_a_baseline_trusts_the_rest_for_a_while(repo):
+    stage({"bad.pkl": BAD, "cut.pt": sample("torch/cut_short.pt")})
+    picklegate("init", "--baseline")
+    assert check().code == 0
+    assert FILE.read_text().count(f"expires: {date.today() + timedelta(90)}") == 2
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "",
+        "presets:\n- pandas\nallow:\n- x.Y\n",
+        "allow:\n      - x.Y\n",
+        "presets: pandas\nallow: [\n  x.Y]\nversion: 1",
+        "{allow: [x.Y]}",
+        "allow:\npresets:\n",
+    ],
+)
+def test_the_printed_yaml_works_as_pasted(before):
+    policy(before)
+    write("run/checkpoint-500/training_args.bin", sample("hub/custom-args/training_args.bin"))
+    paste(picklegate("check", ".").out)
+    write("run/checkpoint-1000/training_args.bin", sample("hub/custom-args/training_args.bin"))
+    assert check(".").code == 0
+
+
+@posix_only
+@pytest.mark.parametrize(
+    "name", ["a b'$(touch x)`;.pkl", "-n.pkl", "a\nb.pkl", "[x]*.pkl", "##[e]\udcff"]
+)
+def test_commands_run_as_printed_from_a_subfolder(repo, monkeypatch, name):
+    stage({f"sub/{name}": BAD, f"sub/ok/{name}": naming("a.B"), "sub/x1.pkl": GOOD})
+    monkeypatch.chdir("sub")
+    for finding in check().findings:
+        for fix in finding["fixes"]:
+            assert fix["kind"] == "convert" or shell(fix["command"]).code == 0
+    assert check(".").code == 0
+    assert "x1.pkl" in git("ls-files") and not os.path.exists("x")
+
+
+def test_presets_lists_them_and_their_names():
+    assert "huggingface" in picklegate("presets").out
+    assert "accelerate.state.PartialState (state only)" in picklegate("presets", "huggingface").out

@@ -1,0 +1,251 @@
+import argparse
+import collections
+import datetime
+import errno
+import itertools
+import json
+import os
+import pathlib
+import pickle
+import random
+import struct
+from pathlib import Path
+
+import pytest
+
+from picklegate.blobs import BytesBlob
+from picklegate.convert import strided, writing
+from picklegate.convert.tensors import Tensor
+from tests.support import (
+    BAD, GOOD, ROOT, call, check, git, picklegate, pickled, posix_only, ref, sample, shell, stage,
+    text, torch_zip, write,
+)  # fmt: skip
+
+
+def convert(name, content, *options):
+    write(name, sample(content) if isinstance(content, str) else content)
+    return picklegate("convert", name, *options)
+
+
+def header_of(path):
+    data = Path(path).read_bytes()
+    return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+
+
+def values_in(path):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    return json.loads(Path(path).read_text(), parse_constant=refuse)
+
+
+def number(value):
+    return b"\x8a\x09" + value.to_bytes(9, "little", signed=True)
+
+
+def tensor(shape, strides, offset=0):
+    storage = (
+        b"(" + text("storage") + ref("torch.FloatStorage") + text("0") + text("cpu") + b"K\x04tQ"
+    )
+    shape, strides = (b"(" + b"".join(map(number, each)) + b"t" for each in (shape, strides))
+    return call(
+        "torch._utils._rebuild_tensor_v2", storage, number(offset), shape, strides, b"\x89N"
+    )
+
+
+def mapping(**items):
+    return b"}(" + b"".join(text(key) + value for key, value in items.items()) + b"u"
+
+
+def checkpoint(opcodes):
+    return torch_zip(pickled(opcodes), [struct.pack("<4f", 1, 2, 3, 4)])
+
+
+VECTOR = tensor([4], [1])
+
+
+def test_any_view_is_copied_exactly_however_it_is_tiled(monkeypatch):
+    generator = random.Random(0)
+    monkeypatch.setattr(strided, "TILE_BYTES", 24)
+    monkeypatch.setattr(strided, "_SMALL_READ", 8)
+    data = generator.randbytes(4000)
+    for _ in range(400):
+        rank = generator.randrange(5)
+        shape = tuple(generator.randint(1, 6) for _ in range(rank))
+        strides = tuple(generator.choice([0, 1, 1, 2, 3, 6, 40]) for _ in range(rank))
+        starts = [
+            2 * (5 + sum(index * stride for index, stride in zip(indexes, strides, strict=True)))
+            for indexes in itertools.product(*map(range, shape))
+        ]
+        output = bytearray(2 * len(starts))
+        for offset, piece in strided.pieces(
+            Tensor("int16", shape, strides, 5, None), BytesBlob(data)
+        ):
+            output[offset : offset + len(piece)] = piece
+        assert output == b"".join(data[start : start + 2] for start in starts)
+
+
+def test_the_released_format_is_still_what_gets_written():
+    assert convert("checkpoint.pth.tar", "torch/checkpoint_namespace.pth.tar").code == 0
+    for name in ("checkpoint.safetensors", "checkpoint.json"):
+        assert Path(name).read_bytes() == (ROOT / "tests/data/released/1" / name).read_bytes()
+
+
+def test_plain_values_keep_their_meaning_in_strict_json():
+    value = {
+        "best": float("inf"),
+        "betas": (0.9, 0.99),
+        "state": {0: "a"},
+        "raw": b"\xff",
+        "args": argparse.Namespace(
+            day=datetime.date(2020, 1, 2), out=pathlib.PurePosixPath("/a/b")
+        ),
+        "seen": collections.Counter(a=2),
+        "note": "é" * 5000,
+    }
+    for protocol in range(2, 6):
+        assert convert("m.pkl", pickle.dumps(value, protocol), "--force").code == 0
+        document = values_in("m.json")
+        types = document.pop("$picklegate")["types"]
+        assert document == {
+            "best": "Infinity",
+            "betas": [0.9, 0.99],
+            "state": {"0": "a"},
+            "raw": "/w==",
+            "args": {"day": "2020-01-02", "out": "/a/b"},
+            "seen": {"a": 2},
+            "note": value["note"],
+        }
+        assert {"path": ["state"], "keys": [0]} in types
+        assert {"path": ["betas"], "type": "tuple"} in types
+
+
+@pytest.mark.parametrize("folder", ["hub/sft", "hub/axolotl-1", "trainer/enums_by_getattr"])
+def test_training_arguments_become_plain_json(folder):
+    assert convert("training_args.bin", f"{folder}/training_args.bin").code == 0
+    settings = values_in("training_args.json")
+    assert (settings["lr_scheduler_type"], settings["hub_strategy"]) in {
+        ("linear", "every_save"),
+        ("cosine", "every_save"),
+    }
+    assert sorted(os.listdir()) == ["training_args.bin", "training_args.json"]
+
+
+def test_secrets_are_masked_and_named():
+    secrets = {"hub_token": "s3cret", "nested": {"api_key": "s3cret", "url": "x/hf_" + "a" * 34}}
+    outcome = convert("m.pkl", pickle.dumps({**secrets, "pad_token": "<pad>", "push_token": None}))
+    written = Path("m.json").read_text()
+    assert "s3cret" not in written + outcome.out and "hf_a" not in written and "<pad>" in written
+    assert outcome.out.count("masked") == 3
+
+
+def test_tied_weights_are_all_kept_unless_shared():
+    content = checkpoint(mapping(embed=VECTOR, head=VECTOR))
+    assert "head is the same tensor as embed" in convert("m.pt", content).out
+    assert {"embed", "head"} <= header_of("m.safetensors").keys()
+    convert("m.pt", content, "--share-tied", "-o", "shared.safetensors")
+    header = header_of("shared.safetensors")
+    assert "head" not in header and header["__metadata__"] == {"format": "pt", "head": "embed"}
+    assert values_in("shared.json")["$picklegate"]["aliases"] == {"head": "embed"}
+
+
+def test_key_and_drop_announce_what_they_leave_out():
+    content = checkpoint(mapping(model=mapping(w=VECTOR, hook=ref("a.f")), epoch=b"K\x03"))
+    outcome = convert("m.pt", content, "--key", "model", "--drop", "hook")
+    assert "left out: epoch" in outcome.out and "left out: hook" in outcome.out
+    assert list(header_of("m.safetensors")) == ["__metadata__", "w"]
+    assert "the keys are: model, epoch" in convert("m.pt", content, "--key", "modle").err
+    assert "no such key" in convert("n.pt", content, "--drop", "model.hook", "--drop", "x").err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("torch/sparse.pt", "coo: it is a sparse tensor"),
+        ("torch/quantized.pt", "quantized tensor"),
+        ("torch/all_dtypes.pt", "complex128"),
+        ("torch/meta_tensor.pt", "no data"),
+        ("torch/torchscript.pt", "ONNX"),
+        ("torch/cut_short.pt", "cut off"),
+        ("sklearn/pipeline.pkl", "skops"),
+        ("pandas/frame.pkl.gz", "Parquet"),
+        ("boosting/xgb_classifier.pkl", "save_model"),
+        ("nopickle/model.onnx", "not a torch"),
+        (BAD, "os.system"),
+        (GOOD + GOOD, "more data follows"),
+        (checkpoint(mapping(a=mapping(b=VECTOR), **{"a.b": VECTOR})), "a.b: two keys collide"),
+        (checkpoint(tensor([4], [2])), "outside its storage"),
+        (checkpoint(tensor([4], [1], offset=1)), "outside its storage"),
+        (checkpoint(tensor([4], [-1], offset=3)), "malformed"),
+        (checkpoint(tensor([1 << 40, 1 << 20], [0, 0])), "blow"),
+        (checkpoint(tensor([0, 1 << 62, 1 << 62], [0, 0, 0])), "shape"),
+        (pickled(b"]2a"), "contains itself"),
+        (pickled(b"N" + b"2\x86" * 60), "blow up"),
+        (pickled(b"N" + b"\x85" * 5000), "too deeply"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_represented_is_refused_and_nothing_is_written(content, message):
+    outcome = convert("m.bin", content)
+    assert (outcome.code, os.listdir()) == (1, ["m.bin"])
+    assert message in outcome.err
+
+
+def test_nothing_is_overwritten_without_force_and_the_input_never():
+    write("m.json", "mine")
+    assert convert("m.pt", "torch/state_dict.pt").code == 2
+    assert (Path("m.json").read_text(), sorted(os.listdir())) == ("mine", ["m.json", "m.pt"])
+    assert convert("m.pt", "torch/state_dict.pt", "--force").code == 0
+    assert convert("x.safetensors", "torch/state_dict.pt", "--force").code == 2
+    assert Path("x.safetensors").read_bytes() == sample("torch/state_dict.pt")
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
+@pytest.mark.parametrize(("step", "calls_before"), [("fsync", 1), ("replace", 2), ("replace", 1)])
+def test_outputs_appear_whole_or_not_at_all(monkeypatch, failure, step, calls_before):
+    real, calls = getattr(os, step), itertools.count()
+
+    def failing(*arguments):
+        if next(calls) == calls_before:
+            raise failure
+        return real(*arguments)
+
+    write("m.safetensors", "earlier")
+    monkeypatch.setattr(writing.os, step, failing)
+    assert convert("m.pt", "torch/state_dict.pt", "--force").code in (2, 130)
+    assert sorted(os.listdir()) == ["m.pt", "m.safetensors"]
+    assert Path("m.safetensors").read_text() == "earlier"
+
+
+def test_shards_convert_as_a_set_and_stay_in_their_folder():
+    shards = {"a": "pytorch_model-00001-of-00002.bin", "b": "pytorch_model-00002-of-00002.bin"}
+    for key, name in shards.items():
+        write(f"m/{name}", checkpoint(mapping(**{key: VECTOR})))
+    write("outside.bin", checkpoint(mapping(b=VECTOR)))
+    index = "m/pytorch_model.bin.index.json"
+    for bad in ({"b": "../outside.bin"}, {"b": os.path.abspath("outside.bin")}, {"c": shards["b"]}):
+        write(index, json.dumps({"weight_map": shards | bad}))
+        assert (picklegate("convert", index).code, len(os.listdir("m"))) == (1, 3)
+    write(index, json.dumps({"weight_map": shards}))
+    assert "from_pretrained('m')" in picklegate("convert", f"m/{shards['b']}").out
+    assert values_in("m/model.safetensors.index.json") == {
+        "metadata": {"total_size": 32},
+        "weight_map": {
+            "a": "model-00001-of-00002.safetensors",
+            "b": "model-00002-of-00002.safetensors",
+        },
+    }
+
+
+@posix_only
+def test_the_offered_conversion_and_its_git_commands_clear_the_finding(repo):
+    stage(
+        {
+            "release/a b.pt": sample("torch/whole_module.pt"),
+            ".picklegate.yaml": "no-pickle: [release]",
+        }
+    )
+    converted = shell(check("--staged").findings[0]["fixes"][0]["command"])
+    assert shell("set -e\n" + converted.out.split("in git:")[1]).code == 0
+    assert check("--staged").code == 0
+    assert git("ls-files", "release") == "release/a b.safetensors"

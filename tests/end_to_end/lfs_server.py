@@ -1,0 +1,82 @@
+"""A Git LFS server on loopback, which can be told to misbehave."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Server(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.objects = {}
+        self.requests = []  # method and Authorization header of each
+        self.bytes_sent = 0
+        self.honours_range = True
+        self.authorization = None  # what the batch API requires
+        self.only_git_lfs = False
+        self.failures = []  # status and headers of the next answers
+        self.redirect_to = None
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def add(self, content, served=None):
+        """Returns the content's pointer."""
+        oid = hashlib.sha256(content).hexdigest()
+        self.objects[oid] = content if served is None else served
+        return (
+            f"version https://git-lfs.github.com/spec/v1\noid sha256:{oid}\nsize {len(content)}\n"
+        )
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """Clients hang up in the middle of an object on purpose."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def answer(self, status, body=b"", headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        for start in range(0, len(body), 1 << 16):
+            self.wfile.write(body[start : start + (1 << 16)])
+            self.server.bytes_sent += len(body[start : start + (1 << 16)])
+
+    def do_POST(self):
+        server, given = self.server, self.headers["Authorization"]
+        server.requests.append(("POST", given))
+        wanted = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["objects"]
+        if server.failures:
+            status, headers = server.failures.pop(0)
+            return self.answer(status, b"{}", headers)
+        is_shut_out = server.only_git_lfs and "picklegate" in self.headers["User-Agent"]
+        if is_shut_out or server.authorization not in (None, given):
+            return self.answer(401, json.dumps({"message": f"bad {given}"}).encode())
+        for each in wanted:
+            if each["oid"] in server.objects:
+                each["actions"] = {"download": {"href": f"{server.url}/{each['oid']}"}}
+            else:
+                each["error"] = {"code": 404, "message": "absent"}
+        body = json.dumps({"objects": wanted}).encode()
+        return self.answer(200, body, {"Content-Type": "application/vnd.git-lfs+json"})
+
+    def do_GET(self):
+        server = self.server
+        server.requests.append(("GET", self.headers["Authorization"]))
+        if server.redirect_to:
+            return self.answer(302, headers={"Location": server.redirect_to + self.path})
+        content = server.objects[self.path[1:]]
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        if not wanted or not server.honours_range:
+            return self.answer(200, content)
+        first, last = map(int, wanted.groups())
+        span = {"Content-Range": f"bytes {first}-{last}/{len(content)}"}
+        return self.answer(206, content[first : last + 1], span)

@@ -1,0 +1,195 @@
+"""The real steps of action.yml, run as a runner would, on simulated events in depth-1 clones."""
+
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import yaml
+
+from tests.support import (
+    BAD, GOOD, ROOT, commit, git, naming, pickled, posix_only, ref, run, sample, write,
+)  # fmt: skip
+
+ACTION_TEXT = (ROOT / "action.yml").read_text()
+ACTION = yaml.safe_load(ACTION_TEXT)
+_, INSTALL, CHECK = ACTION["runs"]["steps"]
+POLICY = ".picklegate.yaml"
+pytestmark = [posix_only, pytest.mark.xdist_group("action")]
+
+
+class Job(NamedTuple):
+    code: int
+    log: str
+    outputs: dict
+    summary: str
+    workspace: Path
+
+    @property
+    def annotated(self):
+        return re.findall(r"^::error file=(.*?),line=", self.log, re.MULTILINE)
+
+
+def run_step(step, workspace, environment, inputs):
+    values = {f"inputs.{name}": each["default"] for name, each in ACTION["inputs"].items()}
+    values |= {"inputs.token": "s3cret", "steps.python.outputs.python-path": sys.executable}
+    values |= {f"inputs.{name.replace('_', '-')}": value for name, value in inputs.items()}
+    filled = {
+        name: re.sub(r"\$\{\{ (.+?) \}\}", lambda match: values[match[1]], value)
+        for name, value in step["env"].items()
+    }
+    bash = ("bash", "--noprofile", "--norc", "-e", "-o", "pipefail", "-c")
+    return run(*bash, step["run"], cwd=workspace, env={**environment, **filled})
+
+
+def plant_shadows(folder):
+    for name in ("json", "pip", "venv", "yaml", "picklegate", "sitecustomize"):
+        write(folder / f"{name}.py", "raise SystemExit('imported from the checkout')")
+
+
+@pytest.fixture(scope="session")
+def runner(release, tmp_path_factory):
+    environment = {
+        "GITHUB_ACTIONS": "true",
+        "GITHUB_ACTION_PATH": str(release),
+        "RUNNER_TEMP": str(tmp_path_factory.mktemp("runner")),
+        "PYTHONPATH": ".",
+    }
+    workspace = tmp_path_factory.mktemp("workspace")
+    plant_shadows(workspace)
+    outcome = run_step(INSTALL, workspace, environment, {})
+    assert outcome.code == 0, outcome.err
+    return environment
+
+
+@pytest.fixture
+def job(repo, runner, tmp_path, server):
+    def job(event, payload, checkout="HEAD", sha=None, **inputs):
+        commit_id = git("rev-parse", checkout)
+        files = Path(tempfile.mkdtemp(dir=tmp_path))
+        workspace = files / "checkout"
+        git("init", "-q", workspace)
+        git("remote", "add", "origin", repo.as_uri(), cwd=workspace)
+        git("config", "lfs.url", server.url, cwd=workspace)
+        git("fetch", "-q", "--depth=1", "origin", commit_id, cwd=workspace)
+        git("checkout", "-q", commit_id, cwd=workspace)
+        plant_shadows(workspace)
+        for name, content in (("event", json.dumps(payload)), ("output", ""), ("summary", "")):
+            write(files / name, content)
+        environment = {
+            **runner,
+            "GITHUB_EVENT_NAME": event,
+            "GITHUB_SHA": sha or commit_id,
+            "GITHUB_EVENT_PATH": str(files / "event"),
+            "GITHUB_OUTPUT": str(files / "output"),
+            "GITHUB_STEP_SUMMARY": str(files / "summary"),
+        }
+        outcome = run_step(CHECK, workspace, environment, inputs)
+        outputs = dict(line.split("=", 1) for line in (files / "output").read_text().splitlines())
+        summary = (files / "summary").read_text()
+        return Job(outcome.code, outcome.out + outcome.err, outputs, summary, workspace)
+
+    commit({"old.pkl": BAD})
+    return job
+
+
+def pull_request(files):
+    """Leaves GitHub's test merge checked out, and returns the event's payload."""
+    stale_base = git("rev-parse", "main")
+    git("checkout", "-q", "--detach", "main")
+    head = commit(files)
+    git("checkout", "-q", "main")
+    commit({"landed-since.pkl": BAD})
+    git("checkout", "-q", "--detach")
+    git("merge", "-q", "--no-ff", "--no-edit", head)
+    return {"pull_request": {"head": {"sha": head}, "base": {"sha": stale_base}}}
+
+
+def test_the_action_declares_every_input_that_it_uses():
+    assert set(re.findall(r"inputs\.([\w-]+)", ACTION_TEXT)) == set(ACTION["inputs"])
+    assert not any("${{" in step["run"] for step in (INSTALL, CHECK))
+
+
+@pytest.mark.parametrize(("content", "result"), [(GOOD, "pass"), (BAD, "fail")])
+def test_a_pull_request_that_adds_an_lfs_checkpoint(job, server, content, result):
+    outcome = job("pull_request", pull_request({"new.png": server.add(content)}))
+    failures = ["new.png"] * (result == "fail")
+    assert (outcome.code, outcome.annotated) == (len(failures), failures), outcome.log
+    assert outcome.outputs == {"result": result, "findings": str(len(failures)), "sarif-file": ""}
+
+
+def test_the_summary_has_a_table_and_the_yaml_to_paste(job):
+    attack = "<img src=x> | [a](b) `c` @d\n::error::e"
+    files = {
+        "training_args.bin": sample("hub/sft/training_args.bin"),
+        "x|<b>```": pickled(ref("a", attack)),
+    }
+    outcome = job("pull_request", pull_request(files), fail="false", sarif_file="out/r.sarif")
+    assert (outcome.code, outcome.outputs["result"]) == (0, "fail")
+    assert "| training_args.bin | not-allowed | accelerate.state.PartialState |" in outcome.summary
+    assert "presets:\n  - huggingface\n```" in outcome.summary
+    prose = re.sub(r"(?ms)^(`{3,})\w+$.*?^\1$", "", outcome.summary)
+    assert not re.search(r"<img|<b>|\[a\]|`|@d", prose)
+    sarif = json.loads((outcome.workspace / outcome.outputs["sarif-file"]).read_text())
+    assert len(sarif["runs"][0]["results"]) == int(outcome.outputs["findings"])
+
+
+def test_a_pull_request_can_widen_the_policy_only_under_policy_from_head(job):
+    payload = pull_request({"net.pkl": naming("a.Net"), POLICY: "allow: [a.Net]"})
+    outcome = job("pull_request", payload)
+    assert outcome.code == 0
+    assert f"::warning file={POLICY},line=1,title=picklegate%3A policy-widened::" in outcome.log
+    assert job("pull_request", payload, policy_from="base").annotated == ["net.pkl"]
+
+
+def test_the_change_is_judged_even_when_it_is_not_the_checkout(job):
+    payload = pull_request({"new.pkl": BAD})
+    assert job("pull_request_target", payload, checkout="main").annotated == ["new.pkl"]
+    head = payload["pull_request"]["head"]["sha"]
+    assert job("pull_request", payload, head, git("rev-parse", "HEAD")).annotated == ["new.pkl"]
+    payload["pull_request"]["head"]["sha"] = "1" * 40
+    outcome = job("pull_request_target", payload, checkout="main", fail="false")
+    assert (outcome.code, outcome.outputs["result"]) == (2, "error")
+
+
+def test_pushes_merge_groups_and_manual_runs(job):
+    before = git("rev-parse", "HEAD")
+    commit({"new.pkl": BAD})
+    commit({"notes": "text"})
+    assert job("push", {"before": before}).annotated == ["new.pkl"]
+    assert job("merge_group", {"merge_group": {"base_sha": before}}).annotated == ["new.pkl"]
+    assert job("push", {"before": before, "deleted": True}).code == 0
+    for event, payload, inputs in [
+        ("push", {"before": "0" * 40}, {}),
+        ("push", {"before": "1" * 40}, {}),
+        ("push", {"before": before, "forced": True}, {}),
+        ("push", {"before": before}, {"scope": "all"}),
+        ("workflow_dispatch", {}, {}),
+    ]:
+        assert job(event, payload, **inputs).annotated == ["new.pkl", "old.pkl"]
+
+
+def test_the_other_inputs(job, server, tmp_path):
+    write(tmp_path / "org.yaml", "no-pickle: [good.pkl]")
+    commit(
+        {
+            "ci/p.yaml": "exclude: [old.pkl]",
+            "good.pkl": GOOD,
+            "m.pt": server.add(GOOD),
+            "a.png": server.add(BAD),
+        }
+    )
+    assert job("schedule", {}, policy="ci/p.yaml").code == 0
+    outcome = job(
+        "schedule",
+        {},
+        policy="ci/p.yaml",
+        fetch_lfs="false",
+        base_policy=str(tmp_path / "org.yaml"),
+    )
+    assert outcome.annotated == ["good.pkl", "m.pt"]
+    outcome = job("schedule", {}, scope="$(touch x)")
+    assert outcome.code == 2 and "use `changed` or `all`" in outcome.log

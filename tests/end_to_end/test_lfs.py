@@ -1,0 +1,238 @@
+import base64
+import hashlib
+import os
+import random
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from picklegate.sources.lfs import web
+from tests.support import (
+    BAD, GOOD, check, commit, git, needs_lfs, picklegate, policy, posix_only, shell, stage,
+    torch_zip, write,
+)  # fmt: skip
+
+MISSING = {("content-missing", None)}
+DANGEROUS = {("dangerous", "os.system")}
+TOKEN = "Basic " + base64.b64encode(b"x-access-token:s3cret").decode()
+NOISE = random.Random(0).randbytes(1 << 16)
+
+
+@pytest.fixture
+def remote(repo, server):
+    git("remote", "add", "origin", f"{server.url}/org/repo")
+    return server
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    class Clock:
+        slept = []  # noqa: RUF012
+        sleep, time = slept.append, time.time
+
+    monkeypatch.setattr(web, "time", Clock)
+    return Clock.slept
+
+
+@needs_lfs
+@pytest.mark.parametrize("storage", ["lfs", "elsewhere"])
+def test_a_pointer_resolves_to_the_local_object(repo, storage):
+    git("lfs", "install", "--local")
+    git("lfs", "track", "*.pt")
+    git("config", "lfs.storage", storage)
+    stage({"bad.pt": BAD, "good.pt": GOOD})
+    assert git("show", ":bad.pt").startswith("version ")
+    assert check("--staged").verdicts == DANGEROUS
+    picklegate("trust", "bad.pt", "--reason", "ok")
+    git("add", ".picklegate.yaml")
+    oid = hashlib.sha256(GOOD).hexdigest()
+    stored = Path(".git", storage, "objects", oid[:2], oid[2:4], oid)
+    stored.unlink()
+    stored.write_bytes(bytes(len(GOOD)))
+    assert "corrupt" in check("--staged").findings[0]["message"]
+    shutil.rmtree(stored.parents[2], ignore_errors=True)
+    assert check("--staged").failed == ["good.pt"]
+
+
+@needs_lfs
+def test_a_missing_object_fails_with_the_command_that_fetches_it(remote):
+    commit(
+        {"a, b[1].pt": remote.add(GOOD), "photo.JPG": remote.add(b"x"), "skip.pt": remote.add(b"y")}
+    )
+    policy("exclude: [skip.pt]")
+    outcome = check("--all")
+    assert (outcome.failed, outcome.json["summary"]["not_read"]) == (["a, b[1].pt"], 1)
+    lenient = check("--all", "--allow-missing")
+    assert lenient.code == 0 and "content-missing" in [w["kind"] for w in lenient.json["warnings"]]
+    assert remote.requests == []
+    assert shell(outcome.findings[0]["fixes"][0]["command"]).code == 0
+    assert check("--all").files["a, b[1].pt"]["status"] == "pass"
+
+
+def test_a_lax_or_malformed_pointer_is_never_taken_for_text(remote):
+    pointer = remote.add(BAD)
+    for lax in (
+        pointer.replace("\n", "\r\n"),
+        "\n  " + pointer.strip(),
+        pointer.replace("size ", "size +"),
+    ):
+        write("m.pt", lax)
+        assert check("m.pt", "--fetch").verdicts == DANGEROUS
+    for odd in (
+        pointer.ljust(2000) + "x",
+        pointer + "extra 1\n",
+        f"ext-0-x sha256:{'0' * 64}\n{pointer}",
+    ):
+        write("m.pt", odd)
+        assert check("m.pt").verdicts == {("unreadable", None)}
+
+
+@posix_only
+def test_git_annex_links_and_pointer_files(repo):
+    key = f"SHA256E-s{len(BAD)}--{hashlib.sha256(BAD).hexdigest()}.pt"
+    target = f".git/annex/objects/Ab/cd/{key}/{key}"
+    os.symlink(target, "locked.pt")
+    stage({"unlocked.pt": f"/annex/objects/{key}\n"})
+    git("add", "locked.pt")
+    for expected in (MISSING, DANGEROUS):
+        for scope in ("--staged", "--all", "."):
+            assert (check(scope).verdicts, len(check(scope).failed)) == (expected, 2)
+        write(target, BAD)
+
+
+def test_fetching_reads_only_the_directory_and_the_pickles(remote):
+    stage({"big.pt": remote.add(torch_zip(BAD, [NOISE] * 500))})
+    assert check("--staged", "--fetch").verdicts == DANGEROUS
+    assert remote.bytes_sent < 200_000
+
+
+def test_fetch_all_reads_pointers_of_any_suffix(remote):
+    stage({f"{number}.png": remote.add(BAD + bytes(number)) for number in range(120)})
+    assert (check("--staged", "--fetch").code, remote.requests) == (0, [])
+    assert len(check("--staged", "--fetch-all").failed) == 120
+    assert [method for method, _ in remote.requests].count("POST") == 2
+
+
+def test_without_ranges_it_streams_stops_early_and_checks_the_hash(remote):
+    remote.honours_range = False
+    stage({"video.bin": remote.add(b"\0" + NOISE * 1000)})
+    assert check("--staged", "--fetch").files["video.bin"]["reason"] == "holds no pickle"
+    assert remote.bytes_sent < len(NOISE) * 500
+    stage({"big.pt": remote.add(torch_zip(BAD, [NOISE] * 10))})
+    assert check("big.pt", "--fetch").verdicts == DANGEROUS
+    swapped = remote.add(BAD.ljust(100) + NOISE * 10, served=GOOD.ljust(100) + NOISE * 10)
+    write("swapped.pt", swapped)
+    assert "hash" in check("swapped.pt", "--fetch").findings[0]["message"]
+
+
+def test_a_failed_fetch_is_never_a_pass(remote, waits):
+    stage(
+        {
+            "absent.pt": remote.add(b"gone"),
+            "swapped.pt": remote.add(BAD, served=GOOD.ljust(len(BAD))),
+        }
+    )
+    stage({"short.pt": remote.add(GOOD + NOISE * 9, served=GOOD)})
+    del remote.objects[hashlib.sha256(b"gone").hexdigest()]
+    outcome = check("--staged", "--fetch")
+    assert (outcome.verdicts, len(outcome.failed)) == (MISSING, 3)
+
+
+def test_retries_are_bounded_and_obey_retry_after(remote, waits):
+    stage({"m.pt": remote.add(GOOD)})
+    remote.failures = [(429, {"Retry-After": "7"}), (503, {})]
+    assert (check("--staged", "--fetch").code, waits[0]) == (0, 7)
+    remote.failures = [(503, {})] * 10
+    assert (check("--staged", "--fetch").verdicts, len(remote.failures)) == (MISSING, 7)
+
+
+def test_a_silent_server_times_out(repo, waits, monkeypatch, server):
+    import socket
+
+    monkeypatch.setattr(web, "TIMEOUT", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        git("config", "lfs.url", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        stage({"m.pt": server.add(GOOD)})
+        assert "cannot be reached" in check("--staged", "--fetch").findings[0]["message"]
+
+
+def test_a_token_stays_on_its_own_host_and_out_of_the_log(remote, other_server, monkeypatch):
+    monkeypatch.setenv("PICKLEGATE_TOKEN", "s3cret")
+    stage({"m.pt": remote.add(BAD)})
+    other_server.add(BAD)
+    remote.authorization, remote.redirect_to = TOKEN, other_server.url
+    assert check("--staged", "--fetch").verdicts == DANGEROUS
+    assert other_server.requests == [("GET", None)]
+    remote.authorization = "another"
+    outcome = check("--staged", "--fetch")
+    assert outcome.verdicts == MISSING
+    assert not any(secret in outcome.out + outcome.err for secret in ("s3cret", TOKEN[6:]))
+
+
+def test_a_redirect_to_a_local_file_is_not_followed(remote):
+    stage({"m.pt": remote.add(GOOD)})
+    remote.redirect_to = Path.cwd().as_uri()
+    assert check("--staged", "--fetch").verdicts == MISSING
+
+
+@pytest.mark.parametrize("how", ["extraheader", "helper", "url"])
+def test_gits_own_credentials_are_used(remote, how):
+    remote.authorization = TOKEN
+    if how == "extraheader":
+        git("config", f"http.{remote.url}/.extraheader", f"AUTHORIZATION: {TOKEN}")
+    elif how == "helper":
+        git(
+            "config",
+            "credential.helper",
+            "!f() { echo username=x-access-token; echo password=s3cret; }; f",
+        )
+    else:
+        git(
+            "remote",
+            "set-url",
+            "origin",
+            remote.url.replace("//", "//x-access-token:s3cret@") + "/r",
+        )
+    stage({"m.pt": remote.add(BAD)})
+    assert check("--staged", "--fetch").verdicts == DANGEROUS
+
+
+def test_a_changed_lfsconfig_redirects_nothing(remote, other_server, monkeypatch):
+    monkeypatch.setenv("PICKLEGATE_TOKEN", "s3cret")
+    base = commit()
+    other_server.add(BAD)
+    commit({".lfsconfig": f"[lfs]\nurl = {other_server.url}\n", "m.pt": remote.add(BAD)})
+    for scope in (["--from-ref", base], ["--all"]):
+        assert check(*scope, "--fetch").verdicts == DANGEROUS
+    assert other_server.requests == []
+    # Once it is in the base it is the project's own setting, but it still gets no token.
+    stage({"next.pt": other_server.add(GOOD)})
+    assert check("--staged", "--fetch").code == 0
+    assert {authorization for _, authorization in other_server.requests} == {None}
+
+
+@needs_lfs
+def test_git_lfs_is_the_fallback_where_only_it_gets_in(remote, other_server, monkeypatch):
+    remote.only_git_lfs = True
+    monkeypatch.setenv("GIT_LFS_SKIP_SMUDGE", "1")
+    stage(
+        {
+            ".lfsconfig": f"[lfs]\nurl = {other_server.url}\nfetchexclude = *\n",
+            "m.pt": remote.add(BAD),
+        }
+    )
+    assert check("--staged", "--fetch").verdicts == DANGEROUS
+    assert other_server.requests == [] and not os.path.exists(".git/hooks/pre-push")
+
+
+@needs_lfs
+def test_a_remote_on_disk_is_read_through_git_lfs(repo, monkeypatch):
+    git("lfs", "install", "--local")
+    git("lfs", "track", "*.pt")
+    commit({"bad.pt": BAD})
+    git("clone", "-q", repo.as_uri(), "../clone")
+    monkeypatch.chdir("../clone")
+    assert check("--all").verdicts == MISSING
+    assert check("--all", "--fetch").verdicts == DANGEROUS

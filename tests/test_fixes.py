@@ -1,0 +1,95 @@
+import pytest
+
+from picklegate.escape import shell_line
+from tests.support import (
+    BAD, check, naming, picklegate, pickled, policy, ref, sample, stage, write,
+)  # fmt: skip
+
+
+def kinds(path, content):
+    write(path, content)
+    return [[fix["kind"] for fix in finding["fixes"]] for finding in check(path).findings]
+
+
+def test_fixes_come_best_first():
+    arguments = sample("hub/custom-args/training_args.bin")
+    assert {tuple(each) for each in kinds("training_args.bin", arguments)} == {
+        ("preset", "convert", "allow"),
+        ("convert", "allow"),
+    }
+    assert kinds("bad.pkl", BAD) == [["remove", "trust"]]
+    assert kinds("model.pth.tar", sample("torch/checkpoint_namespace.pth.tar")) == [
+        ["convert", "allow"]
+    ]
+
+
+def test_conversion_is_offered_only_where_it_works_and_can_be_read_back():
+    assert "convert" not in kinds("forest.sav", sample("sklearn/random_forest.sav"))[0]
+    assert "convert" not in kinds("last.ckpt", sample("lightning/omegaconf.ckpt"))[0]
+    policy("no-pickle: ['*']")
+    assert kinds("model.pt", sample("torch/state_dict.pt")) == [["convert", "remove"]]
+    assert kinds("sparse.pt", sample("torch/sparse.pt")) == [["remove"]]
+    assert kinds("optimizer.pt", sample("trainer/sft_lora/checkpoint-2/optimizer.pt")) == [
+        ["remove"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("path", "source", "advice"),
+    [
+        ("m.pt", "torch/whole_module_custom.pt", "safetensors"),
+        ("training_args.bin", "hub/sft/training_args.bin", "JSON"),
+        ("rng_state.pth", "torch/checkpoint_namespace.pth.tar", "out of git"),
+        ("m.pkl", "sklearn/pipeline.pkl", "skops"),
+        ("m.pkl", "stdlib/py27_proto2.pkl", "into a module"),
+    ],
+)
+def test_each_kind_of_file_gets_its_advice(path, source, advice):
+    write(path, sample(source))
+    assert advice in " ".join(check(path).files[path]["advice"])
+
+
+def test_an_unknown_class_is_traced_to_its_source_without_importing_it(repo):
+    source = "raise SystemExit\n\nclass Outer:\n    class Inner: ...\n"
+    stage(
+        {
+            "src/training/arguments.py": source,
+            "train.py": "class Net: ...\n",
+            "bad.py": "class Net(",
+        }
+    )
+    write("m.pkl", pickled(ref("training.arguments", "Outer.Inner"), ref("__main__.Net")))
+    report = picklegate("check", "m.pkl").out
+    assert "defined in src/training/arguments.py:4" in report
+    assert "defined in train.py:1" in report
+
+
+@pytest.mark.parametrize(
+    "name", ["torchh.FloatStorage", "nunpy.dtype", "tоrch.Size", "mymodles.Net"]
+)
+def test_a_near_miss_gets_a_warning_and_no_entry(name):
+    policy("allow: [mymodels.*]")
+    write("m.pkl", naming(name))
+    (finding,) = check("m.pkl").findings
+    assert "looks like" in finding["message"]
+    assert not any(fix["policy"] for fix in finding["fixes"])
+
+
+@pytest.mark.parametrize("name", ["X\n  - os.system", "*", "X', os.system, '", "X\x1b[2J"])
+def test_a_crafted_name_gets_no_entry_and_stays_text(name):
+    write("m.pkl", pickled(ref("pkg", name)))
+    report = picklegate("check", "m.pkl").out
+    assert "paste" not in report and "\x1b" not in report and "\n  - os" not in report
+    assert [fix["kind"] for fix in check("m.pkl").findings[0]["fixes"]] == ["remove", "trust"]
+
+
+def test_a_file_with_a_dangerous_name_adds_nothing_to_the_paste():
+    write("m.pkl", naming("pkg.Net", "os.system"))
+    assert "paste" not in picklegate("check", "m.pkl").out
+
+
+def test_powershell_quoting():
+    words = ["C:\\Program Files\\picklegate.exe", "trust", "it's $x.pt", "a,b", "--reason", "a\nb"]
+    assert shell_line(words, windows=True) == (
+        "& 'C:\\Program Files\\picklegate.exe' trust 'it''s $x.pt' 'a,b' --reason \"a$([char]10)b\""
+    )

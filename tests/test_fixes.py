@@ -2,7 +2,16 @@ import pytest
 
 from picklegate.escape import shell_line
 from tests.support import (
-    BAD, check, naming, picklegate, pickled, policy, ref, sample, stage, write,
+    BAD,
+    check,
+    naming,
+    pickled,
+    picklegate,
+    policy,
+    ref,
+    sample,
+    stage,
+    write,
 )  # fmt: skip
 
 

@@ -6,7 +6,19 @@ from picklegate.danger import known_danger
 from picklegate.names import canonical, is_listable
 from picklegate.policy import catalog
 from tests.support import (
-    BAD, GOOD, bare, binary, call, check, naming, pickled, policy, ref, text, write, zipped,
+    BAD,
+    GOOD,
+    bare,
+    binary,
+    call,
+    check,
+    naming,
+    pickled,
+    policy,
+    ref,
+    text,
+    write,
+    zipped,
 )  # fmt: skip
 
 GETATTR = "builtins.getattr"

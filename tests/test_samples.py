@@ -5,7 +5,16 @@ import shutil
 import pytest
 
 from tests.support import (
-    GUARD, GUARDS, WRITTEN, check, manifest, picklegate, policy, sample, shell, write,
+    GUARD,
+    GUARDS,
+    WRITTEN,
+    check,
+    manifest,
+    picklegate,
+    policy,
+    sample,
+    shell,
+    write,
 )  # fmt: skip
 
 ROWS = manifest(WRITTEN)

@@ -28,15 +28,12 @@ def run(project: Project, scope: Scope, options: Options) -> Report:
         _complete_partial_clone(scope.view, project.policy_names, options.access)
     notices: list[Notice] = []
     policy = _judging_policy(project, scope, options, notices)
-    if isinstance(scope.view, GitView) and any(
-        name in scope.changed for name in project.policy_names
-    ):
-        scope = _after_policy_change(project, scope, scope.view, options, notices)
+    if any(name in scope.changed for name in project.policy_names):
+        scope = _after_policy_change(project, scope, options, notices)
     rules = Rules(policy, _base_policy(project, options.base_policy))
     notices += [*changes.expiring(rules.policy), *changes.expiring(rules.base)]
 
-    view = scope.view if isinstance(scope.view, GitView) else scope.view.index
-    if view:
+    if view := _recorded_view(scope):
         wanted = (
             path
             for path in scope.paths
@@ -51,6 +48,10 @@ def run(project: Project, scope: Scope, options: Options) -> Report:
     from picklegate.fixes import with_fixes
 
     return with_fixes(report, project, rules)
+
+
+def _recorded_view(scope: Scope) -> GitView | None:
+    return scope.view if isinstance(scope.view, GitView) else scope.view.index
 
 
 def _judging_policy(
@@ -103,10 +104,10 @@ def _base_policy(project: Project, argument: str | None) -> Policy | None:
 
 
 def _after_policy_change(
-    project: Project, scope: Scope, view: GitView, options: Options, notices: list[Notice]
+    project: Project, scope: Scope, options: Options, notices: list[Notice]
 ) -> Scope:
     """Say what the change permits, and widen the run if it could fail a file that passed."""
-    new = project.policy(view)
+    new = project.policy(scope.view)
     old, old_is_known = Policy(), True
     if scope.base:
         earlier = project.git_view(scope.base)
@@ -120,7 +121,8 @@ def _after_policy_change(
         return scope
     message = "this change could fail a file that passed, so every tracked file was checked"
     notices.append(Notice("scope", message, new.source))
-    return scope._replace(paths=view.find())
+    recorded = _recorded_view(scope)
+    return scope._replace(paths=recorded.find() if recorded else scope.paths)
 
 
 def _complete_partial_clone(view: GitView, paths: Iterable[str], access: Access) -> None:

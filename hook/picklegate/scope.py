@@ -28,7 +28,7 @@ def named(project: Project, arguments: Sequence[str]) -> Scope:
             skip = len(os.path.join(location, ""))
             below = (found[skip:].replace(os.sep, "/") for found in disk.walk(location))
             paths += sorted(prefix + rest if rest else path for rest in below)
-        elif os.path.lexists(location):
+        elif not disk.is_absent(location):
             paths.append(path)
         else:
             paths += _not_on_disk(view, argument, path)

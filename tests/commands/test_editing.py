@@ -6,8 +6,20 @@ from pathlib import Path
 import pytest
 
 from tests.support import (
-    BAD, GOOD, check, commit, git, naming, paste, picklegate, policy, posix_only, sample, shell,
-    stage, write,
+    BAD,
+    GOOD,
+    check,
+    commit,
+    git,
+    naming,
+    paste,
+    picklegate,
+    policy,
+    posix_only,
+    sample,
+    shell,
+    stage,
+    write,
 )  # fmt: skip
 
 FILE = Path(".picklegate.yaml")

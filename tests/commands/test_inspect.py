@@ -1,5 +1,11 @@
 from tests.support import (
-    BAD, WRITTEN, picklegate, pickled, policy, torch_zip, write,
+    BAD,
+    WRITTEN,
+    pickled,
+    picklegate,
+    policy,
+    torch_zip,
+    write,
 )  # fmt: skip
 
 

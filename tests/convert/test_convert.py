@@ -17,8 +17,22 @@ from picklegate.blobs import BytesBlob
 from picklegate.convert import strided, writing
 from picklegate.convert.tensors import Tensor
 from tests.support import (
-    BAD, GOOD, ROOT, call, check, git, picklegate, pickled, posix_only, ref, sample, shell, stage,
-    text, torch_zip, write,
+    BAD,
+    GOOD,
+    ROOT,
+    call,
+    check,
+    git,
+    pickled,
+    picklegate,
+    posix_only,
+    ref,
+    sample,
+    shell,
+    stage,
+    text,
+    torch_zip,
+    write,
 )  # fmt: skip
 
 
@@ -120,9 +134,9 @@ def test_plain_values_keep_their_meaning_in_strict_json():
         assert {"path": ["betas"], "type": "tuple"} in types
 
 
-@pytest.mark.parametrize("folder", ["hub/sft", "hub/axolotl-1", "trainer/enums_by_getattr"])
-def test_training_arguments_become_plain_json(folder):
-    assert convert("training_args.bin", f"{folder}/training_args.bin").code == 0
+@pytest.mark.parametrize("run", ["hub/sft", "hub/axolotl-1", "trainer/enums_by_getattr"])
+def test_training_arguments_become_plain_json(run):
+    assert convert("training_args.bin", f"{run}/training_args.bin").code == 0
     settings = values_in("training_args.json")
     assert (settings["lr_scheduler_type"], settings["hub_strategy"]) in {
         ("linear", "every_save"),

@@ -11,7 +11,18 @@ import pytest
 import yaml
 
 from tests.support import (
-    BAD, GOOD, ROOT, commit, git, naming, pickled, posix_only, ref, run, sample, write,
+    BAD,
+    GOOD,
+    ROOT,
+    commit,
+    git,
+    naming,
+    pickled,
+    posix_only,
+    ref,
+    run,
+    sample,
+    write,
 )  # fmt: skip
 
 ACTION_TEXT = (ROOT / "action.yml").read_text()

@@ -5,8 +5,20 @@ import sys
 import pytest
 
 from tests.support import (
-    BAD, COMMAND, GOOD, check, commit, git, naming, picklegate, policy, posix_only, run, stage,
-    torch_zip, write,
+    BAD,
+    COMMAND,
+    GOOD,
+    check,
+    commit,
+    git,
+    naming,
+    picklegate,
+    policy,
+    posix_only,
+    run,
+    stage,
+    torch_zip,
+    write,
 )  # fmt: skip
 
 POLICY = ".picklegate.yaml"

@@ -10,8 +10,19 @@ import pytest
 
 from picklegate.sources.lfs import web
 from tests.support import (
-    BAD, GOOD, check, commit, git, needs_lfs, picklegate, policy, posix_only, shell, stage,
-    torch_zip, write,
+    BAD,
+    GOOD,
+    check,
+    commit,
+    git,
+    needs_lfs,
+    picklegate,
+    policy,
+    posix_only,
+    shell,
+    stage,
+    torch_zip,
+    write,
 )  # fmt: skip
 
 MISSING = {("content-missing", None)}

@@ -7,7 +7,19 @@ import sysconfig
 import pytest
 
 from tests.support import (
-    BAD, GOOD, WRITTEN, commit, git, naming, needs_lfs, paste, posix_only, run, sample, shell, stage,
+    BAD,
+    GOOD,
+    WRITTEN,
+    commit,
+    git,
+    naming,
+    needs_lfs,
+    paste,
+    posix_only,
+    run,
+    sample,
+    shell,
+    stage,
     write,
 )  # fmt: skip
 
@@ -105,6 +117,7 @@ def test_deleting_the_policy_rechecks_everything(install):
     commit({"net.pkl": naming("a.Net"), ".picklegate.yaml": "allow: [a.Net]"})
     git("rm", "-q", ".picklegate.yaml")
     assert "--> net.pkl" in refused()
+    assert "--> net.pkl" in run("pre-commit", "run").out
 
 
 @pytest.mark.parametrize("conflict", [False, True])

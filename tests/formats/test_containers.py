@@ -16,7 +16,16 @@ import pytest
 from picklegate.blobs import Blob
 from picklegate.formats import read_contents
 from tests.support import (
-    CANARY, GOOD, GUARD, names_in, problems_in, read, sample, tarred, torch_zip, zipped,
+    CANARY,
+    GOOD,
+    GUARD,
+    names_in,
+    problems_in,
+    read,
+    sample,
+    tarred,
+    torch_zip,
+    zipped,
 )  # fmt: skip
 
 if sys.version_info >= (3, 14):

@@ -8,8 +8,22 @@ import pytest
 from picklegate.blobs import CHUNK, Sequential
 from picklegate.records import Limits
 from tests.support import (
-    CANARY, COMMAND, GOOD, GUARD, binary, check, names_in, pickled, policy, posix_only,
-    problems_in, ref, run, tarred, write, zipped,
+    CANARY,
+    COMMAND,
+    GOOD,
+    GUARD,
+    binary,
+    check,
+    names_in,
+    pickled,
+    policy,
+    posix_only,
+    problems_in,
+    ref,
+    run,
+    tarred,
+    write,
+    zipped,
 )  # fmt: skip
 
 
@@ -100,6 +114,8 @@ def test_odd_files_fail_by_name_and_the_run_goes_on():
     os.mkfifo("pipe")
     os.symlink("loop", "loop")
     os.symlink(".", "here")
+    os.symlink("nothing", "dangling")
+    assert check("dangling").code == 2
     write("good.pkl", GOOD)
     outcome = check(".")
     assert outcome.failed == ["loop", "pipe"]

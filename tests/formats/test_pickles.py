@@ -8,7 +8,18 @@ import pytest
 
 from picklegate.formats import opcodes
 from tests.support import (
-    CANARY, GOOD, GUARD, binary, call, names_in, pickled, problems_in, read, ref, sample, text,
+    CANARY,
+    GOOD,
+    GUARD,
+    binary,
+    call,
+    names_in,
+    pickled,
+    problems_in,
+    read,
+    ref,
+    sample,
+    text,
 )  # fmt: skip
 
 

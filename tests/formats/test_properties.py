@@ -7,7 +7,16 @@ from fickling.fickle import Pickled
 from picklegate.formats import machine
 from tests.formats.generators import asked_for, random_object, random_opcodes
 from tests.support import (
-    CANARY, GUARDS, WRITTEN, call, manifest, names_in, pickled, read, ref, text,
+    CANARY,
+    GUARDS,
+    WRITTEN,
+    call,
+    manifest,
+    names_in,
+    pickled,
+    read,
+    ref,
+    text,
 )  # fmt: skip
 
 SMALL_FILES = [

@@ -6,7 +6,18 @@ import jsonschema
 import pytest
 
 from tests.support import (
-    BAD, COMMAND, GOOD, ROOT, check, naming, picklegate, pickled, posix_only, ref, run, write,
+    BAD,
+    COMMAND,
+    GOOD,
+    ROOT,
+    check,
+    naming,
+    pickled,
+    picklegate,
+    posix_only,
+    ref,
+    run,
+    write,
 )  # fmt: skip
 
 SARIF_SCHEMA = ROOT.parent / "shared" / "sarif-schema-2.1.0.json"

@@ -5,7 +5,7 @@ import stat
 
 from picklegate import scope
 from picklegate.commands import Parser, check
-from picklegate.project import Project
+from picklegate.project import Project, is_inside
 from picklegate.scope import Scope
 from picklegate.sources.views import DiskView
 
@@ -40,7 +40,11 @@ def _hook_scope(project: Project, arguments: list[str]) -> Scope:
     index.find()
     on_disk = [name for name in arguments if project.path_of(name) not in index.listing]
     paths = names.intersection(index.listing).union(scope.named(project, on_disk).paths)
-    return Scope(DiskView(project.root, index, follow_links=False), sorted(paths))
+    # A plain `pre-commit run` comes here too, so a staged change of policy counts.
+    git = project.repository
+    changed = [name for name in filter(is_inside, project.policy_names) if git.is_staged(name)]
+    view = DiskView(project.root, index, follow_links=False)
+    return Scope(view, sorted(paths), git.commit("HEAD") if changed else None, changed)
 
 
 def _commit_scope(project: Project, names: set[str]) -> Scope:

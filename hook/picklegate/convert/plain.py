@@ -8,8 +8,9 @@ from typing import Any
 
 from picklegate.convert.tensors import DTYPES, NoEquivalent, object_array_items
 from picklegate.danger import known_danger
+from picklegate.errors import Damaged
 from picklegate.fixes.advice import ROUTES
-from picklegate.formats.dtypes import pickled_dtype
+from picklegate.formats.dtypes import element_count, pickled_dtype
 from picklegate.formats.values import Global, Node, Py2String, Span, is_kind, open_bytes
 
 Pairs = list[tuple[Any, Any]]
@@ -99,7 +100,16 @@ def as_sequence(value: Any) -> list[Any] | None:
     if value.kind in _BY_ARGUMENTS:
         return list(value.args)
     array = object_array_items(value)
-    return array[1] if array and len(array[0]) == 1 else None
+    return _rows(*array) if array else None
+
+
+def _rows(shape: tuple[int, ...], items: list[Any]) -> list[Any]:
+    """An array of objects as nested sequences."""
+    if element_count(shape) != len(items):
+        raise Damaged("an array's shape does not match its items")
+    for length in reversed(shape[1:]) if items else ():
+        items = [tuple(items[start : start + length]) for start in range(0, len(items), length)]
+    return items
 
 
 def as_scalar(value: Any) -> tuple[object, str | None]:

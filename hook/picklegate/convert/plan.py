@@ -55,7 +55,7 @@ class Plan:
         self._allowance = 4_000_000 + 200 * checkpoint.pickle_size
 
         root = self._select(checkpoint.value, key) if key else checkpoint.value
-        self.is_settings = _is_training_arguments(root)
+        self.is_settings = _has_fields(root, "output_dir", "per_device_train_batch_size")
         self.tree = self._visit(root, ())
         if self._refusals:
             raise Refused(*self._refusals, "nothing was written; `--drop KEY` leaves a key out")
@@ -117,8 +117,8 @@ class Plan:
         if isinstance(value, Node):
             if tensor := self._recogniser.recognise(value):
                 return self._add_tensor(tensor, value, path)
-            if value.states and (entries := self._module_entries(value, path)) is not None:
-                return self._mapping(entries, path, "dict")
+            if _has_fields(value, "_parameters", "_buffers", "_modules"):
+                return self._mapping(self._module_entries(value, path), path, "dict")
             if (pairs := plain.as_mapping(value)) is not None:
                 return self._object(value, pairs, path)
         self.is_flat = False
@@ -179,11 +179,9 @@ class Plan:
             self.types.append({"path": path, "keys": keys})
         return result
 
-    def _module_entries(self, node: Node, path: Path) -> plain.Pairs | None:
-        """What `state_dict()` would hold, if this is an `nn.Module`."""
+    def _module_entries(self, node: Node, path: Path) -> plain.Pairs:
+        """What an `nn.Module`'s `state_dict()` would hold."""
         fields = plain.attributes(node)
-        if not {"_parameters", "_buffers", "_modules"} <= fields.keys():
-            return None
         if ".quantized." in node.kind:
             raise NoEquivalent("a quantized module; export it to ONNX, or save the float model")
         transient = plain.as_sequence(fields.get("_non_persistent_buffers_set")) or []
@@ -245,11 +243,11 @@ def _key_text(key: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _is_training_arguments(value: Any) -> bool:
-    """By its fields, since projects subclass it under any name."""
+def _has_fields(value: Any, *names: str) -> bool:
+    """Modules and training arguments are known by their fields: subclasses have any name."""
     states = value.states if isinstance(value, Node) else []
     fields = states[0].fields() if states and isinstance(states[0], Node) else {}
-    return {"output_dir", "per_device_train_batch_size"} <= fields.keys()
+    return set(names) <= fields.keys()
 
 
 def would_convert_to(blob: Blob, contents: Contents) -> str | None:

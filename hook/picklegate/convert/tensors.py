@@ -84,6 +84,8 @@ class Tensors:
             tensor = self._from_torch(node.kind, node.args, node.states) or self._from_numpy(node)
         except (ValueError, TypeError, LookupError, AttributeError):
             raise Damaged("a tensor's arguments are malformed") from None
+        if tensor and math.prod(filter(None, tensor.shape)) * tensor.item_size >= 1 << 63:
+            raise Damaged("its shape is absurd")
         if tensor and tensor.byte_count:
             pairs = zip(tensor.shape, tensor.strides, strict=True)
             last = tensor.offset + sum((length - 1) * stride for length, stride in pairs)

@@ -1,5 +1,6 @@
 """Path patterns, in gitignore's syntax: matching them, and writing one for a file."""
 
+import contextlib
 import re
 import unicodedata
 import warnings
@@ -24,8 +25,12 @@ def _compile(patterns: tuple[str, ...]) -> Callable[[str], bool]:
 
 
 def _composed(text: str) -> str:
-    """macOS and Linux spell an accented letter differently."""
-    return text if text.isascii() else unicodedata.normalize("NFC", text)
+    """One spelling of an accented letter, whatever the system or the locale made of it."""
+    if text.isascii():
+        return text
+    with contextlib.suppress(UnicodeError):
+        text = text.encode("utf-8", "surrogateescape").decode()
+    return unicodedata.normalize("NFC", text)
 
 
 def normalise(pattern: str) -> str:

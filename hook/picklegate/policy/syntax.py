@@ -15,6 +15,7 @@ _MARKS = (
 )
 _HINTS = {
     "character '\\t'": "YAML does not allow tabs here; indent with spaces",
+    "character '`'": "remove the Markdown code fence, or put quotes around the value",
     "alias": 'a value that starts with `*` needs quotes, as in "*.pt"',
     "double-quoted scalar found unknown escape": "write `/`, not a backslash, in paths",
     "escape sequence": "write `/`, not a backslash, in paths",
@@ -52,7 +53,7 @@ def compose(text: str, source: str) -> yaml.Node | None:
         line = mark.line + 1 if mark else 1
         cause = " ".join(filter(None, (error.context, error.problem)))
         hint = next((hint for sign, hint in _HINTS.items() if sign in cause), None)
-        if "\xa0" in text and not hint:
+        if "\xa0" in text:
             hint = "the file has non-breaking spaces; replace them with plain ones"
         raise UserError(
             f"{source}:{line}: not valid YAML: {cause}; {hint or 'check indentation and quotes'}"

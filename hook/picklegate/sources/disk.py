@@ -34,6 +34,20 @@ def explain_folder(location: str) -> Exception:
     return NotAFile("a folder")
 
 
+def is_annex_link(location: str) -> bool:
+    return os.path.islink(location) and "annex/objects/" in os.readlink(location)
+
+
+def is_absent(location: str) -> bool:
+    """Nothing is there, or only a link to nothing. A git-annex link stands for its content."""
+    try:
+        os.stat(location)
+    except OSError as error:
+        is_gone = isinstance(error, FileNotFoundError | NotADirectoryError)
+        return is_gone and not is_annex_link(location)
+    return False
+
+
 def walk(folder: str) -> Iterator[str]:
     """Everything below a folder. One that cannot be listed is yielded itself, to fail by name."""
     pending = [folder]

@@ -142,6 +142,9 @@ class Repository:
             raise UserError("the index has merge conflicts; resolve them and `git add` the files")
         return _parse(r":\d+ (\d+) \w+ (\w+) \w+\0([^\0]+)", listing)
 
+    def is_staged(self, path: str) -> bool:
+        return bool(self.run("diff", "--cached", "--raw", "--", path))
+
     def untracked(self) -> list[str]:
         listing = self.run("ls-files", "--others", "--exclude-standard", "-z")
         return [path for path in listing.split("\0") if path and not path.endswith("/")]

@@ -64,10 +64,12 @@ class DiskView:
         except OSError:
             if os.path.isdir(location):
                 raise disk.explain_folder(location) from None
-            if os.path.islink(location) and "annex/objects/" in os.readlink(location):
+            if disk.is_annex_link(location):
                 return _link(os.fsencode(os.readlink(location)))
             if self.index and recorded and not os.path.lexists(location):
                 return self.index.open(path)
+            if os.path.islink(location) and disk.is_absent(location):
+                raise NotAFile("a symbolic link to nothing") from None
             raise
 
 

@@ -1,0 +1,175 @@
+"""Fresh files from the real libraries, against the names that their own loaders look up."""
+
+import pickle
+import types
+
+import joblib
+import numpy as np
+import pytest
+import torch
+from joblib.numpy_pickle import NumpyUnpickler
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+
+from picklegate.explain.weights_only import BUILT_IN
+from picklegate.policy import catalog
+from tests.support import WRITTEN, check, manifest, picklegate, policy
+
+
+def listed(path):
+    (file,) = check(path).json["files"]
+    assert "unreadable" not in {finding["rule"] for finding in file["findings"]}
+    return set(file["globals"])
+
+
+def recording(base, names):
+    class Recorder(base):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    return Recorder
+
+
+def training_state():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.GRU(3, 2))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(4, 3))[0].sum().backward()
+    optimizer.step()
+    return {"model": model, "optimizer": optimizer.state_dict(), "rng": np.random.get_state()}
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("as_zip", [True, False])
+def test_torch(protocol, as_zip):
+    torch.save(
+        training_state(), "m.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=as_zip
+    )
+    names = set()
+    unpickler = recording(pickle.Unpickler, names)
+    module = types.SimpleNamespace(__name__="recorder", Unpickler=unpickler, load=pickle.load)
+    torch.load("m.pt", pickle_module=module, weights_only=False)
+    # Torch answers for its storage classes itself.
+    assert {name for name in listed("m.pt") if not name.endswith("Storage")} == names
+    policy("presets: [torch-modules]")
+    assert check("m.pt").code == 0
+
+
+def test_a_state_dict_of_every_dtype_passes_with_no_policy():
+    tensors = {}
+    for dtype in {each for each in vars(torch).values() if isinstance(each, torch.dtype)}:
+        if (
+            dtype in torch.storage._new_dtypes()
+            or dtype in torch.storage._dtype_to_storage_type_map()
+        ):
+            if not str(dtype).startswith("torch.q"):
+                tensors[str(dtype)] = torch.empty(2, dtype=dtype)
+    torch.save({**tensors, **{str(n): torch.ones(1) for n in range(3000)}}, "m.pt")
+    assert len(tensors) > 20 and check("m.pt").code == 0
+
+
+ARRAYS = [
+    np.arange(6.0).reshape(2, 3).T,
+    np.array(1),
+    np.empty((0, 3)),
+    np.array(["ab", "cde"]),
+    np.array([b"cos\n"]),
+    np.array(["2020-01-01"], "datetime64[D]"),
+    np.zeros(2, np.dtype([("a", "i1"), ("b", ">f8", (2,))], align=True)),
+    np.array([{"a": 1j}, range(2)], object),
+    np.zeros(2, [("O", "i4"), ("b", object)]),
+    np.array(["a"], np.dtypes.StringDType()),
+    np.ones(3, np.longdouble),
+    np.ma.masked_array([1, 2], [0, 1]),
+]
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("compress", [0, 3, ("xz", 1), ("lz4", 1)])
+def test_joblib(protocol, compress, monkeypatch):
+    features = np.random.default_rng(0).integers(0, 3, (40, 2))
+    models = [
+        make_pipeline(OneHotEncoder(), RandomForestClassifier(3)).fit(features, features[:, 0]),
+        HistGradientBoostingClassifier(max_iter=2).fit(features, features[:, 0]),
+    ]
+    policy("presets: [sklearn]")
+    for value in (*([array, slice(1)] for array in ARRAYS), [ARRAYS, models]):
+        joblib.dump(value, "m.joblib", protocol=protocol, compress=compress)
+        names = set()
+        monkeypatch.setattr("joblib.numpy_pickle.NumpyUnpickler", recording(NumpyUnpickler, names))
+        joblib.load("m.joblib")
+        assert listed("m.joblib") == names
+        assert check("m.joblib").code == 0
+
+
+@pytest.mark.filterwarnings("ignore:Custom dtypes")
+@pytest.mark.parametrize("array", ARRAYS[:-1], ids=lambda array: str(array.dtype))
+def test_numpy(array, monkeypatch):
+    np.save("a.npy", array)
+    np.savez_compressed("a.npz", plain=np.ones(2), array=array)
+    names = set()
+    monkeypatch.setattr(
+        pickle, "load", lambda file, **_: recording(pickle.Unpickler, names)(file).load()
+    )
+    np.load("a.npy", allow_pickle=True)
+    assert listed("a.npy") == listed("a.npz") == names
+
+
+def test_torchs_default_allowlist_is_known_exactly():
+    theirs = set(torch._weights_only_unpickler._get_allowed_globals())
+    ours = {name for preset in catalog.presets().values() for name in preset.globals}
+    assert {name for name in ours | theirs if BUILT_IN.fullmatch(name)} == theirs
+
+
+def loads_with(path, snippet=""):
+    before = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    try:
+        exec(snippet, {})
+        torch.load(path, weights_only=True)
+        return True
+    except (pickle.UnpicklingError, RuntimeError):
+        return False
+    finally:
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(before)
+
+
+def assert_verdict_is_torchs(path):
+    answer = picklegate("inspect", "--format", "json", path).json["files"][0]["weights_only"]
+    assert loads_with(path) == (answer["verdict"] == "loads")
+    if answer["verdict"] == "needs-allowlist":
+        assert loads_with(path, answer["snippet"])
+    return answer["verdict"]
+
+
+NEEDS_MORE = ("trl.", "omegaconf.", "mymodels.", "training.", "axolotl.")
+TORCH_SAMPLES = [
+    row["path"]
+    for row in manifest(WRITTEN)
+    if "weights_only" in row and not any(name.startswith(NEEDS_MORE) for name in row["globals"])
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("path", TORCH_SAMPLES)
+def test_weights_only_on_samples(path):
+    assert_verdict_is_torchs(WRITTEN / path)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *ARRAYS,
+        np.float32(1),
+        np.random.default_rng(0),
+        np.random.RandomState(0),
+        b"",
+        frozenset("a"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_weights_only_snippets_are_complete(value):
+    torch.save({"value": value}, "m.pt")
+    assert assert_verdict_is_torchs("m.pt") == "needs-allowlist"

@@ -74,7 +74,7 @@ def test_an_unknown_class_is_traced_to_its_source_without_importing_it(repo):
 
 
 @pytest.mark.parametrize(
-    "name", ["torchh.FloatStorage", "nunpy.dtype", "tоrch.Size", "mymodles.Net"]
+    "name", ["torchh.FloatStorage", "nunpy.dtype", "t\u043erch.Size", "mymodles.Net"]
 )
 def test_a_near_miss_gets_a_warning_and_no_entry(name):
     policy("allow: [mymodels.*]")

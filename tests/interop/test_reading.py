@@ -57,14 +57,9 @@ def test_torch(protocol, as_zip):
 
 
 def test_a_state_dict_of_every_dtype_passes_with_no_policy():
-    tensors = {}
-    for dtype in {each for each in vars(torch).values() if isinstance(each, torch.dtype)}:
-        if (
-            dtype in torch.storage._new_dtypes()
-            or dtype in torch.storage._dtype_to_storage_type_map()
-        ):
-            if not str(dtype).startswith("torch.q"):
-                tensors[str(dtype)] = torch.empty(2, dtype=dtype)
+    dtypes = {*torch.storage._new_dtypes(), *torch.storage._dtype_to_storage_type_map()}
+    plain = [dtype for dtype in dtypes if not str(dtype).startswith("torch.q")]
+    tensors = {str(dtype): torch.empty(2, dtype=dtype) for dtype in plain}
     torch.save({**tensors, **{str(n): torch.ones(1) for n in range(3000)}}, "m.pt")
     assert len(tensors) > 20 and check("m.pt").code == 0
 

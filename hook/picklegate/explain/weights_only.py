@@ -169,15 +169,16 @@ def _nodes(root: Any) -> Iterator[Node]:
 
 
 def _snippet(named: dict[str, str], unnamed: set[str]) -> str:
-    modules = {"torch", *(name.rpartition(".")[0] for name in named.values())}
-    modules |= {"numpy"} if unnamed else set()
-    # With a name beside it, an object is allowed under the file's spelling, wherever it lives now.
-    items = [f'({name}, "{spelled}")' for spelled, name in sorted(named.items())] + sorted(unnamed)
-    lines = [f"import {module}" for module in sorted(modules)]
-    lines += [
-        "",
-        "torch.serialization.add_safe_globals([",
-        *(f"    {item}," for item in items),
-        "])",
-    ]
-    return "\n".join(lines) + "\n"
+    imports, items = ["import numpy"] * bool(unnamed) + ["import torch"], []
+    taken = {"numpy", "torch"}
+    for spelled, dotted in sorted(named.items()):
+        module, _, name = dotted.rpartition(".")
+        alias = name
+        while alias in taken:
+            alias += "_"
+        taken.add(alias)
+        imports.append(f"from {module} import {name}" + f" as {alias}" * (alias != name))
+        # With a name beside it, an object is allowed under the file's spelling, wherever it lives.
+        items.append(f'({alias}, "{spelled}")')
+    listed = [f"    {item}," for item in (*items, *sorted(unnamed))]
+    return "\n".join([*imports, "", "torch.serialization.add_safe_globals([", *listed, "])", ""])

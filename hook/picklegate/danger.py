@@ -85,6 +85,7 @@ _KNOWN = {
 }
 _REASONS = {name: reason for reason, names in _KNOWN.items() for name in names.split()}
 
+_EXCEPTIONS = ("torch._dynamo.decorators._DimRange",)  # plain data, in jagged nested tensors
 # Whole families of names, which are too many to list.
 _PREFIXES = {"pandas.read_": "reads files or reaches the network"}
 _PATH_CLASSES = ("pathlib.Path.", "pathlib.PosixPath.", "pathlib.WindowsPath.")
@@ -93,6 +94,8 @@ _LOADING_METHODS = ("from_pretrained", "load_from_checkpoint", "from_file")
 
 def known_danger(dotted: str) -> str | None:
     """Why a canonical name is on our own list, which outranks presets."""
+    if dotted in _EXCEPTIONS:
+        return None
     prefix = ""
     for part in dotted.split("."):
         prefix = f"{prefix}.{part}" if prefix else part

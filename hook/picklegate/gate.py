@@ -19,7 +19,7 @@ from picklegate.sources.pointers import Pointer
 from picklegate.sources.recorded import recorded_sha256, stored_sha256
 from picklegate.sources.views import DiskView, GitView
 
-_NO_PICKLE = "holds no pickle"
+NO_PICKLE = "holds no pickle"
 
 
 class Access(NamedTuple):
@@ -65,7 +65,7 @@ class Gate:
                 pointer = pointers.parse_pointer(head, stored.size())
                 if pointer is None:
                     if not sniff.may_hold_pickle(head) and not sniff.is_named_zip(path):
-                        return exempt or FileResult(path, "skipped", _NO_PICKLE)
+                        return exempt or FileResult(path, "skipped", NO_PICKLE)
                     return self._judge(_Job(path, exempt), stored)
             with pointers.open_local(pointer, path, self._project.repository) as content:
                 return self._judge(_Job(path, exempt, pointer), content)
@@ -122,7 +122,7 @@ class Gate:
             )
         if contents.has_pickle:
             return FileResult(path, "pass", None, contents.format, names)
-        return FileResult(path, "skipped", _NO_PICKLE, contents.format)
+        return FileResult(path, "skipped", NO_PICKLE, contents.format)
 
     def _evidence(
         self, job: _Job, blob: Blob, contents: Contents, findings: list[Finding]
@@ -172,7 +172,9 @@ class Gate:
     ) -> FileResult:
         path, cause = job.path, str(missing)
         is_other = pointers.is_plainly_other(path) and not was_asked_for
-        may_go_unread = job.exempt and not matches(self._rules.base.no_pickle, path)
+        may_go_unread = job.exempt and not (
+            was_asked_for or matches(self._rules.base.no_pickle, path)
+        )
         if is_other or may_go_unread or self._access.allow_missing:
             if not is_other:
                 self.notices.append(Notice("content-missing", f"not read: {cause}", path))

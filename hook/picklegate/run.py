@@ -1,16 +1,16 @@
 """One run of the gate: settle the policy, judge the files, and work out the fixes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from picklegate.errors import UserError
-from picklegate.gate import Access, Gate
+from picklegate.gate import NO_PICKLE, Access, Gate
 from picklegate.policy import changes
 from picklegate.policy.model import Policy
 from picklegate.policy.patterns import matches
 from picklegate.policy.rules import Rules
 from picklegate.project import Project, is_inside, read_policy
-from picklegate.records import Notice, Report
+from picklegate.records import FileResult, Notice, Report
 from picklegate.scope import Scope
 from picklegate.sources import pointers
 from picklegate.sources.git import SUBMODULE
@@ -42,12 +42,47 @@ def run(project: Project, scope: Scope, options: Options) -> Report:
         )
         _complete_partial_clone(view, wanted, options.access)
     gate = Gate(project, scope, rules, options.access)
-    report = Report(tuple(gate.run()), (*notices, *gate.notices))
+    results = {result.path: result for result in gate.run()}
+    if isinstance(scope.view, GitView):
+        results |= _failing_once_checked_out(project, scope, rules, options.access, results)
+    report = Report(tuple(results.values()), (*notices, *gate.notices))
     if not report.failed:
         return report
     from picklegate.fixes import with_fixes
 
     return with_fixes(report, project, rules)
+
+
+def _failing_once_checked_out(
+    project: Project, scope: Scope, rules: Rules, access: Access, results: dict[str, FileResult]
+) -> Iterator[tuple[str, FileResult]]:
+    view = scope.view
+    assert isinstance(view, GitView)
+    has_new_attributes = any(map(_is_attributes_file, scope.changed))
+    paths = [
+        path
+        for path in (view.find() if has_new_attributes else scope.paths)
+        if path not in results or results[path].reason in (None, NO_PICKLE)
+    ]
+    if not paths:
+        return
+    from picklegate.sources.checkout import rewritten
+
+    _complete_partial_clone(view, filter(_is_attributes_file, view.listing), access)
+    with rewritten(view, paths) as (checkout, chosen):
+        for result in Gate(project, Scope(checkout, chosen, scope.base), rules, access).run():
+            # Line ends turn an honest text pickle's names into junk that no loader can import.
+            kept = tuple(each for each in result.findings if "\r" not in (each.name or ""))
+            if kept and not (result.path in results and results[result.path].findings):
+                note = "once checked out, as .gitattributes rewrites it"
+                findings = (
+                    f._replace(detail="; ".join(filter(None, (f.detail, note)))) for f in kept
+                )
+                yield result.path, result._replace(findings=tuple(findings))
+
+
+def _is_attributes_file(path: str) -> bool:
+    return path.rpartition("/")[2].lower() == ".gitattributes"
 
 
 def _recorded_view(scope: Scope) -> GitView | None:

@@ -138,6 +138,7 @@ def test_trust_is_of_the_recorded_bytes_when_git_rewrites_line_ends(repo):
 def test_prune_removes_what_is_unused_or_expired(repo):
     stage({"m.pkl": naming("a.Used"), "bad.pkl": BAD})
     write("new.pkl", naming("a.Untracked"))
+    write(".gitignore", "new.pkl")
     digest = hashlib.sha256(BAD).hexdigest()
     kept = f"  - {{path: bad.pkl, sha256: '{digest}'}}\n"
     policy(

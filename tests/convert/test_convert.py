@@ -116,6 +116,7 @@ def test_plain_values_keep_their_meaning_in_strict_json():
         ),
         "seen": collections.Counter(a=2),
         "note": "é" * 5000,
+        "odd": [argparse.Namespace(), pathlib.PureWindowsPath("C:/a/b")],
     }
     for protocol in range(2, 6):
         assert convert("m.pkl", pickle.dumps(value, protocol), "--force").code == 0
@@ -129,6 +130,7 @@ def test_plain_values_keep_their_meaning_in_strict_json():
             "args": {"day": "2020-01-02", "out": "/a/b"},
             "seen": {"a": 2},
             "note": value["note"],
+            "odd": [{}, "C:/a/b"],
         }
         assert {"path": ["state"], "keys": [0]} in types
         assert {"path": ["betas"], "type": "tuple"} in types
@@ -151,6 +153,13 @@ def test_secrets_are_masked_and_named():
     written = Path("m.json").read_text()
     assert "s3cret" not in written + outcome.out and "hf_a" not in written and "<pad>" in written
     assert outcome.out.count("masked") == 3
+
+
+def test_a_tokenizers_tokens_are_no_secrets():
+    plain = {"idx_to_token": ["<pad>", "the"], "start_token": "<s>", "token": "elephant"}
+    secret = {"accessToken": "s3cret", "my_token": "a1b2c3d4e5f6g7", "hf_" + "a" * 34: 1}
+    assert convert("m.pkl", pickle.dumps(plain | secret)).out.count("masked") == 3
+    assert plain.items() <= values_in("m.json").items()
 
 
 def test_tied_weights_are_all_kept_unless_shared():

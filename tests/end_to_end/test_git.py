@@ -160,7 +160,7 @@ def test_the_number_of_git_processes_does_not_grow_with_the_files(repo, tmp_path
         assert run(*COMMAND, "check", "--staged", env={"GIT_TRACE": str(trace)}).code == 0
         return trace.read_text().count("built-in: git")
 
-    assert processes(1) == processes(60) < 10
+    assert processes(1) == processes(60) < 12
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
@@ -179,3 +179,23 @@ def test_a_large_blob_needs_little_memory(repo, on_disk):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (80 << 20, 80 << 20)),
     )  # fmt: skip
     assert outcome.verdicts == {("dangerous", "os.system")}
+
+
+HIDDEN = b"U\x02osU\x06system\x93)R."
+REWRITES = {
+    "working-tree-encoding=ISO-8859-1": BAD.decode("latin-1").encode(),
+    # The payload is inside a string, until the checkout's longer text pushes it out.
+    "ident": b"\x80\x02U\x2f$Id$" + HIDDEN.ljust(43) + b".",
+    "text eol=crlf": b"U\x20" + b"\n" * 16 + HIDDEN + b".",
+}
+
+
+@pytest.mark.parametrize("attribute", REWRITES)
+def test_attributes_cannot_turn_a_clean_blob_into_a_bad_checkout(repo, attribute):
+    commit({"m.pkl": REWRITES[attribute], "honest.pkl": b"ccollections\nCounter\n)R."})
+    assert check("--from-ref", "0" * 40).code == 0
+    stage({".gitattributes": f"*.pkl {attribute}\n"})
+    assert check("--staged").failed == ["m.pkl"]
+    commit()
+    git("rm", "-q", ".gitattributes")
+    assert check("--from-ref", "HEAD~").verdicts == {("dangerous", "os.system")}

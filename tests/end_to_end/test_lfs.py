@@ -247,3 +247,10 @@ def test_a_remote_on_disk_is_read_through_git_lfs(repo, monkeypatch):
     monkeypatch.chdir("../clone")
     assert check("--all").verdicts == MISSING
     assert check("--all", "--fetch").verdicts == DANGEROUS
+
+
+def test_a_failed_fetch_does_not_get_past_a_base_policy(remote):
+    write("../org.yaml", "deny: [os.system]")
+    stage({"m.pt": remote.add(BAD), ".picklegate.yaml": "exclude: [m.pt]"})
+    remote.objects.clear()
+    assert check("--staged", "--fetch", "--base-policy", "../org.yaml").verdicts == MISSING

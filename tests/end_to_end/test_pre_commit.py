@@ -112,6 +112,15 @@ def test_each_way_of_committing_judges_what_it_commits(install):
     assert "--> c.bin" in refused()
 
 
+@posix_only
+def test_commands_work_from_the_folder_that_the_commit_was_made_in(install, monkeypatch):
+    install()
+    stage({"sub/bad.pkl": BAD})
+    monkeypatch.chdir("sub")
+    (removal,) = [line for line in refused().splitlines() if "git rm" in line]
+    assert shell(removal).code == 0 and git("ls-files") == ""
+
+
 def test_deleting_the_policy_rechecks_everything(install):
     install()
     commit({"net.pkl": naming("a.Net"), ".picklegate.yaml": "allow: [a.Net]"})

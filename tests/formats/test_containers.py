@@ -42,6 +42,10 @@ CODECS = {
     "lz4": lz4.frame.compress,
     "zstd": zstd.compress,
     "zfile": lambda data: b"ZF" + hex(len(data)).encode().ljust(19) + zlib.compress(data),
+    "zfile-bare": lambda data: b"ZF" + (b"%x" % len(data)).ljust(19) + zlib.compress(data),
+    "lzma-lc4": lambda data: lzma.compress(
+        data, lzma.FORMAT_ALONE, filters=[{"id": lzma.FILTER_LZMA1, "lc": 4}]
+    ),
 }
 WRAPPERS = {
     **CODECS,
@@ -118,6 +122,8 @@ def test_every_archive_in_a_row_is_read_and_what_follows_them():
     assert names_in(torch_zip(GUARD) + torch_zip(GOOD)) == {CANARY}
     assert names_in(torch_zip(GOOD) + GUARD) == {CANARY}
     assert names_in(GOOD + torch_zip(GUARD)) == {CANARY}
+    assert names_in(GOOD + zlib.compress(GUARD)) == {CANARY}
+    assert names_in(GOOD.ljust(512, b"\0") * 2 + GUARD) == {CANARY}  # as `shelve` lays them out
     assert names_in(tarred({"a": b"x"}) + tarred({"b": GUARD})) == {CANARY}
     assert problems_in(torch_zip(GOOD) + torch_zip(GOOD)[:-30])
 
@@ -144,6 +150,16 @@ def test_tar_variants():
 
 def test_torchs_oldest_tar_is_refused():
     assert "oldest" in problems_in(tarred({"storages": GOOD, "tensors": GOOD, "pickle": GOOD}))[0]
+
+
+def test_ordinary_members_with_special_names_are_no_alarm():
+    assert problems_in(tarred({"tensors": torch_zip(GOOD)})) == []
+    assert problems_in(zipped({"data": '{"a": "\\u003c"}\n{"a": 2}\n'})) == []
+
+
+def test_torchs_pickle_stays_one_whatever_else_the_zip_holds():
+    members = {"p/data.pkl": b"ccanary_pkg\ntouch\n.x", "p/version": b"3", "p/archive_format": b""}
+    assert names_in(zipped(members)) == {CANARY}
 
 
 def test_stable_baselines_json_is_read_even_with_an_escaped_key():

@@ -170,3 +170,18 @@ def test_a_file_after_a_legacy_file_or_an_array_is_read():
 def test_a_joblib_wrapper_that_escapes_is_refused():
     wrapper = ref("joblib.numpy_pickle.NumpyArrayWrapper") + b")\x81"
     assert "wrapper" in problems_in(pickled(call("builtins.list", wrapper)))[0]
+
+
+def test_a_legacy_file_whose_end_is_unknown_is_refused():
+    header = b"".join(pickle.dumps(part, 2) for part in (0x1950A86A20F9469CFC6C, 1001, {}, {}))
+    assert problems_in(header + pickle.dumps([], 2)) == []
+    assert "storages" in problems_in(header + pickle.dumps((), 2))[0]
+
+
+def test_the_fast_path_does_not_skim_into_a_joblib_array():
+    state = b"(K\x03" + text("|") + b"NNN" + b"J\xff\xff\xff\xff" * 2 + b"K\x00tb"
+    dtype = call("numpy.dtype", text("u1"), b"\x89\x88") + state
+    fields = b"}(" + text("shape") + b"K\x06\x85" + text("dtype") + dtype + b"ub"
+    wrapper = b"cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81" + fields
+    data = pickled(b"N0" * 5000, wrapper, b"ci\n\x03\n\x07")
+    assert names_in(data) == {"joblib.numpy_pickle.NumpyArrayWrapper", "numpy.dtype"}

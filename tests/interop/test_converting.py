@@ -161,9 +161,10 @@ def test_a_whole_module_becomes_its_state_dict(as_zip):
     )
     model[1].weight = model[0].weight
     model.register_buffer("cache", torch.ones(1), persistent=False)
+    model.queue = [torch.ones(1)]
     torch.save(model, "m.pt", _use_new_zipfile_serialization=as_zip)
     assert_converts("m.pt", model)
-    assert "cache: left out" in picklegate("convert", "m.pt", "--share-tied").out
+    assert "note: cache, queue: left out" in picklegate("convert", "m.pt", "--share-tied").out
     del model[2]
     load_model(model, "m.safetensors", strict=False)
     assert "1.weight" not in load_file("m.safetensors")

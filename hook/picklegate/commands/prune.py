@@ -1,11 +1,9 @@
 """`picklegate prune`"""
 
-import os
-
 from picklegate import scope
 from picklegate.commands import Parser, check, editing
 from picklegate.errors import Refused
-from picklegate.gate import Gate
+from picklegate.gate import Access, Gate
 from picklegate.policy.model import Entry, Trust, days_left
 from picklegate.policy.rules import Rules
 from picklegate.project import Project
@@ -19,10 +17,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         file = editing.open_policy(project)
         policy = file.policy
         files = scope.working_files(project)
-        # A trusted file may be ignored by git, and checked only before an upload.
-        trusted = (each.path.lstrip("/") for each in policy.trust)
-        ignored = [path for path in trusted if os.path.isfile(project.location(path))]
-        scopes = [files._replace(paths=list(dict.fromkeys([*files.paths, *ignored])))]
+        scopes = [files]
         if project.repository:
             scopes.append(scope.staged(project))
 
@@ -41,6 +36,12 @@ def main(parser: Parser, arguments: list[str]) -> int:
                     "nothing was removed, since these files may need any entry;"
                     " repair, fetch (`--fetch`), trust or exclude them first",
                 )
+            needed |= gate.needed
+        if project.repository and not needed.issuperset((*policy.allow, *policy.trust)):
+            # Files that git ignores may still be checked, before an upload.
+            ignored = files._replace(paths=project.repository.untracked("--ignored"))
+            gate = Gate(project, ignored, Rules(policy), Access())
+            gate.run()
             needed |= gate.needed
 
         for key in ("allow", "trust", "deny"):

@@ -28,7 +28,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
 
     with Project(args.policy) as project:
         path, view = project.path_of(args.path), project.disk_view()
-        # A hook prints paths from the root, whichever folder the commit was made in.
+        # `pre-commit run` prints paths from the root, whichever folder it was started in.
         if not os.path.lexists(project.location(path)) and os.path.lexists(
             project.location(args.path)
         ):

@@ -84,7 +84,9 @@ def as_mapping(node: Node) -> Pairs | None:
         return None
     if node.pairs:
         return list(node.entries())
-    return list(attributes(node).items()) if node.states else None
+    return (
+        list(attributes(node).items()) if node.states or node.kind.endswith("Namespace") else None
+    )
 
 
 def as_sequence(value: Any) -> list[Any] | None:
@@ -157,7 +159,8 @@ def _from_call(node: Node) -> object:
     if kind == "torch.device":
         return ":".join(str(as_scalar(part)[0]) for part in args if isinstance(part, str | int))
     if kind.startswith("pathlib."):
-        return re.sub(r"^([/\\]|\w:\\)/", r"\1", "/".join(args))
+        joined = "/".join(args).replace("\\", "/") if "Windows" in kind else "/".join(args)
+        return re.sub(r"^(\w:)?//", r"\1/", joined) if args[1:] else joined
     if kind == "numpy._core.multiarray.scalar":
         return _numpy_scalar(*args)
     if kind in ("datetime.date", "datetime.datetime") and len(args) == 1:

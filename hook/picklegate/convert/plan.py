@@ -12,6 +12,7 @@ from typing import Any
 from picklegate.blobs import Blob
 from picklegate.convert import plain
 from picklegate.convert.loading import Checkpoint, open_checkpoint
+from picklegate.convert.masking import mask
 from picklegate.convert.tensors import NoEquivalent, Tensor, Tensors
 from picklegate.errors import Damaged, Refused, Unreadable, UserError
 from picklegate.formats.budget import EXACT_OPCODE, Budget
@@ -20,12 +21,11 @@ from picklegate.records import Contents, Limits
 
 HEADER_KEY = "$picklegate"
 
-_SECRET_KEY = re.compile(
-    r"(^|[_.-])(token|secret|password|(api|secret|access)_?key)$", re.IGNORECASE
-)
-_TOKENIZER_KEY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask)_token$")
-_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, struct.error)
+_MODULE_INTERNALS = re.compile(
+    r"training|_parameters|_buffers|_modules|_non_persistent_buffers_set|_\w*hooks?(_\w+)?"
+    r"|_(flat|all)_weight\w+"
+)
 _MAX_DEPTH = 100
 _MOST_REFUSALS = 30
 _DROPPED = object()
@@ -169,6 +169,9 @@ class Plan:
         keys = []
         for key, item in pairs:
             name = _key_text(key)
+            if (masked := mask(name)) != name:
+                key = name = masked
+                self.masked.append(".".join((*path, name)))
             if name in result:
                 self._refuse(".".join((*path, name)), "two keys collide under this name")
             if (converted := self._visit(item, (*path, name))) is not _DROPPED:
@@ -191,23 +194,27 @@ class Plan:
             for name, item in plain.as_mapping(fields[group]) or ()
             if item is not None
         ]
-        loose = [name for name, item in fields.items() if "._rebuild_" in getattr(item, "kind", "")]
-        for name in (*loose, *(name for name, _ in entries if name in transient)):
-            self.notes.append(
-                f"{'.'.join((*path, name))}: left out, as `state_dict()` leaves it out"
-            )
+        # Torch's own modules keep only their constructor's arguments in plain attributes.
+        is_torchs = node.kind.startswith("torch.nn.")
+        left_out = [name for name, _ in entries if name in transient] + [
+            name
+            for name, item in fields.items()
+            if not _MODULE_INTERNALS.fullmatch(name) and (not is_torchs or _is_made(item))
+        ]
+        if left_out:
+            names = ", ".join(".".join((*path, name)) for name in left_out)
+            self.notes.append(f"{names}: left out, as `state_dict()` does by default")
         if not any(note.startswith("a whole module") for note in self.notes):
             self.notes.append(
                 f"a whole module ({node.kind}) became its `state_dict()`:"
-                " build the model in code, then load that"
+                " build the model in code, then load that. State that a class adds through"
+                " `get_extra_state` or hooks is not in it"
             )
         return [(name, item) for name, item in entries if name not in transient]
 
     def _without_secret(self, text: str, path: Path) -> str:
         self._spend(len(text))
-        key = next((part for part in reversed(path) if not part.isdigit()), "")
-        is_secret = text and _SECRET_KEY.search(key) and not _TOKENIZER_KEY.search(key)
-        masked = f"<{key.upper()}>" if is_secret else _HUB_TOKEN.sub("<HUB_TOKEN>", text)
+        masked = mask(text, path[-1] if path else "", self.is_settings)
         if masked != text:
             self.masked.append(".".join(path))
         return masked
@@ -230,6 +237,12 @@ class Plan:
 def drops(option: str, name: str, key: str | None) -> bool:
     """Whether a `--drop` covers a name, as spelled from the file's root or from `--key`."""
     return f"{name}.".startswith(f"{option}.") or f"{key}.{name}.".startswith(f"{option}.")
+
+
+def _is_made(value: Any) -> bool:
+    """Whether a value is an object, or a container of some, rather than a plain setting."""
+    items = value if type(value) is tuple else (value, *getattr(value, "items", ()))
+    return any(isinstance(item, Node) and (item.kind != "list") for item in items)
 
 
 def _key_value(key: Any) -> object:

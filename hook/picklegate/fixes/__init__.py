@@ -92,7 +92,10 @@ class Fixer:
             )
         origin = self._origins.of(name)
         if not origin and (meant := near_miss(name, self._rules)):
-            warning = f"this looks like `{meant}` but is another package, so no entry is offered"
+            warning = (
+                f"this looks like `{meant}` but is another package, so no entry is offered;"
+                " if you know that package, write one yourself"
+            )
             return finding._replace(detail=warning, fixes=(self._remove(file, finding),))
         detail = "; ".join(filter(None, (finding.detail, origin and f"defined in {origin}")))
         return finding._replace(detail=detail, fixes=(*convert, self._allow(file, name)))

@@ -24,7 +24,9 @@ class Shell:
 
     def argument(self, path: str) -> str:
         """A reported path, as an argument that cannot be taken for an option."""
-        relative = relative_path(self._project.location(path), os.getcwd())
+        # Git runs a hook at the root, and says where the user is.
+        here = os.path.join(self._project.root, os.environ.get("GIT_PREFIX") or os.getcwd())
+        relative = relative_path(self._project.location(path), os.path.normpath(here))
         return "./" + relative if relative.startswith("-") else relative
 
     def picklegate(self, *words: str) -> str:

@@ -92,14 +92,21 @@ def _read_as_sequence(scan: Scan, blob: Blob, head: bytes, place: Place, expect:
             header = read_header(blob, position, scan.budget)
             position, inside = header.data_offset + (header.data_size or 0), place.inside("npy")
             due = "pickle" if header.holds_objects else "raw"
-            head = blob.read_at(position, 8)
+            head = blob.read_at(position, 16)
             if header.data_size is not None:
                 continue
-        elif position and head.startswith(zipdir.MAGIC):
+        elif position and (head.startswith(zipdir.MAGIC) or compression.MAGIC.match(head)):
             scan.read(Window(blob, position), place.inside("bytes", f"bytes@{position}"))
             return
+        before = scan.pickles
         end = read_pickles(scan, blob, position, inside, due)
-        head = blob.read_at(end, 8) if end > position else b""
-        if not head.startswith((sniff.NPY_MAGIC, *zipdir.MAGIC)):
+        if end == position:
             return
-        position = end
+        # The standard library's `shelve` pads each pickle to 512 bytes.
+        padding = -end % 512
+        is_padded = scan.pickles > before and blob.read_at(end, padding) == bytes(padding)
+        position = end + padding * is_padded
+        head = blob.read_at(position, 16)
+        is_other_format = head.startswith(sniff.MAGICS) or compression.MAGIC.match(head)
+        if not head or not (is_other_format or position > end):
+            return

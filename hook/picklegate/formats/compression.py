@@ -14,7 +14,8 @@ from picklegate.formats.budget import PICKLE, Budget
 MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ)"
     rb"|(?P<lz4>\x04\x22\x4d\x18)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
-    rb"|(?P<zlib>\x78[\x01\x5e\x9c\xda])|(?P<lzma>\x5d\x00)|(?P<zfile>ZF0[xX])"
+    rb"|(?P<zlib>\x78[\x01\x5e\x9c\xda])|(?P<lzma>\x5d\x00|[\0-\xe0]\0...\xff{8}\0)|(?P<zfile>ZF)",
+    re.DOTALL,
 )
 # Other files start with these magic numbers too, so failing to decompress proves nothing.
 WEAK = ("zlib", "lzma", "zfile")

@@ -13,7 +13,7 @@ MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 class Legacy(NamedTuple):
     value: Any
     storages: dict[str, tuple[int, int]]  # by key: offset and size in bytes
-    end: int | None  # None when a storage's size cannot be worked out
+    end: int | None  # None when a key has no storage, where torch stops too
 
 
 def is_magic(value: object) -> bool:
@@ -34,8 +34,10 @@ def read_after_magic(machine: Machine) -> Legacy:
 
     storages: dict[str, tuple[int, int]] = {}
     end = machine.cursor.position
-    for key in keys.items if is_kind(keys, "list") else [None]:
-        if not isinstance(key, str) or key not in sizes:
+    if not is_kind(keys, "list") or not all(isinstance(key, str) for key in keys.items):
+        raise Damaged("the list of storages is not as torch writes it")
+    for key in keys.items:
+        if key not in sizes:
             return Legacy(value, storages, None)
         storages[key] = (end + 8, sizes[key])
         end += 8 + sizes[key]
@@ -48,7 +50,12 @@ def _storage_sizes(persistent_ids: list[Any]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for identity in persistent_ids:
         match identity:
-            case ("storage", Global() as kind, str(key), _, int(count), *_) if count >= 0:
-                if kind.name in TORCH_STORAGES:
-                    sizes.setdefault(key, count * TORCH_STORAGES[kind.name][1])
+            case ("storage", Global() as kind, str(key), _, int(count), *_) if (
+                count >= 0 and kind.name in TORCH_STORAGES
+            ):
+                sizes.setdefault(key, count * TORCH_STORAGES[kind.name][1])
+            case ("module", *_):
+                pass
+            case _:
+                raise Damaged("a storage is not as torch writes it, so its size is unknown")
     return sizes

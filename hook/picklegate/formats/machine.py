@@ -102,7 +102,7 @@ class Machine:
         from picklegate.formats.skim import skim
 
         ahead = copy.copy(self.cursor)
-        skimmed = skim(ahead, self.budget, self._name)
+        skimmed = skim(ahead, self.budget, lambda *name: self.calls.is_watched(self._name(*name)))
         while self.cursor.position <= skimmed.exact_until:
             if self._run_batch():
                 return True

@@ -9,6 +9,7 @@ from picklegate.formats.budget import MEMBER
 from picklegate.formats.scan import Place, Scan
 
 _KEY = ":serialized:"
+_MALFORMED = "its Stable-Baselines3 JSON is malformed"
 _SIZE_LIMIT = 64 << 20
 _VALUE_LIMIT = 1_000_000
 
@@ -20,13 +21,19 @@ def read_serialized_values(scan: Scan, blob: Blob, place: Place) -> None:
     if len(text) > _SIZE_LIMIT or sum(map(text.count, (b",", b"[", b"{"))) > _VALUE_LIMIT:
         raise LimitExceeded("its Stable-Baselines3 JSON is past the limit of 64 MiB or 1M values")
     try:
-        for name, item in json.loads(text).items():
+        document = json.loads(text)
+    except ValueError:
+        if place.layers[-1] == "sb3-zip":
+            raise Damaged(_MALFORMED) from None
+        return  # some other file called `data`, which no loader gets a pickle from
+    try:
+        for name, item in document.items():
             if isinstance(item, dict) and _KEY in item:
                 scan.budget.spend_work(MEMBER)
                 inside = place._replace(member=f"{place.member}!{name}")
                 scan.read(BytesBlob(base64.b64decode(item[_KEY].encode())), inside, "pickle")
-    except (ValueError, AttributeError, RecursionError):
-        raise Damaged("its Stable-Baselines3 JSON is malformed") from None
+    except (ValueError, AttributeError):
+        raise Damaged(_MALFORMED) from None
 
 
 def _may_hold_key(blob: Blob) -> bool:

@@ -27,29 +27,34 @@ class Skimmed(NamedTuple):
 
 
 def skim(
-    cursor: Cursor, budget: Budget, on_name: Callable[[bytes | Span, bytes | Span, int], object]
+    cursor: Cursor, budget: Budget, on_name: Callable[[bytes | Span, bytes | Span, int], bool]
 ) -> Skimmed:
-    """Move `cursor` past the pickle's STOP, reporting each name that is spelled out in place."""
+    """Move `cursor` past the pickle's STOP, reporting each name that is spelled out in place.
+
+    It stops early if `on_name` returns True: after a joblib wrapper, not all bytes are opcodes.
+    """
     runs = _run_pattern()
     exact_until = -1
+    must_stop = False
     try:
-        while True:
+        while not must_stop:
             run = cursor.skip_run(runs)
             budget.spend_work(min(len(run), _RUN_LENGTH) + 4 * EXACT_OPCODE)
             offset = cursor.position
             opcode, argument = cursor.next()
             if opcode.action == "stop":
-                return Skimmed(exact_until, None)
+                break
             if opcode.action == "frame":
                 cursor.enter_frame(argument)
             elif opcode.action in ("global", "inst"):
-                on_name(argument[0], argument[1], offset)
+                must_stop = on_name(argument[0], argument[1], offset)
             elif opcode.action == "stack_global" and (operands := _last_two_strings(run, budget)):
-                on_name(*operands, offset)
+                must_stop = on_name(*operands, offset)
             elif opcode.action in ("stack_global", "extension"):
                 exact_until = offset
     except Damaged as damage:
         return Skimmed(exact_until, damage)
+    return Skimmed(exact_until, None)
 
 
 def _last_two_strings(run: bytes, budget: Budget) -> tuple[bytes, bytes] | None:

@@ -9,7 +9,7 @@ from picklegate.formats.zipdir import MAGIC as ZIP_MAGIC
 HEAD_SIZE = 1024
 NPY_MAGIC = b"\x93NUMPY"
 
-_MAGICS = (NPY_MAGIC, *ZIP_MAGIC)
+MAGICS = (NPY_MAGIC, *ZIP_MAGIC)
 # Text that opens like GLOBAL, UNICODE or PERSID, and has no opcode after that.
 _TEXT_OPENING = re.compile(rb"(c.*\n|[VP]).*\n[^%s]" % re.escape(bytes(OPCODES)))
 # The oldest tars have no magic number, only a checksum, in octal or in base 256.
@@ -20,7 +20,7 @@ def may_hold_pickle(head: bytes) -> bool:
     """False for most ordinary files, which then cost nothing more."""
     if not head or (head[0] in FIRST_BYTES and not _TEXT_OPENING.match(head)):
         return bool(head)
-    return bool(head.startswith(_MAGICS) or COMPRESSION_MAGIC.match(head) or may_be_tar(head))
+    return bool(head.startswith(MAGICS) or COMPRESSION_MAGIC.match(head) or may_be_tar(head))
 
 
 def has_tar_magic(head: bytes) -> bool:

@@ -46,6 +46,7 @@ def is_header(block: bytes) -> bool:
 
 def read_tar(scan: Scan, blob: Blob, place: Place) -> None:
     scan.found_container("tar")
+    unseen = {"storages", "tensors"}
     for member, content in _members(blob, scan.budget):
         scan.budget.spend_member(MEMBER)
         inside = place.inside("tar", member.name)
@@ -53,10 +54,11 @@ def read_tar(scan: Scan, blob: Blob, place: Place) -> None:
         with content:
             if member.size:
                 scan.read(content, inside)
-        is_link = member.islnk() or member.issym()
-        if member.name.rstrip("/") in ("storages", "tensors") and (
-            is_link or scan.pickles > before
-        ):
+        if member.name.rstrip("/") not in unseen or member.isdir():
+            continue
+        unseen.remove(member.name.rstrip("/"))
+        # Torch unpickles `storages` before it looks for `tensors`.
+        if not unseen or ("tensors" in unseen and (scan.pickles > before or not member.isfile())):
             scan.unreadable(
                 "it is in torch's oldest format, a tar that mixes pickles with raw bytes", inside
             )

@@ -52,8 +52,9 @@ def _read_members(
     layer = "distcp" if is_joined and layout.name == "torch-zip" else layout.name
     scan.found_container(layer)
     wanted = []
+    pickles = _torch_pickles(names)
     for entry, name in zip(entries, names, strict=True):
-        if expect := layout.expect(name):
+        if expect := "pickle" if name in pickles else layout.expect(name):
             wanted.append((entry, expect))
     # In the file's order, so that a compressed archive is decompressed once.
     for entry, expect in sorted(wanted, key=lambda pair: pair[0].header_offset):
@@ -83,9 +84,20 @@ def _read_member(scan: Scan, blob: Blob, entry: zipdir.Entry, place: Place, expe
         scan.unreadable(str(damage), place)
 
 
-def recognise(names: list[str]) -> Layout:
+def _root(names: list[str]) -> str:
     """Torch takes the first member's folder as the root of every name."""
-    root = names[0].partition("/")[0] + "/" if names else ""
+    return names[0].partition("/")[0] + "/" if names else ""
+
+
+def _torch_pickles(names: list[str]) -> tuple[str, ...]:
+    """Without a version record torch refuses a zip, which may just have files of these names."""
+    root = _root(names)
+    has_version = root + "version" in names or root + ".data/version" in names
+    return (root + "data.pkl", root + "constants.pkl") if has_version else ()
+
+
+def recognise(names: list[str]) -> Layout:
+    root = _root(names)
     present = set(names)
 
     if root + ".data/extern_modules" in present:
@@ -103,15 +115,10 @@ def recognise(names: list[str]) -> Layout:
             _NATIVE_CODE.search,
         )
     if root + "data.pkl" in present:
-        # Without a version record torch refuses it: the folder may just have a file of that name.
-        has_version = not present.isdisjoint((root + "version", root + ".data/version"))
-        pickles = (root + "data.pkl", root + "constants.pkl") if has_version else ()
         raw = re.compile(re.escape(root) + r"(data|constants|traced_inputs|bytecode)/\d+")
         return Layout(
             "torchscript" if root + "constants.pkl" in present else "torch-zip",
-            lambda name: (
-                None if raw.fullmatch(name) else "pickle" if name in pickles else "anything"
-            ),
+            lambda name: None if raw.fullmatch(name) else "anything",
         )
     if {"data", "_stable_baselines3_version"} <= present:
         return Layout("sb3-zip")

@@ -145,8 +145,8 @@ class Repository:
     def is_staged(self, path: str) -> bool:
         return bool(self.run("diff", "--cached", "--raw", "--", path))
 
-    def untracked(self) -> list[str]:
-        listing = self.run("ls-files", "--others", "--exclude-standard", "-z")
+    def untracked(self, *options: str) -> list[str]:
+        listing = self.run("ls-files", "--others", "--exclude-standard", "-z", *options)
         return [path for path in listing.split("\0") if path and not path.endswith("/")]
 
 

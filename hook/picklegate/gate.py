@@ -1,7 +1,7 @@
 """Take each file from its source, through the readers, to the judge."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from picklegate.blobs import Blob
 from picklegate.errors import ContentMissing, NotAFile, Unreadable
@@ -12,7 +12,7 @@ from picklegate.policy.model import Entry, Trust, cite, days_left
 from picklegate.policy.patterns import literal_pattern, matches
 from picklegate.policy.rules import Rules
 from picklegate.project import Project
-from picklegate.records import Contents, Evidence, FileResult, Finding, Notice
+from picklegate.records import Access, Contents, Evidence, FileResult, Finding, Notice
 from picklegate.scope import Scope
 from picklegate.sources import pointers
 from picklegate.sources.pointers import Pointer
@@ -20,14 +20,6 @@ from picklegate.sources.recorded import recorded_sha256, stored_sha256
 from picklegate.sources.views import DiskView, GitView
 
 NO_PICKLE = "holds no pickle"
-
-
-class Access(NamedTuple):
-    """What to do about content that is not on this machine."""
-
-    fetch: Literal["none", "missing", "all"] = "none"
-    allow_missing: bool = False
-    token: str | None = None
 
 
 class _Job(NamedTuple):
@@ -127,18 +119,13 @@ class Gate:
     def _evidence(
         self, job: _Job, blob: Blob, contents: Contents, findings: list[Finding]
     ) -> Evidence:
-        from picklegate.convert.plan import would_convert_to
-        from picklegate.fixes import needs_trust
+        from picklegate.fixes.evidence import gather
 
-        evidence = Evidence(converts_to=would_convert_to(blob, contents))
-        if not any(map(needs_trust, findings)):
-            return evidence
-        sha256 = (job.pointer and job.pointer.sha256) or blob.sha256()
-        view = self._scope.view
-        if isinstance(view, GitView):
-            differs = sha256 != stored_sha256(DiskView(self._project.root, None), job.path)
-            return evidence._replace(sha256=sha256, differs_from_disk=differs)
-        return evidence._replace(sha256=sha256)
+        evidence = gather(blob, contents, findings, job.pointer.sha256 if job.pointer else None)
+        if evidence.sha256 and isinstance(self._scope.view, GitView):
+            on_disk = stored_sha256(DiskView(self._project.root, None), job.path)
+            return evidence._replace(differs_from_disk=on_disk != evidence.sha256)
+        return evidence
 
     def _should_fetch(self, job: _Job) -> bool:
         if not self._project.repository or not job.pointer or job.pointer.annex_key:

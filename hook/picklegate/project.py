@@ -47,6 +47,9 @@ class Project:
     def disk_view(self, *, follow_links: bool = True) -> DiskView:
         return DiskView(self.root, self.git_view() if self.repository else None, follow_links)
 
+    def is_untracked(self, path: str) -> bool:
+        return bool(self.repository) and is_inside(path) and not self.git_view().find([path])
+
     def policy_path(self, view: View) -> str | None:
         inside = [
             name for name in self.policy_names if is_inside(name) or isinstance(view, DiskView)

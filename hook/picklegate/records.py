@@ -26,6 +26,20 @@ class Limits(NamedTuple):
     bytes: int = 1 << 30
 
 
+class Access(NamedTuple):
+    """What to do about content that is not on this machine."""
+
+    fetch: Literal["none", "missing", "all"] = "none"
+    allow_missing: bool = False
+    token: str | None = None
+
+
+class Options(NamedTuple):
+    policy_ref: str | None = None
+    base_policy: str | None = None
+    access: Access = Access()
+
+
 class Sighting(NamedTuple):
     """A global, where it first occurs and how it is used."""
 

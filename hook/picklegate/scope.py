@@ -17,6 +17,10 @@ class Scope(NamedTuple):
     base: str | None = None  # the commit that the change starts from
     changed: Collection[str] = ()  # deletions included
 
+    @property
+    def recorded(self) -> GitView | None:
+        return self.view if isinstance(self.view, GitView) else self.view.index
+
 
 def named(project: Project, arguments: Sequence[str]) -> Scope:
     view = project.disk_view()

@@ -7,11 +7,10 @@ from picklegate import events, report
 from picklegate.commands import Parser
 from picklegate.errors import UserError
 from picklegate.escape import printable
-from picklegate.gate import Access
 from picklegate.project import Project
-from picklegate.records import Report
+from picklegate.records import Access, Options, Report
 from picklegate.report import github, markdown, wording
-from picklegate.run import Options, run
+from picklegate.run import run
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

@@ -6,9 +6,9 @@ import sys
 
 from picklegate import report, scope
 from picklegate.commands import Parser
-from picklegate.gate import Access
 from picklegate.project import Project
-from picklegate.run import Options, run
+from picklegate.records import Access, Options
+from picklegate.run import run
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

@@ -7,7 +7,6 @@ from picklegate.fixes.shell import Shell
 from picklegate.policy.file import PolicyFile
 from picklegate.policy.load import parse_date
 from picklegate.project import Project
-from picklegate.run import is_untracked
 from picklegate.sources.views import DiskView
 
 
@@ -39,7 +38,7 @@ def finish(project: Project, file: PolicyFile) -> int:
         file.save()
     say(*(f"{path}: {change}" for change in file.changes or ["nothing to change"]))
     stage = Shell(project).git("add", path=path)
-    if stage and file.changes and is_untracked(project, path):
+    if stage and file.changes and project.is_untracked(path):
         say(f"warning: {path} is untracked, and counts in a commit only once staged: {stage}")
     elif stage and file.changes:
         say(f"Stage it, so that it counts in the commit: {stage}")

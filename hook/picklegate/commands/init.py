@@ -6,7 +6,7 @@ from datetime import date, timedelta
 from picklegate import __version__, scope
 from picklegate.commands import Parser, check, say
 from picklegate.errors import UserError
-from picklegate.fixes import Fixer
+from picklegate.fixes.fixer import Fixer
 from picklegate.fixes.shell import Shell
 from picklegate.gate import Gate
 from picklegate.policy import catalog, load, render
@@ -15,8 +15,9 @@ from picklegate.policy.model import Policy, Trust
 from picklegate.policy.patterns import literal_pattern
 from picklegate.policy.rules import Rules
 from picklegate.project import Project
+from picklegate.records import Options
 from picklegate.report import text
-from picklegate.run import Options, run
+from picklegate.run import run
 
 _BASELINE_DAYS = 90
 _SNIPPETS = f"""\

@@ -8,8 +8,9 @@ from picklegate.commands import Parser, say
 from picklegate.errors import UserError
 from picklegate.explain import explain
 from picklegate.project import Project
+from picklegate.records import Options
 from picklegate.report import explanation
-from picklegate.run import Options, run
+from picklegate.run import run
 from picklegate.sources.disk import as_typed
 
 

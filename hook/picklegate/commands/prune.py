@@ -3,10 +3,11 @@
 from picklegate import scope
 from picklegate.commands import Parser, check, editing
 from picklegate.errors import Refused
-from picklegate.gate import Access, Gate
+from picklegate.gate import Gate
 from picklegate.policy.model import Entry, Trust, days_left
 from picklegate.policy.rules import Rules
 from picklegate.project import Project
+from picklegate.records import Access
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

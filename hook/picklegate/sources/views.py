@@ -1,10 +1,11 @@
 """One state of the project's files: the disk, the index or a commit."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from picklegate.blobs import Blob, BytesBlob
 from picklegate.errors import NotAFile
+from picklegate.records import Access
 from picklegate.sources import disk
 from picklegate.sources.git import SUBMODULE, SYMLINK, Listing, Repository
 from picklegate.sources.objects import Objects
@@ -23,6 +24,16 @@ class GitView:
         found = git.tree(self.commit, paths) if self.commit else git.index(paths)
         self.listing |= found
         return [path for path in paths if path in found] if paths else list(found)
+
+    def prefetch(self, paths: Iterable[str], access: Access) -> None:
+        """Get the blobs that a partial clone lacks, if the network may be used."""
+        if access.fetch != "none" and self.objects.is_partial_clone():
+            from picklegate.sources.lfs.endpoint import token_environment
+
+            self.find()
+            recorded = (self.listing[path] for path in paths if path in self.listing)
+            object_ids = [each.id for each in recorded if each.mode != SUBMODULE]
+            self.objects.fetch_absent(object_ids, token_environment(self.repository, access.token))
 
     def open(self, path: str) -> Blob:
         mode, object_id = self.listing[path]

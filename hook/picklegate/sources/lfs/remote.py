@@ -43,9 +43,6 @@ class RemoteBlob(Blob):
             pieces.append(self._cached(block))
         return b"".join(pieces)[offset % _BLOCK : offset % _BLOCK + end - offset]
 
-    def sha256(self) -> str:
-        return self._sha256
-
     def verify(self) -> None:
         """Parts of an object cannot be checked, but a stream that was begun can be finished."""
         if self._ignores_range and len(self._slots) < self._block_count:

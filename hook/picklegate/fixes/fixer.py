@@ -1,0 +1,150 @@
+"""Findings in, fixes out: for each a policy fragment or a command that works, best first."""
+
+from collections.abc import Iterator
+
+from picklegate.escape import join_lines, shell_line
+from picklegate.fixes import advice
+from picklegate.fixes.evidence import needs_trust
+from picklegate.fixes.origins import Origins
+from picklegate.fixes.shell import Shell
+from picklegate.fixes.suggest import choose_presets, near_miss
+from picklegate.policy import edit, render
+from picklegate.policy.model import Entry, Trust, cite, days_left
+from picklegate.policy.patterns import lasting_pattern, literal_pattern
+from picklegate.policy.rules import Rules
+from picklegate.project import Project
+from picklegate.records import FileResult, Finding, Fix, Remedy, Report
+
+TRUST_REASON = "Reviewed and accepted."
+
+
+def with_fixes(report: Report, project: Project, rules: Rules) -> Report:
+    fixer = Fixer(project, rules)
+    files = tuple(fixer.fix(file) if file.findings else file for file in report.files)
+    return report._replace(files=files, remedy=fixer.remedy())
+
+
+class Fixer:
+    """Fixes files one by one, and gathers the policy additions that would admit them."""
+
+    def __init__(self, project: Project, rules: Rules) -> None:
+        self._rules = rules
+        self._shell, self._origins = Shell(project), Origins(project)
+        self.presets: dict[str, None] = {}
+        self._patterns: dict[str, dict[str, None]] = {}  # by global
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [Entry(name, tuple(paths)) for name, paths in sorted(self._patterns.items())]
+
+    def fix(self, file: FileResult) -> FileResult:
+        unknown = [each.name for each in file.findings if each.rule == "not-allowed" and each.name]
+        presets = choose_presets(unknown, file.globals)
+        findings = tuple(self._fix_finding(file, each, presets) for each in file.findings)
+        # A file with anything worse in it gets no part in what users paste without looking.
+        if all(any(fix.kind in ("preset", "allow") for fix in each.fixes) for each in findings):
+            for name in unknown:
+                if name in presets:
+                    self.presets[presets[name]] = None
+                else:
+                    self._patterns.setdefault(name, {})[lasting_pattern(file.path)] = None
+        tips = (*self._stale_trust(file), *advice.advise(file))
+        return file._replace(findings=findings, advice=tips)
+
+    def remedy(self) -> Remedy | None:
+        additions = {"presets": list(self.presets), "allow": self.entries}
+        wanted = {key: items for key, items in additions.items() if items}
+        if not wanted:
+            return None
+        by_paths: dict[tuple[str, ...], list[str]] = {}
+        for entry in self.entries:
+            by_paths.setdefault(entry.paths, []).append(entry.name)
+        calls = [_allow_words(names, paths) for paths, names in by_paths.items()] or [[]]
+        calls[0] += [word for preset in self.presets for word in ("--preset", preset)]
+        policy = self._rules.policy
+        return Remedy(
+            policy.source,
+            join_lines(self._shell.edit_policy("allow", *words) for words in calls),
+            self._shell.git("add", path=policy.source),
+            tuple(edit.pastes(policy.text or "", policy.source, wanted)),  # type: ignore[arg-type]
+        )
+
+    def _fix_finding(self, file: FileResult, finding: Finding, presets: dict[str, str]) -> Finding:
+        if finding.rule == "content-missing":
+            fetch = Fix("fetch", "Fetch its content.", None, shell_line(file.evidence.fetch))
+            return finding._replace(fixes=(fetch,))
+        convert = list(self._convert(file))
+        name = finding.name
+        if finding.rule != "not-allowed" or name is None or needs_trust(finding):
+            trust = self._trust(file) if needs_trust(finding) else ()
+            return finding._replace(fixes=(*convert, self._remove(file, finding), *trust))
+
+        if name in presets:
+            return finding._replace(
+                fixes=(self._preset(presets[name]), *convert, self._allow(file, name))
+            )
+        origin = self._origins.of(name)
+        if not origin and (meant := near_miss(name, self._rules)):
+            warning = (
+                f"this looks like `{meant}` but is another package, so no entry is offered;"
+                " if you know that package, write one yourself"
+            )
+            return finding._replace(detail=warning, fixes=(self._remove(file, finding),))
+        detail = "; ".join(filter(None, (finding.detail, origin and f"defined in {origin}")))
+        return finding._replace(detail=detail, fixes=(*convert, self._allow(file, name)))
+
+    def _preset(self, preset: str) -> Fix:
+        command = self._shell.edit_policy("allow", "--preset", preset)
+        return Fix("preset", f"Turn on the `{preset}` preset.", {"presets": [preset]}, command)
+
+    def _allow(self, file: FileResult, name: str) -> Fix:
+        entry = Entry(name, (lasting_pattern(file.path),))
+        return Fix(
+            "allow",
+            "If you know this name and what it does, allow it for these paths.",
+            {"allow": [render.as_data(entry)]},
+            self._shell.edit_policy("allow", *_allow_words([name], entry.paths)),
+        )
+
+    def _trust(self, file: FileResult) -> Iterator[Fix]:
+        if sha256 := file.evidence.sha256:
+            words = [self._shell.argument(file.path), "--reason", TRUST_REASON]
+            if file.evidence.differs_from_disk:
+                words += ["--sha256", sha256]
+            yield Fix(
+                "trust",
+                "Only if you have reviewed this exact file, accept it as it is.",
+                {
+                    "trust": [
+                        render.as_data(Trust(literal_pattern(file.path), sha256, TRUST_REASON))
+                    ]
+                },
+                self._shell.edit_policy("trust", *words),
+            )
+
+    def _convert(self, file: FileResult) -> Iterator[Fix]:
+        if advice.can_replace(file):
+            target = "JSON" if file.evidence.converts_to == "json" else "safetensors"
+            command = self._shell.picklegate("convert", self._shell.argument(file.path))
+            description = f"Convert it to {target}, which runs no code, and commit that instead."
+            yield Fix("convert", description, None, command)
+
+    def _remove(self, file: FileResult, finding: Finding) -> Fix:
+        description = {
+            "unreadable": "Replace it with a sound copy, or take it out of git.",
+            "pickle-forbidden": "Save it in a format that is no pickle, or take it out of git.",
+        }.get(finding.rule, "Save it again without this, or take it out of git.")
+        return Fix(
+            "remove", description, None, self._shell.git("rm", "--cached", "-f", path=file.path)
+        )
+
+    def _stale_trust(self, file: FileResult) -> Iterator[str]:
+        for entry in self._rules.trusts_for(file.path):
+            if days_left(entry) < 0:
+                yield f"The trust entry at {cite(entry)} expired on {entry.expires}."
+            elif file.evidence.sha256 not in (None, entry.sha256):
+                yield f"The trust entry at {cite(entry)} is for other content: the file changed."
+
+
+def _allow_words(names: list[str], paths: tuple[str, ...]) -> list[str]:
+    return [*names, *(word for path in paths for word in ("--path", path))]

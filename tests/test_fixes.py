@@ -12,7 +12,7 @@ from tests.support import (
     sample,
     stage,
     write,
-)  # fmt: skip
+)
 
 
 def kinds(path, content):

@@ -19,7 +19,7 @@ from tests.support import (
     text,
     write,
     zipped,
-)  # fmt: skip
+)
 
 GETATTR = "builtins.getattr"
 LOAD = "torch.storage._load_from_bytes"

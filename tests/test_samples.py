@@ -15,7 +15,7 @@ from tests.support import (
     sample,
     shell,
     write,
-)  # fmt: skip
+)
 
 ROWS = manifest(WRITTEN)
 PICKLES = [row for row in ROWS if row["kind"] == "pickle"]

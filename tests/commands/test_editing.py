@@ -20,7 +20,7 @@ from tests.support import (
     shell,
     stage,
     write,
-)  # fmt: skip
+)
 
 FILE = Path(".picklegate.yaml")
 

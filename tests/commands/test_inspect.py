@@ -6,7 +6,7 @@ from tests.support import (
     policy,
     torch_zip,
     write,
-)  # fmt: skip
+)
 
 
 def weights_only(data_pkl):

@@ -33,7 +33,7 @@ from tests.support import (
     text,
     torch_zip,
     write,
-)  # fmt: skip
+)
 
 
 def convert(name, content, *options):

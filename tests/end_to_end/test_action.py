@@ -23,7 +23,7 @@ from tests.support import (
     run,
     sample,
     write,
-)  # fmt: skip
+)
 
 ACTION_TEXT = (ROOT / "action.yml").read_text()
 ACTION = yaml.safe_load(ACTION_TEXT)

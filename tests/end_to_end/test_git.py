@@ -19,7 +19,7 @@ from tests.support import (
     stage,
     torch_zip,
     write,
-)  # fmt: skip
+)
 
 POLICY = ".picklegate.yaml"
 

@@ -3,6 +3,7 @@ import hashlib
 import os
 import random
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from picklegate.sources.lfs import web
 from tests.support import (
     BAD,
+    COMMAND,
     GOOD,
     check,
     commit,
@@ -19,11 +21,13 @@ from tests.support import (
     picklegate,
     policy,
     posix_only,
+    run,
+    sample,
     shell,
     stage,
     torch_zip,
     write,
-)  # fmt: skip
+)
 
 MISSING = {("content-missing", None)}
 DANGEROUS = {("dangerous", "os.system")}
@@ -254,3 +258,19 @@ def test_a_failed_fetch_does_not_get_past_a_base_policy(remote):
     stage({"m.pt": remote.add(BAD), ".picklegate.yaml": "exclude: [m.pt]"})
     remote.objects.clear()
     assert check("--staged", "--fetch", "--base-policy", "../org.yaml").verdicts == MISSING
+
+
+@posix_only
+def test_fetching_and_converting_show_progress_on_a_terminal_only(remote):
+    stage({"m.pt": remote.add(GOOD)})
+    write("local.pt", sample("torch/state_dict.pt"))
+    for arguments in (["check", "--staged", "--fetch"], ["convert", "local.pt", "--force"]):
+        assert run(*COMMAND, *arguments).err == ""
+        screen, terminal = os.openpty()
+        subprocess.run(
+            [*COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=terminal, check=True
+        )
+        os.write(terminal, b".")
+        assert b"B/s" in os.read(screen, 4096)
+        os.close(screen)
+        os.close(terminal)

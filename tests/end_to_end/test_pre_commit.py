@@ -21,7 +21,7 @@ from tests.support import (
     shell,
     stage,
     write,
-)  # fmt: skip
+)
 
 CONFIG = ".pre-commit-config.yaml"
 pytestmark = pytest.mark.xdist_group("pre-commit")

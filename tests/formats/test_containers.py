@@ -26,7 +26,7 @@ from tests.support import (
     tarred,
     torch_zip,
     zipped,
-)  # fmt: skip
+)
 
 if sys.version_info >= (3, 14):
     from compression import zstd

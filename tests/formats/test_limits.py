@@ -24,7 +24,7 @@ from tests.support import (
     tarred,
     write,
     zipped,
-)  # fmt: skip
+)
 
 
 def nested(depth):

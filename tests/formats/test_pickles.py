@@ -20,7 +20,7 @@ from tests.support import (
     ref,
     sample,
     text,
-)  # fmt: skip
+)
 
 
 def test_the_opcode_table_agrees_with_pickletools():

@@ -17,7 +17,7 @@ from tests.support import (
     read,
     ref,
     text,
-)  # fmt: skip
+)
 
 SMALL_FILES = [
     folder / row["path"]

@@ -18,7 +18,7 @@ from tests.support import (
     ref,
     run,
     write,
-)  # fmt: skip
+)
 
 SARIF_SCHEMA = ROOT.parent / "shared" / "sarif-schema-2.1.0.json"
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -14,6 +13,7 @@ from picklegate.convert.job import Conversion, Settings
 from picklegate.errors import UserError
 from picklegate.fixes.advice import is_resume_state
 from picklegate.fixes.shell import git_line
+from picklegate.progress import progress
 from picklegate.project import Project
 from picklegate.sources import disk, pointers
 
@@ -31,11 +31,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
 
     with Project() as project, ExitStack() as resources:
         conversion = Conversion(source, settings, lambda path: _open(project, path), resources)
-        if sys.stderr.isatty():
-            from tqdm import tqdm
-
-            bar = tqdm(total=conversion.byte_count, unit="B", unit_scale=True, leave=False)
-            conversion.on_bytes = resources.enter_context(bar).update
+        conversion.on_bytes = resources.enter_context(progress("converting", conversion.byte_count))
         if threading.current_thread() is threading.main_thread():
             # Being terminated cleans up as Ctrl-C does.
             previous = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -22,24 +22,20 @@ def fetch_each(
     """Call `read` with each path and a way to open its content, a few at a time."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from tqdm import tqdm
-
+    from picklegate.progress import progress
     from picklegate.sources.lfs.client import BATCH_SIZE, Client
 
     results: dict[str, Result] = {}
     paths = list(pointers)
     pool = ThreadPoolExecutor(_AT_ONCE)
-    # With `disable=None`, the bar shows on a terminal only.
-    with tqdm(desc="fetching", unit="B", unit_scale=True, disable=None, leave=False) as bar:
-        client = Client(repository, base, token, bar.update)
+    with progress(f"fetching from {len(paths)} LFS objects") as on_bytes:
+        client = Client(repository, base, token, on_bytes)
         try:
             for start in range(0, len(paths), BATCH_SIZE):
                 batch = paths[start : start + BATCH_SIZE]
                 client.locate([pointers[path] for path in batch])
                 openers = (partial(client.open, pointers[path], path) for path in batch)
-                for path, result in zip(batch, pool.map(read, batch, openers), strict=True):
-                    results[path] = result
-                    bar.set_postfix_str(f"{len(results)} of {len(paths)} files")
+                results.update(zip(batch, pool.map(read, batch, openers), strict=True))
         finally:
             client.cancel()
             pool.shutdown(cancel_futures=True)

@@ -202,6 +202,7 @@ def test_key_and_drop_announce_what_they_leave_out():
         (checkpoint(tensor([4], [-1], offset=3)), "malformed"),
         (checkpoint(tensor([1 << 40, 1 << 20], [0, 0])), "blow"),
         (checkpoint(tensor([0, 1 << 62, 1 << 62], [0, 0, 0])), "shape"),
+        (pickled(ref("torch._utils._rebuild_parameter") * 3000, b"N", b"\x85R" * 3000), "pickled"),
         (pickled(b"]2a"), "contains itself"),
         (pickled(b"N" + b"2\x86" * 60), "blow up"),
         (pickled(b"N" + b"\x85" * 5000), "too deeply"),

@@ -21,7 +21,7 @@ from picklegate.records import Contents, Limits
 
 HEADER_KEY = "$picklegate"
 
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, struct.error)
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error)
 _MODULE_INTERNALS = re.compile(
     r"training|_parameters|_buffers|_modules|_non_persistent_buffers_set|_\w*hooks?(_\w+)?"
     r"|_(flat|all)_weight\w+"

@@ -121,6 +121,11 @@ def main() -> None:
             "picklescan": [peers / "picklescan", "--path", name],
             "hayward": [peers / "hayward", "scan", "--fail-on", "never", name],
         }
+        with_policy: list[object] = [gate, "check", "--policy", "policy.yaml", name]
+        if name in ("training_args.bin", "instances.pkl", "forest.joblib"):
+            commands["picklegate"] = with_policy
+        if name == "big.pt":
+            commands["picklegate with a policy file"] = with_policy
         if name == "records.pkl":
             commands["`pickle.load`"] = [ours / "python", "-c", UNPICKLE, name]
         table[f"`{name}`"] = data, commands

@@ -40,7 +40,7 @@ def records(count: int) -> bytes:
 
 def write_files(folder: Path) -> None:
     shutil.copyfile(EXAMPLE, folder / "training_args.bin")
-    (folder / ".picklegate.yaml").write_text(
+    (folder / "policy.yaml").write_text(
         "presets: [huggingface, sklearn]\nallow: [argparse.Namespace]\n"
     )
     layers = {f"layers.{n}.weight": torch.randn(1000, 1000).bfloat16() for n in range(500)}

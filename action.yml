@@ -27,7 +27,7 @@ inputs:
     description: Whether findings fail the step. Errors always do.
     default: "true"
   token:
-    description: For fetching the base commit and LFS content. Sent only to the remote's own host.
+    description: For fetching the base commit and LFS content. It goes only to the repository's host.
     default: ${{ github.token }}
   python-version:
     description: The Python that runs the checker. The job's own Python is left alone.

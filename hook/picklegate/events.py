@@ -47,6 +47,17 @@ class Event:
             )
         return base
 
+    def lfsconfig_commit(self, chosen: Scope) -> str | None:
+        """With no base, the default branch says where the LFS server is. It is rarely fetched."""
+        if chosen.base or not chosen.view.find([".lfsconfig"]):
+            return None
+        tip = self._repository.attempt(
+            *("ls-remote", "--", remote_name(self._repository), "HEAD"),
+            environment=token_environment(self._repository, self._token),
+            timeout=120,
+        )
+        return self._obtain(tip.stdout.decode(errors="replace").partition("\t")[0])
+
     def _commits(self, head: str) -> tuple[str, str | None]:
         is_event_commit = head == os.environ.get("GITHUB_SHA")
         if "pull_request" in self._payload:

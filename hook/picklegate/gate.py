@@ -148,7 +148,7 @@ class Gate:
         by_path = {job.path: job for job in jobs}
         return fetch_each(
             self._project.git_view().repository,
-            self._scope.base,
+            self._scope.base or self._access.lfsconfig_from,
             self._access.token,
             {job.path: job.pointer for job in jobs if job.pointer},
             lambda path, open_content: finish(by_path[path], open_content),

@@ -32,6 +32,7 @@ class Access(NamedTuple):
     fetch: Literal["none", "missing", "all"] = "none"
     allow_missing: bool = False
     token: str | None = None
+    lfsconfig_from: str | None = None  # a commit to take it from where the change has no base
 
 
 class Options(NamedTuple):

@@ -78,13 +78,14 @@ def runner(release, tmp_path_factory):
 
 @pytest.fixture
 def job(repo, runner, tmp_path, server):
-    def job(event, payload, checkout="HEAD", sha=None, **inputs):
+    def job(event, payload, checkout="HEAD", sha=None, sets_lfs_url=True, **inputs):
         commit_id = git("rev-parse", checkout)
         files = Path(tempfile.mkdtemp(dir=tmp_path))
         workspace = files / "checkout"
         git("init", "-q", workspace)
         git("remote", "add", "origin", repo.as_uri(), cwd=workspace)
-        git("config", "lfs.url", server.url, cwd=workspace)
+        if sets_lfs_url:
+            git("config", "lfs.url", server.url, cwd=workspace)
         git("fetch", "-q", "--depth=1", "origin", commit_id, cwd=workspace)
         git("checkout", "-q", commit_id, cwd=workspace)
         plant_shadows(workspace)
@@ -181,6 +182,16 @@ def test_pushes_merge_groups_and_manual_runs(job):
         ("workflow_dispatch", {}, {}),
     ]:
         assert job(event, payload, **inputs).annotated == ["new.pkl", "old.pkl"]
+
+
+def test_a_new_branch_takes_its_lfs_server_from_the_default_branch(job, server, other_server):
+    commit({".lfsconfig": f"[lfs]\nurl = {server.url}\n", POLICY: "exclude: [old.pkl]"})
+    git("checkout", "-qb", "topic")
+    commit({".lfsconfig": f"[lfs]\nurl = {other_server.url}\n", "m.pt": server.add(GOOD)})
+    git("checkout", "-q", "main")
+    outcome = job("push", {"before": "0" * 40}, "topic", sets_lfs_url=False)
+    assert (outcome.code, other_server.requests) == (0, [])
+    assert {authorization for _, authorization in server.requests} == {None}
 
 
 def test_the_other_inputs(job, server, tmp_path):

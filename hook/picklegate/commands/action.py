@@ -47,9 +47,10 @@ def _check() -> Report:
         event = events.Event(project, token)
         scope, notices = event.scope(everything)
         is_full_scan = everything or scope.base is None
-        access = Access(
-            ("missing" if is_full_scan else "all") if should_fetch else "none", token=token
-        )
+        access = Access(token=token)
+        if should_fetch:
+            lfsconfig_from = event.lfsconfig_commit(scope)
+            access = Access("missing" if is_full_scan else "all", False, token, lfsconfig_from)
         policy_ref = event.policy_base(scope) if policy_from_base else None
         outcome = run(project, scope, Options(policy_ref, _input("base-policy") or None, access))
     return outcome._replace(notices=(*notices, *outcome.notices))

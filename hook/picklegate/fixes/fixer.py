@@ -132,8 +132,9 @@ class Fixer:
     def _remove(self, file: FileResult, finding: Finding) -> Fix:
         description = {
             "unreadable": "Replace it with a sound copy, or take it out of git.",
+            "embedded-code": "Save the weights without the code, or take the file out of git.",
             "pickle-forbidden": "Save it in a format that is no pickle, or take it out of git.",
-        }.get(finding.rule, "Save it again without this, or take it out of git.")
+        }.get(finding.rule, "Save the file again without these names, or take it out of git.")
         return Fix(
             "remove", description, None, self._shell.git("rm", "--cached", "-f", path=file.path)
         )

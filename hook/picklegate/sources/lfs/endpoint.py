@@ -61,7 +61,8 @@ def find_endpoint(repository: Repository, base: str | None, token: str | None) -
     parts = urlsplit(url)
     bare = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl().rstrip("/")
     headers = {}
-    if token and origin_of(bare) == origin_of(_as_http(remote_url) or ""):
+    homes = (_as_http(remote_url), os.environ.get("GITHUB_SERVER_URL"))
+    if token and origin_of(bare) in (origin_of(home) for home in homes if home):
         headers["Authorization"] = basic_authorization("x-access-token", token)
     elif parts.password:
         user = unquote(parts.username or "")

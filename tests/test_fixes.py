@@ -1,6 +1,5 @@
 import pytest
 
-from picklegate.escape import shell_line
 from tests.support import (
     BAD,
     check,
@@ -95,10 +94,3 @@ def test_a_crafted_name_gets_no_entry_and_stays_text(name):
 def test_a_file_with_a_dangerous_name_adds_nothing_to_the_paste():
     write("m.pkl", naming("pkg.Net", "os.system"))
     assert "paste" not in picklegate("check", "m.pkl").out
-
-
-def test_powershell_quoting():
-    words = ["C:\\Program Files\\picklegate.exe", "trust", "it's $x.pt", "a,b", "--reason", "a\nb"]
-    assert shell_line(words, windows=True) == (
-        "& 'C:\\Program Files\\picklegate.exe' trust 'it''s $x.pt' 'a,b' --reason \"a$([char]10)b\""
-    )

@@ -73,4 +73,11 @@ def _powershell_word(word: str) -> str:
     if word.isprintable() and "##[" not in word:
         # PowerShell closes a string on a typographic quote too.
         return "'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'"
-    return '"' + re.sub(r"[^\w./-]", lambda match: f"$([char]{ord(match[0])})", word) + '"'
+    return '"' + re.sub(r"[^\w./-]", lambda match: _powershell_character(match[0]), word) + '"'
+
+
+def _powershell_character(character: str) -> str:
+    code = ord(character)
+    if code > 0xFFFF:  # more than a [char] holds
+        return f"$([char]::ConvertFromUtf32({code}))"
+    return f"$([char]{code})"

@@ -10,7 +10,7 @@ from picklegate.errors import UserError
 from picklegate.project import Project
 from picklegate.records import Notice
 from picklegate.scope import Scope
-from picklegate.sources.lfs.endpoint import remote_name, token_environment
+from picklegate.sources.lfs.endpoint import token_environment
 
 
 class Event:
@@ -52,7 +52,7 @@ class Event:
         if chosen.base or not chosen.view.find([".lfsconfig"]):
             return None
         tip = self._repository.attempt(
-            *("ls-remote", "--", remote_name(self._repository), "HEAD"),
+            *("ls-remote", "--", self._repository.remote, "HEAD"),
             environment=token_environment(self._repository, self._token),
             timeout=120,
         )
@@ -96,7 +96,7 @@ class Event:
             repository.attempt(
                 *("fetch", "--no-tags", "--no-write-fetch-head", "--recurse-submodules=no"),
                 *(["--depth=1"] if is_shallow else []),
-                *("--", remote_name(repository), commit),
+                *("--", repository.remote, commit),
                 environment=token_environment(repository, self._token),
                 timeout=600,
             )

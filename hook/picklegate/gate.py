@@ -171,13 +171,11 @@ class Gate:
         return FileResult(path, "fail", findings=(finding,), evidence=evidence)
 
     def _lfs_fetch_command(self, path: str) -> tuple[str, ...]:
-        from picklegate.sources.lfs.endpoint import remote_name
-
         view = self._scope.view
         pattern = "/" + literal_pattern(path).lstrip("/").replace(",", "?")
         command = ("git", "lfs", "fetch", "--include", pattern, "--exclude=")
         if isinstance(view, GitView) and view.commit:
-            return (*command, remote_name(view.repository), view.commit)
+            return (*command, view.repository.remote, view.commit)
         return command
 
     def _not_read(self, job: _Job, error: Exception) -> FileResult:

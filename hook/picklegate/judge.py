@@ -11,7 +11,7 @@ from picklegate.policy.rules import (
     Rules,
     applicable,
     in_scope,
-    is_under_wildcard,
+    mentions,
     names_exactly,
     wildcard_allows,
 )
@@ -57,7 +57,7 @@ def decide(sighting: Sighting, path: str, rules: Rules) -> Verdict:
         return Verdict("unresolved", "")
     dotted, name = sighting.dotted, canonical(sighting.dotted)
     for entry in applicable((*rules.base.deny, *rules.policy.deny), path):
-        if names_exactly(entry, dotted) or is_under_wildcard(entry, dotted):
+        if mentions(entry, dotted):
             reason = f": {entry.reason}" if entry.reason else ""
             return Verdict("denied", f"by {cite(entry)}{reason}", entry)
 
@@ -112,7 +112,7 @@ def _decide_member(sighting: Sighting, path: str, rules: Rules) -> Verdict | Non
 
 def _why_not(dotted: str, path: str, rules: Rules) -> str:
     for entry in rules.allow:
-        if names_exactly(entry, dotted) or is_under_wildcard(entry, dotted):
+        if mentions(entry, dotted):
             if not in_scope(entry, path):
                 return f"the entry at {cite(entry)} is for other paths"
             if days_left(entry) < 0:

@@ -48,11 +48,11 @@ class Project:
         return DiskView(self.root, self.git_view() if self.repository else None, follow_links)
 
     def is_untracked(self, path: str) -> bool:
-        return bool(self.repository) and is_inside(path) and not self.git_view().find([path])
+        return bool(self.repository) and disk.is_inside(path) and not self.git_view().find([path])
 
     def policy_path(self, view: View) -> str | None:
         inside = [
-            name for name in self.policy_names if is_inside(name) or isinstance(view, DiskView)
+            name for name in self.policy_names if disk.is_inside(name) or isinstance(view, DiskView)
         ]
         found = view.find(inside) if inside else []
         if len(found) > 1:
@@ -62,10 +62,6 @@ class Project:
     def policy(self, view: View) -> Policy:
         path = self.policy_path(view)
         return Policy(self.policy_names[0]) if path is None else read_policy(view, path)
-
-
-def is_inside(path: str) -> bool:
-    return not path.startswith("../") and not os.path.isabs(path)
 
 
 def read_policy(view: View, path: str) -> Policy:

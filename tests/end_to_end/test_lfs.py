@@ -86,6 +86,19 @@ def test_a_missing_object_fails_with_the_command_that_fetches_it(remote):
     assert check("--all").files["a, b[1].pt"]["status"] == "pass"
 
 
+def test_missing_objects_cost_no_git_process_each(remote, tmp_path):
+    def processes(count):
+        commit({f"{count}/{number}.pt": remote.add(bytes(number + 1)) for number in range(count)})
+        trace = tmp_path / f"trace{count}"
+        assert (
+            run(*COMMAND, "check", "--from-ref", "HEAD~", env={"GIT_TRACE": str(trace)}).code == 1
+        )
+        return trace.read_text().count("built-in: git")
+
+    commit()
+    assert processes(1) == processes(30)
+
+
 def test_a_lax_or_malformed_pointer_is_never_taken_for_text(remote):
     pointer = remote.add(BAD)
     for lax in (

@@ -6,11 +6,10 @@ from picklegate.commands import Parser, checked, editing
 from picklegate.errors import UserError
 from picklegate.judge import danger_of
 from picklegate.names import GETATTR, canonical
-from picklegate.policy import catalog
 from picklegate.policy.file import PolicyFile
 from picklegate.policy.load import parse_global, parse_pattern, parse_preset
 from picklegate.policy.model import Entry, cite, days_left
-from picklegate.policy.rules import is_under_wildcard, names_exactly
+from picklegate.policy.rules import Rules, mentions
 from picklegate.project import Project
 from picklegate.records import Sighting
 
@@ -42,9 +41,8 @@ def main(parser: Parser, arguments: list[str]) -> int:
     with Project(args.policy) as project:
         file = editing.open_policy(project)
         _refuse_the_unfit(args.globals, file)
-        enabled = () if file.policy.defaults is False else catalog.DEFAULTS
         for preset in args.preset:
-            if preset not in (*enabled, *file.policy.presets):
+            if preset not in Rules(file.policy).presets:
                 file.add("presets", preset)
         for name in args.globals:
             _allow(file, name, args)
@@ -63,8 +61,7 @@ def _refuse_the_unfit(names: list[str], file: PolicyFile) -> None:
                 " run `picklegate trust PATH --reason TEXT`"
             )
         for entry in file.policy.deny:
-            is_named = names_exactly(entry, name) or is_under_wildcard(entry, name)
-            if is_named and not entry.paths and days_left(entry) >= 0:
+            if mentions(entry, name) and not entry.paths and days_left(entry) >= 0:
                 refusals.append(f"{name} is denied by {cite(entry)}; remove that entry first")
     if refusals:
         raise UserError(*refusals)

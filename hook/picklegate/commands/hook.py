@@ -5,8 +5,9 @@ import stat
 
 from picklegate import scope
 from picklegate.commands import Parser, check
-from picklegate.project import Project, is_inside
+from picklegate.project import Project
 from picklegate.scope import Scope
+from picklegate.sources.disk import is_inside
 from picklegate.sources.views import DiskView
 
 

@@ -7,7 +7,7 @@ from picklegate.errors import UserError
 from picklegate.policy.load import parse_sha256
 from picklegate.policy.model import Trust
 from picklegate.policy.patterns import literal_pattern
-from picklegate.project import Project, is_inside
+from picklegate.project import Project
 from picklegate.sources.recorded import recorded_sha256
 
 
@@ -33,8 +33,6 @@ def main(parser: Parser, arguments: list[str]) -> int:
             project.location(args.path)
         ):
             path = project.path_of(project.location(args.path))
-        if view.index and is_inside(path):
-            view.index.find([path])
         sha256 = args.sha256 or recorded_sha256(view, path)
         if sha256 is None:
             raise UserError(f"{args.path}: not a file that can be read; check the path")

@@ -13,7 +13,7 @@ from picklegate.formats.budget import Budget
 from picklegate.formats.calls import Calls
 from picklegate.formats.machine import Machine
 from picklegate.formats.values import Node, Span
-from picklegate.formats.zips import recognise
+from picklegate.formats.zips import recognise, torch_root
 from picklegate.records import Limits
 
 _OTHER_LAYOUTS = {
@@ -139,10 +139,10 @@ def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
 
         return Data(entry.size, open_storage)
 
-    root = entries[0].name.lower().partition("/")[0]
-    prefix = f"{root}/data/"
-    byte_order = by_name.get(f"{root}/byteorder")
-    return open_pickle(member(by_name[f"{root}/data.pkl"]), 0, budget)._replace(
+    root = torch_root(list(by_name))
+    prefix = f"{root}data/"
+    byte_order = by_name.get(f"{root}byteorder")
+    return open_pickle(member(by_name[f"{root}data.pkl"]), 0, budget)._replace(
         storages={
             name[len(prefix) :]: storage(entry)
             for name, entry in by_name.items()

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from picklegate.escape import shell_line
-from picklegate.project import Project, is_inside
-from picklegate.sources.disk import relative_path
+from picklegate.project import Project
+from picklegate.sources.disk import is_inside, relative_path
 
 
 def git_line(words: Sequence[str], paths: Sequence[str]) -> str:

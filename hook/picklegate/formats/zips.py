@@ -84,20 +84,20 @@ def _read_member(scan: Scan, blob: Blob, entry: zipdir.Entry, place: Place, expe
         scan.unreadable(str(damage), place)
 
 
-def _root(names: list[str]) -> str:
+def torch_root(names: list[str]) -> str:
     """Torch takes the first member's folder as the root of every name."""
     return names[0].partition("/")[0] + "/" if names else ""
 
 
 def _torch_pickles(names: list[str]) -> tuple[str, ...]:
     """Without a version record torch refuses a zip, which may just have files of these names."""
-    root = _root(names)
+    root = torch_root(names)
     has_version = root + "version" in names or root + ".data/version" in names
     return (root + "data.pkl", root + "constants.pkl") if has_version else ()
 
 
 def recognise(names: list[str]) -> Layout:
-    root = _root(names)
+    root = torch_root(names)
     present = set(names)
 
     if root + ".data/extern_modules" in present:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from picklegate.names import canonical
-from picklegate.policy import catalog
 from picklegate.policy.model import Entry, Policy, Trust, days_left
+from picklegate.policy.rules import Rules
 from picklegate.records import Limits, Notice
 
 _WARNING_DAYS = 14
@@ -19,7 +19,7 @@ def newly_permitted(old: Policy, new: Policy) -> Iterator[Notice]:
     def notice(what: str, line: int = 0) -> Notice:
         return Notice("policy-widened", f"the policy now {what}", new.source, line or None)
 
-    for preset in sorted(_presets(new) - _presets(old)):
+    for preset in sorted(set(Rules(new).presets).difference(Rules(old).presets)):
         yield notice(f"allows the preset {preset}")
     for entry in new.allow:
         if not any(
@@ -49,10 +49,6 @@ def expiring(policy: Policy) -> Iterator[Notice]:
         if 0 <= days_left(entry) <= _WARNING_DAYS:
             message = f"the entry for {entry[0]} expires on {entry.expires}"
             yield Notice("expiring", message, entry.source, entry.line)
-
-
-def _presets(policy: Policy) -> set[str]:
-    return {*policy.presets, *(() if policy.defaults is False else catalog.DEFAULTS)}
 
 
 def _outlasts(wide: Entry | Trust, narrow: Entry | Trust) -> bool:

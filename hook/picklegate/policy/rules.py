@@ -46,7 +46,11 @@ def names_exactly(entry: Entry, dotted: str) -> bool:
     return entry.name[-1] != "*" and canonical(entry.name) == canonical(dotted)
 
 
-def is_under_wildcard(entry: Entry, dotted: str) -> bool:
+def mentions(entry: Entry, dotted: str) -> bool:
+    return names_exactly(entry, dotted) or _is_under_wildcard(entry, dotted)
+
+
+def _is_under_wildcard(entry: Entry, dotted: str) -> bool:
     return entry.name[-1] == "*" and (
         dotted.startswith(entry.name[:-1])
         or canonical(dotted).startswith(canonical(entry.name)[:-1])
@@ -55,7 +59,7 @@ def is_under_wildcard(entry: Entry, dotted: str) -> bool:
 
 def wildcard_allows(entry: Entry, sighting: Sighting) -> bool:
     """Only plain names: the rest can reach whatever the package has imported."""
-    if not is_under_wildcard(entry, sighting.dotted) or not sighting.name.isidentifier():
+    if not _is_under_wildcard(entry, sighting.dotted) or not sighting.name.isidentifier():
         return False
     below = sighting.dotted.split(".")[entry.name.count(".") :]
     return not any(map(is_dunder, below)) and not is_module_alias(sighting.name)

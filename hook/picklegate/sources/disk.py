@@ -71,6 +71,10 @@ def as_typed(argument: str) -> str:
     return argument if os.path.lexists(argument) else argument.replace("\\", "/")
 
 
+def is_inside(path: str) -> bool:
+    return not path.startswith("../") and not os.path.isabs(path)
+
+
 def relative_path(location: str, root: str) -> str:
     """A path as reports and policies spell it."""
     absolute = os.path.abspath(location)

@@ -126,6 +126,15 @@ class Repository:
     def config(self) -> dict[str, str]:
         return parse_config(self.run("config", "--list", "-z"))
 
+    @cached_property
+    def remote(self) -> str:
+        """The one that git-lfs would choose."""
+        config = self.config
+        branch = self.ask("symbolic-ref", "-q", "--short", "HEAD")
+        remotes = [key[7:-4] for key in config if re.fullmatch(r"remote\..+\.url", key)]
+        chosen = config.get(f"branch.{branch}.remote") or config.get("remote.lfsdefault")
+        return chosen if chosen in remotes else remotes[0] if len(remotes) == 1 else "origin"
+
     def index(self, paths: Sequence[str] = ()) -> Listing:
         listing = self.run("ls-files", "--stage", "-z", "--", *paths)
         return _parse(r"(\d+) (\w+) \d\t([^\0]+)", listing)

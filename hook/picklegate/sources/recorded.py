@@ -1,6 +1,7 @@
 """The hash that a `trust` entry holds: of the bytes git records, or of a pointer's content."""
 
 from picklegate.errors import ContentMissing, NotAFile, Unreadable
+from picklegate.sources.disk import is_inside
 from picklegate.sources.pointers import content_sha256
 from picklegate.sources.views import DiskView, View
 
@@ -16,7 +17,7 @@ def stored_sha256(view: View, path: str) -> str | None:
 def recorded_sha256(view: DiskView, path: str) -> str | None:
     """A checkout can differ from its blob, as when git rewrites a text pickle's line ends."""
     index = view.index
-    if index and not path.startswith(("../", "/")) and index.find([path]):
+    if index and is_inside(path) and index.find([path]):
         converted = index.repository.ask("hash-object", "--", path)
         if converted == index.listing[path].id:
             return stored_sha256(index, path)

@@ -35,16 +35,8 @@ def basic_authorization(user: str, password: str) -> str:
     return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
-def remote_name(repository: Repository) -> str:
-    config = repository.config
-    branch = repository.ask("symbolic-ref", "-q", "--short", "HEAD")
-    remotes = [key[7:-4] for key in config if re.fullmatch(r"remote\..+\.url", key)]
-    chosen = config.get(f"branch.{branch}.remote") or config.get("remote.lfsdefault")
-    return chosen if chosen in remotes else remotes[0] if len(remotes) == 1 else "origin"
-
-
 def find_endpoint(repository: Repository, base: str | None, token: str | None) -> Endpoint:
-    remote = remote_name(repository)
+    remote = repository.remote
     settings = _committed_settings(repository, base, remote) | repository.config
     explicit = settings.get("lfs.url") or settings.get(f"remote.{remote}.lfsurl")
     remote_url = repository.ask("remote", "get-url", "--", remote) or ""
@@ -75,7 +67,7 @@ def find_endpoint(repository: Repository, base: str | None, token: str | None) -
 
 def token_environment(repository: Repository, token: str | None) -> dict[str, str]:
     """Variables that make `git fetch` send a token to its remote, unless git already has one."""
-    url = repository.ask("remote", "get-url", "--", remote_name(repository)) or ""
+    url = repository.ask("remote", "get-url", "--", repository.remote) or ""
     if not token or not url.startswith(("http://", "https://")):
         return {}
     if repository.ask("config", "--get-urlmatch", "http.extraheader", url):

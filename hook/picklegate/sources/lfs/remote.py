@@ -1,6 +1,5 @@
 """An object on an LFS server, downloaded only where it is read."""
 
-import hashlib
 import tempfile
 from collections.abc import Callable
 from http.client import HTTPResponse
@@ -73,12 +72,8 @@ class RemoteBlob(Blob):
             raise FetchFailed("the download from the LFS server broke off")
         if not self._ignores_range:
             self._drop_response()
-        if len(self._slots) == self._block_count:
-            digest = hashlib.sha256()
-            for each in range(self._block_count):
-                digest.update(self._cached(each))
-            if digest.hexdigest() != self._sha256:
-                raise FetchFailed("the LFS server sent content that does not match its hash")
+        if len(self._slots) == self._block_count and self.sha256() != self._sha256:
+            raise FetchFailed("the LFS server sent content that does not match its hash")
 
     def _request(self, block: int, last: int) -> None:
         in_sequence = block > 0 and block == self._next_block

@@ -1,3 +1,4 @@
+import hashlib
 from datetime import date, timedelta
 
 import pytest
@@ -94,8 +95,6 @@ def test_paths_and_expiry_narrow_an_entry():
 
 
 def test_the_first_key_that_applies_decides():
-    import hashlib
-
     data = naming("collections.OrderedDict")
     trust = f"trust: [{{path: runs/a/model.pkl, sha256: '{hashlib.sha256(data).hexdigest()}'}}]\n"
     deny, forbid = (
@@ -122,6 +121,26 @@ def test_nothing_overrides_a_base_policys_deny_or_no_pickle():
     policy("")
     write("c.pkl", naming("pkg.Good"))
     assert check("--base-policy", "../org.yaml", "c.pkl").code == 0
+
+
+def test_a_base_policys_trust_in_one_file_does_not_extend_to_its_namesake():
+    trust = f"trust: [{{path: agent.pkl, sha256: '{hashlib.sha256(GOOD).hexdigest()}'}}]"
+    write("../org.yaml", f"no-pickle: ['**']\n{trust}")
+    write("a/agent.pkl", GOOD)
+    write("b/agent.pkl", BAD)
+    own_trust = f"trust: [{{path: b/agent.pkl, sha256: '{hashlib.sha256(BAD).hexdigest()}'}}]"
+    for exemption in ("exclude: [b/]", own_trust):
+        policy(exemption)
+        assert check("--base-policy", "../org.yaml", ".").failed == ["b/agent.pkl"]
+
+
+def test_an_excluded_file_that_cannot_be_read_fails_under_a_base_no_pickle():
+    like_a_pointer = b"version https://git-lfs.github.com/spec/v1".ljust(0x80)
+    write("release/m.pkl", b"\x8c\x80" + like_a_pointer + BAD)
+    policy("exclude: [release/]")
+    write("../org.yaml", "no-pickle: [release/]")
+    assert check("--base-policy", "../org.yaml", ".").verdicts == {("unreadable", None)}
+    assert check(".").code == 0
 
 
 def test_getattr_is_judged_as_what_it_fetches():

@@ -31,7 +31,7 @@ class _Job(NamedTuple):
 class Gate:
     def __init__(self, project: Project, scope: Scope, rules: Rules, access: Access) -> None:
         self._project, self._scope, self._rules, self._access = project, scope, rules, access
-        self._has_exemptions = bool(rules.policy.exclude or rules.base.exclude or rules.trust)
+        self._has_exclusions = bool(rules.policy.exclude or rules.base.exclude)
         self.notices: list[Notice] = []
         self.needed: set[Entry | Trust] = set()
 
@@ -43,16 +43,18 @@ class Gate:
 
     def _start(self, path: str) -> FileResult | _Job:
         """Judge a file, or return the job of fetching it."""
-        exempt = None
-        if self._has_exemptions and (exempt := self._excluded(path)) and self._is_final(exempt):
+        base = self._rules.base
+        exempt = self._excluded(path) if self._has_exclusions else None
+        if exempt and self._is_final(path, by_base=matches(base.exclude, path)):
             return exempt
         pointer = None
         try:
             with self._scope.view.open(path) as stored:
                 head = stored.read_at(0, sniff.HEAD_SIZE)
-                if self._has_exemptions and not exempt:
-                    exempt = self._trusted(path, stored, head)
-                    if exempt and self._is_final(exempt):
+                if self._rules.trust and not exempt and (trust := self._trust(path, stored, head)):
+                    self.needed.add(trust)
+                    exempt = FileResult(path, "pass", f"trusted by {cite(trust)}")
+                    if self._is_final(path, by_base=trust in base.trust):
                         return exempt
                 pointer = pointers.parse_pointer(head, stored.size())
                 if pointer is None:
@@ -73,7 +75,7 @@ class Gate:
                 return FileResult(path, "skipped", f"excluded by {policy.source}")
         return None
 
-    def _trusted(self, path: str, stored: Blob, head: bytes) -> FileResult | None:
+    def _trust(self, path: str, stored: Blob, head: bytes) -> Trust | None:
         entries = [each for each in self._rules.trusts_for(path) if days_left(each) >= 0]
         if not entries:
             return None
@@ -81,18 +83,11 @@ class Gate:
         view = self._scope.view
         if isinstance(view, DiskView) and not any(each.sha256 in hashes for each in entries):
             hashes.add(recorded_sha256(view, path))
-        for entry in reversed(entries):  # the base policy's first
-            if entry.sha256 in hashes:
-                self.needed.add(entry)
-                return FileResult(path, "pass", f"trusted by {cite(entry)}")
-        return None
+        # The base policy's first.
+        return next((entry for entry in reversed(entries) if entry.sha256 in hashes), None)
 
-    def _is_final(self, exempt: FileResult) -> bool:
+    def _is_final(self, path: str, *, by_base: bool) -> bool:
         """Only its own `exclude` and `trust` come before a base policy's `deny` and `no-pickle`."""
-        base, path = self._rules.base, exempt.path
-        by_base = matches(base.exclude, path) or any(
-            each in self.needed and each in base.trust for each in self._rules.trusts_for(path)
-        )
         return by_base or not self._rules.floor_reaches(path)
 
     def _judge(self, job: _Job, blob: Blob) -> FileResult:
@@ -179,9 +174,13 @@ class Gate:
         return command
 
     def _not_read(self, job: _Job, error: Exception) -> FileResult:
-        if job.exempt or isinstance(error, NotAFile):
+        if isinstance(error, NotAFile):
             return job.exempt or FileResult(job.path, "skipped", str(error))
         cause = (
             f"it cannot be opened: {error.strerror}" if isinstance(error, OSError) else str(error)
         )
-        return FileResult(job.path, "fail", findings=(Finding("unreadable", cause),))
+        contents = Contents(problems=(Finding("unreadable", cause),))
+        findings = judge(contents, job.path, self._rules, exempt=job.exempt is not None)
+        if job.exempt and not findings:
+            return job.exempt
+        return FileResult(job.path, "fail", findings=tuple(findings))

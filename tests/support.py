@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import pytest
 
-from picklegate.blobs import BytesBlob
 from picklegate.cli import main
-from picklegate.formats import read_contents
+from picklegate.core.blobs import BytesBlob
+from picklegate.core.formats import read_contents
 
 ROOT = Path(__file__).parent.parent
 WRITTEN = ROOT / "tests" / "data" / "written" / "files"

@@ -11,7 +11,7 @@ import yaml
 
 from picklegate import __version__
 from picklegate.cli import COMMANDS
-from picklegate.policy import catalog, load
+from picklegate.core.policy import catalog, load
 from picklegate.report.wording import RULES
 from tests.support import BAD, ROOT, check, commit, git, picklegate, posix_only, run, sample, write
 

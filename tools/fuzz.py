@@ -12,11 +12,20 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["picklegate"]):
-    from picklegate.blobs import BytesBlob
     from picklegate.convert.plan import would_convert_to
+    from picklegate.core.blobs import BytesBlob
+    from picklegate.core.formats import (
+        npy,  # noqa: F401
+        read_contents,
+        sb3,  # noqa: F401
+        tars,  # noqa: F401
+    )
+    from picklegate.core.opcodes import (
+        machine,
+        skim,  # noqa: F401
+    )
+    from picklegate.core.records import Limits
     from picklegate.explain.weights_only import ask
-    from picklegate.formats import machine, npy, read_contents, sb3, skim, tars  # noqa: F401
-    from picklegate.records import Limits
 
 LIMITS = Limits(bytes=1 << 24)
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from picklegate import __version__
 from picklegate.commands import Parser
-from picklegate.errors import Refused, UserError
+from picklegate.core.errors import Refused, UserError
 from picklegate.escape import printable
 
 COMMANDS = {

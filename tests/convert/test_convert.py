@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from picklegate.blobs import BytesBlob
 from picklegate.convert import strided, writing
 from picklegate.convert.tensors import Tensor
+from picklegate.core.blobs import BytesBlob
 from tests.support import (
     BAD,
     GOOD,

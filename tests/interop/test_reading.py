@@ -12,8 +12,8 @@ from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassif
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
+from picklegate.core.policy import catalog
 from picklegate.explain.weights_only import BUILT_IN
-from picklegate.policy import catalog
 from tests.support import WRITTEN, check, manifest, picklegate, policy
 
 

@@ -17,7 +17,7 @@ import tomllib
 from releases import Definitions, download, read_wheel
 
 HERE = Path(__file__).resolve().parent
-OUTPUT = HERE.parents[1] / "hook" / "picklegate" / "policy" / "presets"
+OUTPUT = HERE.parents[1] / "hook" / "picklegate" / "core" / "policy" / "presets"
 DEFAULTS = ("python", "torch", "numpy")
 FOLDED = {"numpy.core.": "numpy._core.", "pathlib._local.": "pathlib."}
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from picklegate.errors import UserError
+from picklegate.core.errors import UserError
 from picklegate.escape import printable
 
 Value = TypeVar("Value")

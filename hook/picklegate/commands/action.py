@@ -3,14 +3,15 @@
 import os
 import sys
 
-from picklegate import events, report
+from picklegate import report
 from picklegate.commands import Parser
-from picklegate.errors import UserError
+from picklegate.core.errors import UserError
 from picklegate.escape import printable
-from picklegate.project import Project
-from picklegate.records import Access, Options, Report
+from picklegate.gate import github_event
+from picklegate.gate.check import run
+from picklegate.gate.project import Project
 from picklegate.report import github, markdown, wording
-from picklegate.run import run
+from picklegate.results import Access, Options, Report
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -44,7 +45,7 @@ def _check() -> Report:
     with Project(_input("policy") or None) as project:
         if project.repository is None:
             raise UserError("there is no git repository here; run actions/checkout first")
-        event = events.Event(project, token)
+        event = github_event.Event(project, token)
         scope, notices = event.scope(everything)
         is_full_scan = everything or scope.base is None
         access = Access(token=token)

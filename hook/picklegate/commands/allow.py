@@ -3,15 +3,15 @@
 import argparse
 
 from picklegate.commands import Parser, checked, editing
-from picklegate.errors import UserError
-from picklegate.judge import danger_of
-from picklegate.names import GETATTR, canonical
-from picklegate.policy.file import PolicyFile
-from picklegate.policy.load import parse_global, parse_pattern, parse_preset
-from picklegate.policy.model import Entry, cite, days_left
-from picklegate.policy.rules import Rules, mentions
-from picklegate.project import Project
-from picklegate.records import Sighting
+from picklegate.core.errors import UserError
+from picklegate.core.names import GETATTR, canonical
+from picklegate.core.policy.load import parse_global, parse_pattern, parse_preset
+from picklegate.core.policy.match import Rules, mentions
+from picklegate.core.policy.model import Entry, cite, days_left
+from picklegate.core.records import Sighting
+from picklegate.core.uses import danger_of
+from picklegate.editing.file import PolicyFile
+from picklegate.gate.project import Project
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

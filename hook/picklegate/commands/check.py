@@ -4,11 +4,12 @@ import argparse
 import os
 import sys
 
-from picklegate import report, scope
+from picklegate import report
 from picklegate.commands import Parser
-from picklegate.project import Project
-from picklegate.records import Access, Options
-from picklegate.run import run
+from picklegate.gate import scope
+from picklegate.gate.check import run
+from picklegate.gate.project import Project
+from picklegate.results import Access, Options
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

@@ -6,15 +6,15 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
-from picklegate.blobs import Blob
 from picklegate.commands import Parser, say
+from picklegate.commands.progress import progress
 from picklegate.convert import naming
 from picklegate.convert.job import Conversion, Settings
-from picklegate.errors import UserError
+from picklegate.core.blobs import Blob
+from picklegate.core.errors import UserError
 from picklegate.fixes.advice import is_resume_state
 from picklegate.fixes.shell import git_line
-from picklegate.progress import progress
-from picklegate.project import Project
+from picklegate.gate.project import Project
 from picklegate.sources import disk, pointers
 
 

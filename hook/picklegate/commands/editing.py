@@ -3,10 +3,10 @@
 from datetime import date
 
 from picklegate.commands import Parser, checked, say
+from picklegate.core.policy.load import parse_date
+from picklegate.editing.file import PolicyFile
 from picklegate.fixes.shell import Shell
-from picklegate.policy.file import PolicyFile
-from picklegate.policy.load import parse_date
-from picklegate.project import Project
+from picklegate.gate.project import Project
 from picklegate.sources.views import DiskView
 
 

@@ -1,14 +1,10 @@
-"""`picklegate hook`: work out from pre-commit's environment which bytes the names stand for."""
+"""`picklegate hook`: what pre-commit runs."""
 
 import os
-import stat
 
-from picklegate import scope
 from picklegate.commands import Parser, check
-from picklegate.project import Project
-from picklegate.scope import Scope
-from picklegate.sources.disk import is_inside
-from picklegate.sources.views import DiskView
+from picklegate.gate.pre_commit import hook_scope
+from picklegate.gate.project import Project
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -19,56 +15,5 @@ def main(parser: Parser, arguments: list[str]) -> int:
         [f"./{each}" if each[:1] == "-" and os.path.lexists(each) else each for each in arguments]
     )
     with Project(args.policy) as project:
-        chosen = check.chosen_scope(parser, project, args) or _hook_scope(project, args.names)
+        chosen = check.chosen_scope(parser, project, args) or hook_scope(project, args.names)
         return check.check(project, chosen, args)
-
-
-def _hook_scope(project: Project, arguments: list[str]) -> Scope:
-    if project.repository is None:
-        return scope.named(project, arguments)
-    names = {project.path_of(argument) for argument in arguments}
-    from_ref, to_ref = (os.environ.get(f"PRE_COMMIT_{end}_REF") for end in ("FROM", "TO"))
-    if from_ref and to_ref:
-        return _less_filtered_out(project, scope.between(project, from_ref, to_ref), names)
-    if branch := os.environ.get("PRE_COMMIT_LOCAL_BRANCH"):
-        # A push that includes a root commit. The names are those of the checkout, not of the push.
-        pushed = scope.whole_commit(project, project.repository.require_commit(branch))
-        unseen = set(pushed.paths).difference(project.git_view().find())
-        return _less_filtered_out(project, pushed, names | unseen)
-    if "GIT_INDEX_FILE" in os.environ:
-        return _commit_scope(project, names)
-    index = project.git_view()
-    index.find()
-    on_disk = [name for name in arguments if project.path_of(name) not in index.listing]
-    paths = names.intersection(index.listing).union(scope.named(project, on_disk).paths)
-    # A plain `pre-commit run` comes here too, so a staged change of policy counts.
-    git = project.repository
-    changed = [name for name in filter(is_inside, project.policy_names) if git.is_staged(name)]
-    view = DiskView(project.root, index, follow_links=False)
-    return Scope(view, sorted(paths), git.commit("HEAD") if changed else None, changed)
-
-
-def _commit_scope(project: Project, names: set[str]) -> Scope:
-    staged = scope.staged(project)
-    assert project.repository is not None
-    # At the end of a conflicted merge, pre-commit leaves out the files that merged cleanly.
-    if os.path.exists(os.path.join(project.repository.git_dir, "MERGE_HEAD")):
-        return staged
-    chosen = _less_filtered_out(project, staged, names)
-    if unchanged := names.difference(staged.paths):
-        tracked = unchanged.intersection(staged.view.find(()))
-        return chosen._replace(paths=[*chosen.paths, *sorted(tracked)])
-    return chosen
-
-
-def _less_filtered_out(project: Project, changes: Scope, names: set[str]) -> Scope:
-    """Honour pre-commit's `files` and `exclude`, but keep what it drops for not being on disk."""
-
-    def could_be_passed(path: str) -> bool:
-        try:
-            return stat.S_ISREG(os.lstat(project.location(path)).st_mode)
-        except OSError:
-            return False
-
-    kept = [path for path in changes.paths if path in names or not could_be_passed(path)]
-    return changes._replace(paths=kept)

@@ -3,21 +3,23 @@
 import sys
 from datetime import date, timedelta
 
-from picklegate import __version__, scope
+from picklegate import __version__
 from picklegate.commands import Parser, check, say
-from picklegate.errors import UserError
+from picklegate.core.errors import UserError
+from picklegate.core.policy import catalog, load
+from picklegate.core.policy.match import Rules
+from picklegate.core.policy.model import Policy, Trust
+from picklegate.editing import render
+from picklegate.editing.file import PolicyFile
+from picklegate.editing.patterns import literal_pattern
 from picklegate.fixes.fixer import Fixer
 from picklegate.fixes.shell import Shell
-from picklegate.gate import Gate
-from picklegate.policy import catalog, load, render
-from picklegate.policy.file import PolicyFile
-from picklegate.policy.model import Policy, Trust
-from picklegate.policy.patterns import literal_pattern
-from picklegate.policy.rules import Rules
-from picklegate.project import Project
-from picklegate.records import Options
+from picklegate.gate import scope
+from picklegate.gate.check import run
+from picklegate.gate.files import Gate
+from picklegate.gate.project import Project
 from picklegate.report import text
-from picklegate.run import run
+from picklegate.results import Options
 
 _BASELINE_DAYS = 90
 _SNIPPETS = f"""\

@@ -3,14 +3,13 @@
 import json
 import os
 
-from picklegate import scope
 from picklegate.commands import Parser, say
-from picklegate.errors import UserError
-from picklegate.explain import explain
-from picklegate.project import Project
-from picklegate.records import Options
-from picklegate.report import explanation
-from picklegate.run import run
+from picklegate.core.errors import UserError
+from picklegate.explain import explain, render
+from picklegate.gate import scope
+from picklegate.gate.check import run
+from picklegate.gate.project import Project
+from picklegate.results import Options
 from picklegate.sources.disk import as_typed
 
 
@@ -28,7 +27,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         report = run(project, chosen, Options())
         explained = explain(project, chosen, args.decompile)
     if args.format == "json":
-        print(json.dumps(explanation.document(report, explained), indent=2))
+        print(json.dumps(render.document(report, explained), indent=2))
     else:
-        say(*explanation.lines(report, explained))
+        say(*render.lines(report, explained))
     return 1 if report.failed else 0

@@ -1,8 +1,8 @@
 """`picklegate presets`"""
 
 from picklegate.commands import Parser, checked, say
-from picklegate.policy import catalog
-from picklegate.policy.load import parse_preset
+from picklegate.core.policy import catalog
+from picklegate.core.policy.load import parse_preset
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

@@ -1,13 +1,13 @@
 """`picklegate prune`"""
 
-from picklegate import scope
 from picklegate.commands import Parser, check, editing
-from picklegate.errors import Refused
-from picklegate.gate import Gate
-from picklegate.policy.model import Entry, Trust, days_left
-from picklegate.policy.rules import Rules
-from picklegate.project import Project
-from picklegate.records import Access
+from picklegate.core.errors import Refused
+from picklegate.core.policy.match import Rules
+from picklegate.core.policy.model import Entry, Trust, days_left
+from picklegate.gate import scope
+from picklegate.gate.files import Gate
+from picklegate.gate.project import Project
+from picklegate.results import Access
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

@@ -3,12 +3,12 @@
 import os
 
 from picklegate.commands import Parser, checked, editing
-from picklegate.errors import UserError
-from picklegate.policy.load import parse_sha256
-from picklegate.policy.model import Trust
-from picklegate.policy.patterns import literal_pattern
-from picklegate.project import Project
-from picklegate.sources.recorded import recorded_sha256
+from picklegate.core.errors import UserError
+from picklegate.core.policy.load import parse_sha256
+from picklegate.core.policy.model import Trust
+from picklegate.editing.patterns import literal_pattern
+from picklegate.gate.project import Project
+from picklegate.sources.git.recorded import recorded_sha256
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

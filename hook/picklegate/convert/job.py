@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from picklegate.blobs import Blob
 from picklegate.convert import naming, writing
 from picklegate.convert.loading import open_checkpoint
 from picklegate.convert.plan import Plan, drops
 from picklegate.convert.tensors import Tensor
-from picklegate.errors import ContentMissing, Refused, Unreadable, UserError
-from picklegate.formats.budget import Budget
-from picklegate.records import Limits
+from picklegate.core.blobs import Blob
+from picklegate.core.budget import Budget
+from picklegate.core.errors import ContentMissing, Refused, Unreadable, UserError
+from picklegate.core.records import Limits
 
 
 class Settings(NamedTuple):

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from picklegate.blobs import Blob, Window
-from picklegate.errors import Damaged, Refused
-from picklegate.formats import compression, legacy, npy, sniff, zipdir
-from picklegate.formats.budget import Budget
-from picklegate.formats.calls import Calls
-from picklegate.formats.machine import Machine
-from picklegate.formats.values import Node, Span
-from picklegate.formats.zips import recognise, torch_root
-from picklegate.records import Limits
+from picklegate.core.blobs import Blob, Window
+from picklegate.core.budget import Budget
+from picklegate.core.errors import Damaged, Refused
+from picklegate.core.formats import compression, legacy, npy, sniff, zipdir
+from picklegate.core.formats.zips import recognise, torch_root
+from picklegate.core.opcodes.calls import Calls
+from picklegate.core.opcodes.machine import Machine
+from picklegate.core.opcodes.values import Node, Span
+from picklegate.core.records import Limits
 
 _OTHER_LAYOUTS = {
     "torchscript": "a TorchScript archive; load it and save its `state_dict()`, or export to ONNX",

@@ -5,7 +5,7 @@ import os
 import re
 from typing import NamedTuple
 
-from picklegate.errors import Refused, UserError
+from picklegate.core.errors import Refused, UserError
 
 _SUFFIX = re.compile(
     r"(?<=.)(\.[A-Za-z]\w*)?\.(gz|gzip|bz2|xz|lzma|lz4|zst|z|tar)$|(?<=.)\.[A-Za-z]\w*$"

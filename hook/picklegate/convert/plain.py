@@ -7,11 +7,11 @@ import struct
 from typing import Any
 
 from picklegate.convert.tensors import DTYPES, NoEquivalent, object_array_items
-from picklegate.danger import known_danger
-from picklegate.errors import Damaged
+from picklegate.core.danger import known_danger
+from picklegate.core.errors import Damaged
+from picklegate.core.opcodes.dtypes import element_count, pickled_dtype
+from picklegate.core.opcodes.values import Global, Node, Py2String, Span, is_kind, open_bytes
 from picklegate.fixes.advice import ROUTES
-from picklegate.formats.dtypes import element_count, pickled_dtype
-from picklegate.formats.values import Global, Node, Py2String, Span, is_kind, open_bytes
 
 Pairs = list[tuple[Any, Any]]
 

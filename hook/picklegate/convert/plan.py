@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from picklegate.blobs import Blob
 from picklegate.convert import plain
 from picklegate.convert.loading import Checkpoint, open_checkpoint
 from picklegate.convert.masking import mask
 from picklegate.convert.tensors import NoEquivalent, Tensor, Tensors
-from picklegate.errors import Damaged, Refused, Unreadable, UserError
-from picklegate.formats.budget import EXACT_OPCODE, Budget
-from picklegate.formats.values import Node
-from picklegate.records import Contents, Limits
+from picklegate.core.blobs import Blob
+from picklegate.core.budget import EXACT_OPCODE, Budget
+from picklegate.core.errors import Damaged, Refused, Unreadable, UserError
+from picklegate.core.opcodes.values import Node
+from picklegate.core.records import Contents, Limits
 
 HEADER_KEY = "$picklegate"
 

@@ -10,8 +10,8 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from picklegate.blobs import Blob
 from picklegate.convert.tensors import Tensor
+from picklegate.core.blobs import Blob
 
 TILE_BYTES = 8 << 20
 

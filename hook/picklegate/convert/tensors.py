@@ -7,21 +7,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from picklegate.blobs import Blob
 from picklegate.convert.loading import Checkpoint, Data, open_checkpoint
-from picklegate.errors import Damaged
-from picklegate.formats.budget import Budget
-from picklegate.formats.dtypes import (
+from picklegate.core.blobs import Blob
+from picklegate.core.budget import Budget
+from picklegate.core.errors import Damaged
+from picklegate.core.names import LOAD_FROM_BYTES
+from picklegate.core.opcodes.dtypes import (
     TORCH_STORAGES,
     NumpyType,
     element_count,
     parse_type_code,
     pickled_dtype,
 )
-from picklegate.formats.joblib import WRAPPERS
-from picklegate.formats.values import Global, Node, is_kind, open_bytes
-from picklegate.names import LOAD_FROM_BYTES
-from picklegate.records import Limits
+from picklegate.core.opcodes.joblib import WRAPPERS
+from picklegate.core.opcodes.values import Global, Node, is_kind, open_bytes
+from picklegate.core.records import Limits
 
 # By torch's name: safetensors' name, and bytes per element.
 DTYPES = {

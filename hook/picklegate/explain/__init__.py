@@ -2,18 +2,18 @@
 
 from typing import NamedTuple
 
-from picklegate.blobs import Blob
-from picklegate.errors import ContentMissing, NotAFile, Unreadable
+from picklegate.core.blobs import Blob
+from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
+from picklegate.core.formats import read_contents
+from picklegate.core.formats.scan import Place
+from picklegate.core.judge import Verdict, decide
+from picklegate.core.policy import catalog
+from picklegate.core.policy.match import Rules
+from picklegate.core.records import Sighting
 from picklegate.explain.decompile import Decompiled, python_source
 from picklegate.explain.weights_only import Answer, ask
-from picklegate.formats import read_contents
-from picklegate.formats.scan import Place
-from picklegate.judge import Verdict, decide
-from picklegate.policy import catalog
-from picklegate.policy.rules import Rules
-from picklegate.project import Project
-from picklegate.records import Sighting
-from picklegate.scope import Scope
+from picklegate.gate.project import Project
+from picklegate.gate.scope import Scope
 from picklegate.sources.pointers import open_content
 
 _MOST_PICKLES = 200

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from picklegate.blobs import Blob
+from picklegate.core.blobs import Blob
 
 # Far past this, fickling silently stops listing.
 _LARGEST_PICKLE = 500_000

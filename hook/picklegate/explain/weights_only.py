@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
 
-from picklegate.blobs import Blob
 from picklegate.convert.loading import open_checkpoint
-from picklegate.errors import Damaged, Refused, Unreadable
-from picklegate.formats.budget import Budget
-from picklegate.formats.dtypes import NumpyType, pickled_dtype
-from picklegate.formats.machine import MODULE_SOURCE
-from picklegate.formats.values import Node
-from picklegate.judge import danger_of
-from picklegate.names import GETATTR, LOAD_FROM_BYTES, canonical, is_identifier_path
-from picklegate.records import Contents, Limits, Sighting
+from picklegate.core.blobs import Blob
+from picklegate.core.budget import Budget
+from picklegate.core.errors import Damaged, Refused, Unreadable
+from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, canonical, is_identifier_path
+from picklegate.core.opcodes.dtypes import NumpyType, pickled_dtype
+from picklegate.core.opcodes.machine import MODULE_SOURCE
+from picklegate.core.opcodes.values import Node
+from picklegate.core.records import Contents, Limits, Sighting
+from picklegate.core.uses import danger_of
 
 _OPCODES = """
     PROTO STOP MARK GLOBAL NEWOBJ REDUCE BUILD APPEND APPENDS SETITEM SETITEMS TUPLE TUPLE1 TUPLE2

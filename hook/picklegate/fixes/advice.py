@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from picklegate.records import FileResult
+from picklegate.results import FileResult
 
 _RESUME_STATE = re.compile(
     r"(^|/)((optimizer|scheduler|scaler|sampler)(_\d+)?\.(pt|bin)|rng_state(_\d+)?\.pth"

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from picklegate.blobs import Blob
 from picklegate.convert.plan import would_convert_to
-from picklegate.names import is_listable
-from picklegate.records import Contents, Evidence, Finding
+from picklegate.core.blobs import Blob
+from picklegate.core.names import is_listable
+from picklegate.core.records import Contents, Finding
+from picklegate.results import Evidence
 
 
 def needs_trust(finding: Finding) -> bool:

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 
+from picklegate.core.policy.match import Rules
+from picklegate.core.policy.model import Entry, Trust, cite, days_left
+from picklegate.core.records import Finding, Fix
+from picklegate.editing import edit, render
+from picklegate.editing.patterns import lasting_pattern, literal_pattern
 from picklegate.escape import join_lines, shell_line
 from picklegate.fixes import advice
 from picklegate.fixes.evidence import needs_trust
 from picklegate.fixes.origins import Origins
 from picklegate.fixes.shell import Shell
 from picklegate.fixes.suggest import choose_presets, near_miss
-from picklegate.policy import edit, render
-from picklegate.policy.model import Entry, Trust, cite, days_left
-from picklegate.policy.patterns import lasting_pattern, literal_pattern
-from picklegate.policy.rules import Rules
-from picklegate.project import Project
-from picklegate.records import FileResult, Finding, Fix, Remedy, Report
+from picklegate.gate.project import Project
+from picklegate.results import FileResult, Remedy, Report
 
 TRUST_REASON = "Reviewed and accepted."
 

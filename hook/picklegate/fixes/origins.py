@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Iterator
 from functools import cached_property
 
-from picklegate.errors import Unreadable
-from picklegate.project import Project
+from picklegate.core.errors import Unreadable
+from picklegate.gate.project import Project
 from picklegate.sources import disk
 
 _LARGEST_SOURCE = 2 << 20

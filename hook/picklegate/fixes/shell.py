@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from picklegate.escape import shell_line
-from picklegate.project import Project
+from picklegate.gate.project import Project
 from picklegate.sources.disk import is_inside, relative_path
 
 

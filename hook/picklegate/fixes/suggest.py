@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from picklegate.names import canonical
-from picklegate.policy import catalog
-from picklegate.policy.rules import Rules
+from picklegate.core.names import canonical
+from picklegate.core.policy import catalog
+from picklegate.core.policy.match import Rules
 
 
 def choose_presets(unknown: Sequence[str], all_names: Sequence[str]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from importlib import import_module
 
-from picklegate.records import Report
+from picklegate.results import Report
 
 FORMATS = ("text", "json", "sarif", "github")
 

@@ -1,8 +1,8 @@
 """Annotations for GitHub Actions, followed by the text report, since only ten are shown."""
 
 from picklegate.escape import workflow_data, workflow_property
-from picklegate.records import Report
 from picklegate.report import text, wording
+from picklegate.results import Report
 
 _LONGEST_MESSAGE = 3000
 

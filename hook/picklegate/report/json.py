@@ -2,8 +2,9 @@
 
 import json
 
-from picklegate.records import FileResult, Finding, Report
+from picklegate.core.records import Finding
 from picklegate.report import wording
+from picklegate.results import FileResult, Report
 
 
 def render(report: Report) -> str:

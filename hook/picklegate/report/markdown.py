@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from picklegate.escape import markdown, printable
-from picklegate.records import Report
 from picklegate.report import text, wording
+from picklegate.results import Report
 
 # GitHub drops a summary of over 1 MiB whole, so each section has a share.
 _SECTION_BYTES = 200_000

@@ -5,9 +5,10 @@ import json
 from urllib.parse import quote
 
 from picklegate import __version__
+from picklegate.core.records import Finding
 from picklegate.escape import printable
-from picklegate.records import Finding, Report
 from picklegate.report import wording
+from picklegate.results import Report
 
 _MOST_RESULTS = 25_000
 

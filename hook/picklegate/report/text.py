@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from picklegate.escape import printable
-from picklegate.records import FileResult, Remedy, Report
 from picklegate.report import wording
+from picklegate.results import FileResult, Remedy, Report
 
 _WIDTH = 96
 _MOST_LISTED = 40

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from picklegate.records import FileResult, Finding, Notice, Report, Rule
+from picklegate.core.records import Finding, Rule
+from picklegate.results import FileResult, Notice, Report
 
 
 class Wording(NamedTuple):

@@ -5,8 +5,8 @@ import os
 import stat
 from collections.abc import Iterator
 
-from picklegate.blobs import FileBlob
-from picklegate.errors import NotAFile, Unreadable
+from picklegate.core.blobs import FileBlob
+from picklegate.core.errors import NotAFile, Unreadable
 
 # Without O_NONBLOCK, opening a FIFO waits for a writer.
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)

@@ -5,10 +5,10 @@ import re
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from picklegate.blobs import Blob
-from picklegate.errors import ContentMissing, Unreadable
+from picklegate.core.blobs import Blob
+from picklegate.core.errors import ContentMissing, Unreadable
 from picklegate.sources.disk import open_regular
-from picklegate.sources.git import Repository
+from picklegate.sources.git.repository import Repository
 
 # git-lfs trims white space first, as Go defines it.
 _LFS_START = re.compile(

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterable, Sequence
 
-from picklegate.blobs import Blob, BytesBlob
-from picklegate.errors import NotAFile
-from picklegate.records import Access
+from picklegate.core.blobs import Blob, BytesBlob
+from picklegate.core.errors import NotAFile
+from picklegate.results import Access
 from picklegate.sources import disk
-from picklegate.sources.git import SUBMODULE, SYMLINK, Listing, Repository
-from picklegate.sources.objects import Objects
+from picklegate.sources.git.objects import Objects
+from picklegate.sources.git.repository import SUBMODULE, SYMLINK, Listing, Repository
 
 
 class GitView:

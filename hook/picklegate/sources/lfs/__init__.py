@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeVar
 
-from picklegate.blobs import Blob
-from picklegate.sources.git import Repository
+from picklegate.core.blobs import Blob
+from picklegate.sources.git.repository import Repository
 from picklegate.sources.pointers import Pointer
 
 _AT_ONCE = 4
@@ -22,7 +22,7 @@ def fetch_each(
     """Call `read` with each path and a way to open its content, a few at a time."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from picklegate.progress import progress
+    from picklegate.commands.progress import progress
     from picklegate.sources.lfs.client import BATCH_SIZE, Client
 
     results: dict[str, Result] = {}

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from http.client import HTTPResponse
 from typing import Any
 
-from picklegate.blobs import Blob
-from picklegate.errors import ContentMissing, FetchFailed
-from picklegate.sources.git import Repository
+from picklegate.core.blobs import Blob
+from picklegate.core.errors import ContentMissing, FetchFailed
+from picklegate.sources.git.repository import Repository
 from picklegate.sources.lfs import web
 from picklegate.sources.lfs.endpoint import find_endpoint, origin_of, stored_credentials
 from picklegate.sources.lfs.remote import RemoteBlob

@@ -9,7 +9,7 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from picklegate.sources.git import Repository, parse_config
+from picklegate.sources.git.repository import Repository, parse_config
 
 
 class Endpoint(NamedTuple):

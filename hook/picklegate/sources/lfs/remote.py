@@ -4,8 +4,8 @@ import tempfile
 from collections.abc import Callable
 from http.client import HTTPResponse
 
-from picklegate.blobs import CHUNK, Blob
-from picklegate.errors import FetchFailed
+from picklegate.core.blobs import CHUNK, Blob
+from picklegate.core.errors import FetchFailed
 from picklegate.sources.lfs import web
 
 _BLOCK = 1 << 15

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urljoin
 
 from picklegate import __version__
-from picklegate.errors import FetchFailed
+from picklegate.core.errors import FetchFailed
 from picklegate.sources.lfs.endpoint import origin_of
 
 TIMEOUT = 20

@@ -1,0 +1,112 @@
+"""Find the pickles in a file, wherever they are, and list the globals that they name."""
+
+from collections.abc import Container
+
+from picklegate.core.blobs import Blob, Window
+from picklegate.core.budget import Budget
+from picklegate.core.errors import Damaged, LimitExceeded
+from picklegate.core.formats import compression, sniff, zipdir
+from picklegate.core.formats.pickles import read_pickles
+from picklegate.core.formats.scan import Expect, Observer, Place, Scan
+from picklegate.core.formats.zips import read_zip
+from picklegate.core.records import Contents, Limits
+
+_DEFAULT_LIMITS = Limits()
+
+
+def read_contents(
+    blob: Blob,
+    limits: Limits = _DEFAULT_LIMITS,
+    watched: Container[str] = (),
+    *,
+    path: str = "",
+    observer: Observer | None = None,
+    exact: bool = False,
+) -> Contents:
+    """Read a file. Unless `exact` is set, the uses of globals not `watched` may be overstated."""
+    scan = Scan(Budget(limits, blob.size()), watched, _read_layer, observer, exact)
+    try:
+        scan.read(blob, Place())
+        starts_as_zip = not sniff.is_named_zip(path) or blob.read_at(0, 4) in zipdir.MAGIC
+        if not starts_as_zip and zipdir.find_archive(blob, blob.size()):
+            read_zip(scan, blob, Place())
+    except (LimitExceeded, Damaged) as error:
+        scan.unreadable(str(error), scan.place)
+    except (MemoryError, RecursionError):
+        scan.unreadable("reading it is past this machine's memory limit", scan.place)
+    except ImportError as error:
+        scan.unreadable(f"this Python has no `{error.name}` module to read it with", scan.place)
+    return scan.contents()
+
+
+def _read_layer(scan: Scan, blob: Blob, place: Place, expect: Expect) -> None:
+    """Read a blob as each container that its magic suggests, and as pickles: it can be both."""
+    head = blob.read_at(0, sniff.HEAD_SIZE)
+    if expect != "pickle" and not sniff.may_hold_pickle(head):
+        return
+    if expect == "anything" and sniff.is_safetensors(head, blob.known_size):
+        expect = "raw"
+    for read in (_read_as_zip, _read_as_tar, _read_as_compressed, _read_as_sequence):
+        try:
+            read(scan, blob, head, place, expect)
+        except Damaged as damage:
+            scan.unreadable(str(damage), place)
+
+
+def _read_as_zip(scan: Scan, blob: Blob, head: bytes, place: Place, expect: Expect) -> None:
+    if head.startswith(zipdir.MAGIC):
+        read_zip(scan, blob, place)
+
+
+def _read_as_tar(scan: Scan, blob: Blob, head: bytes, place: Place, expect: Expect) -> None:
+    if sniff.may_be_tar(head):
+        from picklegate.core.formats import tars
+
+        if sniff.has_tar_magic(head) or tars.is_header(head[:512]):
+            tars.read_tar(scan, blob, place)
+
+
+def _read_as_compressed(scan: Scan, blob: Blob, head: bytes, place: Place, expect: Expect) -> None:
+    match = compression.MAGIC.match(head)
+    if match is None or match.lastgroup is None:
+        return
+    codec, before = match.lastgroup, scan.pickles
+    with compression.inflate(blob, codec, scan.budget) as inflated:
+        is_compressed = (expect != "raw" and codec not in compression.WEAK) or inflated.reaches(512)
+        if is_compressed:
+            scan.found_container(codec)
+        scan.read(inflated, place.inside(codec))
+        if inflated.damage and (is_compressed or scan.pickles > before):
+            raise Damaged(inflated.damage)
+
+
+def _read_as_sequence(scan: Scan, blob: Blob, head: bytes, place: Place, expect: Expect) -> None:
+    """One open file can take several `pickle.dump`, `np.save` and `torch.save` calls in turn."""
+    position = 0
+    while True:
+        inside, due = place, expect if position == 0 else "anything"
+        if head.startswith(sniff.NPY_MAGIC):
+            from picklegate.core.formats.npy import read_header
+
+            scan.found_container("npy")
+            header = read_header(blob, position, scan.budget)
+            position, inside = header.data_offset + (header.data_size or 0), place.inside("npy")
+            due = "pickle" if header.holds_objects else "raw"
+            head = blob.read_at(position, 16)
+            if header.data_size is not None:
+                continue
+        elif position and (head.startswith(zipdir.MAGIC) or compression.MAGIC.match(head)):
+            scan.read(Window(blob, position), place.inside("bytes", f"bytes@{position}"))
+            return
+        before = scan.pickles
+        end = read_pickles(scan, blob, position, inside, due)
+        if end == position:
+            return
+        # The standard library's `shelve` pads each pickle to 512 bytes.
+        padding = -end % 512
+        is_padded = scan.pickles > before and blob.read_at(end, padding) == bytes(padding)
+        position = end + padding * is_padded
+        head = blob.read_at(position, 16)
+        is_other_format = head.startswith(sniff.MAGICS) or compression.MAGIC.match(head)
+        if not head or not (is_other_format or position > end):
+            return

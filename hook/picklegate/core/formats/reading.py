@@ -1,0 +1,121 @@
+"""Pickles laid end to end, as one kind of loader goes through them, and whether they are any."""
+
+import re
+
+from picklegate.core.blobs import Blob
+from picklegate.core.danger import known_danger
+from picklegate.core.errors import Damaged, LimitExceeded
+from picklegate.core.formats import legacy
+from picklegate.core.formats.scan import Expect, Scan
+from picklegate.core.names import is_identifier_path
+from picklegate.core.opcodes.calls import Calls
+from picklegate.core.opcodes.machine import Machine
+from picklegate.core.opcodes.table import FIRST_BYTES
+from picklegate.core.opcodes.values import Global
+
+_PROTOCOL_MARKS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_MEMO_GETS = b"ghj"
+_MAX_EXTENTS = 100
+
+
+def is_well_formed(found: Global) -> bool:
+    return found.resolved and is_identifier_path(found.dotted)
+
+
+class Reading:
+    def __init__(
+        self,
+        scan: Scan,
+        blob: Blob,
+        start: int,
+        expect: Expect,
+        *,
+        shared_memo: bool = False,
+        inline_arrays: bool = True,
+    ) -> None:
+        self.blob = blob
+        self.calls = Calls(scan.watched)
+        self.machine = Machine(blob, start, scan.budget, self.calls, inline_arrays=inline_arrays)
+        self.machine.exact = shared_memo or scan.exact
+        self.end = start  # of the last sound pickle
+        self.extents: list[tuple[int, int]] = []
+        self.storage_starts: list[int] = []
+        self.memo_matters = False
+        self.damage: str | None = None
+        self.limit: LimitExceeded | None = None
+        self._start, self._expect, self.shared_memo = start, expect, shared_memo
+        self._certain = self._is_legacy = self._must_load = False
+        while self._read_next():
+            pass
+        if self.machine.cursor.broken_frame:
+            self._certain = True
+            self.damage = "a frame ends in the wrong place, and loaders read on in different ways"
+
+    def first_array_holds_objects(self) -> bool | None:
+        return self.machine.arrays.first_holds_objects if self.machine.arrays else None
+
+    def kind(self) -> str:
+        if self._is_legacy:
+            return "torch-legacy"
+        return "pickle" if self.first_array_holds_objects() is None else "joblib"
+
+    def is_pickle(self) -> bool:
+        """Protocols 0 and 1 have no magic number, so text can read as one for a while."""
+        if self._certain or self.end == self._start:
+            return self._certain
+        named = [found for found in self.calls.globals.values() if found.resolved]
+        rest = self.blob.read_at(self.end, 64)
+        if not rest.strip() and len(rest) < 64:
+            return self._expect != "raw" or bool(self.calls.globals)
+        if any(found.uses or known_danger(found.canonical) for found in named):
+            return True
+        # A .gitignore of `coverage`, `dist` and `.env` spells GLOBAL, STOP.
+        stops_at_dotfile = re.match(rb"\n\.[\w./*]", self.blob.read_at(self.end - 2, 3))
+        return not stops_at_dotfile and any(map(is_well_formed, named))
+
+    def _read_next(self) -> bool:
+        """Read one more pickle, and say whether another could follow."""
+        head = self.machine.cursor.peek(2)
+        self._must_load = self._expect == "pickle" and self.end == self._start
+        starts = FIRST_BYTES if self.end == self._start else FIRST_BYTES + _MEMO_GETS
+        if not self._must_load and (not head or head[0] not in starts):
+            return False
+        self._must_load |= head in _PROTOCOL_MARKS and (self._certain or self._expect != "raw")
+        known = len(self.calls.globals)
+        self.calls.touched.clear()
+        begin = self.end
+        try:
+            goes_on = self._load()
+        except (Damaged, LimitExceeded) as error:
+            self.machine.abandon()
+            if isinstance(error, LimitExceeded):
+                self.limit = error
+            if self._must_load or any(map(self._shows_a_pickle, self.calls.touched)):
+                self._certain, self.damage = True, None if self.limit else str(error)
+            else:
+                self.calls.globals = dict(list(self.calls.globals.items())[:known])
+            goes_on = False
+        self.memo_matters |= self.machine.memo_matters and begin > self._start
+        self._certain |= self._must_load
+        return goes_on
+
+    def _load(self) -> bool:
+        layout = None
+        if legacy.is_magic(self.machine.load(fresh_memo=not self.shared_memo)):
+            self._is_legacy = self._must_load = True
+            layout = legacy.read_after_magic(self.machine)
+        cursor = self.machine.cursor
+        if len(self.extents) < _MAX_EXTENTS:
+            self.extents.append((self.end, cursor.position))
+        if layout and layout.end != cursor.position:
+            self.storage_starts.append(cursor.position)
+            cursor.seek(layout.end or cursor.position)
+        self.end = cursor.position
+        return layout is None or layout.end is not None
+
+    def _shows_a_pickle(self, found: Global) -> bool:
+        """Whether this global makes a pickle of bytes that declare no protocol and break off."""
+        if found.uses:
+            return is_identifier_path(found.module)
+        follows_a_pickle = self._certain or self._expect == "raw"
+        return follows_a_pickle and is_well_formed(found)

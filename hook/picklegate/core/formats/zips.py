@@ -1,0 +1,125 @@
+"""Zip archives, and the layouts built on them: torch's four, npz and Stable-Baselines3."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from picklegate.core.blobs import Blob, Sequential, Window
+from picklegate.core.budget import MEMBER
+from picklegate.core.errors import Damaged
+from picklegate.core.formats import zipdir
+from picklegate.core.formats.scan import Expect, Place, Scan
+
+_NATIVE_CODE = re.compile(r"\.(so(\.\d+)*|dll|dylib|pyd|cubin)$")
+
+
+class Layout(NamedTuple):
+    name: str
+    expect: Callable[[str], Expect | None] = lambda member: "anything"  # None: raw tensor data
+    is_code: Callable[[str], object] = lambda member: False
+
+
+def read_zip(scan: Scan, blob: Blob, place: Place) -> None:
+    """Read each of the archives that lie end to end in a blob, and what lies between them."""
+    archives: list[zipdir.Archive] = []
+    end = blob.size()
+    while end and (archive := zipdir.find_archive(blob, end)):
+        scan.budget.spend_work(MEMBER)
+        archives.append(archive)
+        end = archive.start
+    if not archives or (end and blob.read_at(0, 4) in zipdir.MAGIC):
+        scan.found_container("zip")
+        scan.unreadable("the zip archive has no directory: it was probably cut off", place)
+    archives.reverse()
+    directories = {archive.directory for archive in archives}
+    for number, archive in enumerate(archives, 1):
+        _read_members(scan, blob, archive.directory, archive.start, place, len(archives) > 1)
+        if archive.unshifted_directory and archive.unshifted_directory not in directories:
+            directories.add(archive.unshifted_directory)
+            _read_members(scan, blob, archive.unshifted_directory, 0, place, False)
+        gap = (archives[number].start if number < len(archives) else blob.size()) - archive.end
+        if gap > 0:
+            scan.read(Window(blob, archive.end, gap), place.inside("zip", f"bytes@{archive.end}"))
+
+
+def _read_members(
+    scan: Scan, blob: Blob, directory: tuple[int, int], shift: int, place: Place, is_joined: bool
+) -> None:
+    entries = zipdir.read_entries(blob, directory, shift, scan.budget)
+    # Torch matches names without case.
+    names = [entry.name.lower() for entry in entries]
+    layout = recognise(names)
+    layer = "distcp" if is_joined and layout.name == "torch-zip" else layout.name
+    scan.found_container(layer)
+    wanted = []
+    pickles = _torch_pickles(names)
+    for entry, name in zip(entries, names, strict=True):
+        if expect := "pickle" if name in pickles else layout.expect(name):
+            wanted.append((entry, expect))
+    # In the file's order, so that a compressed archive is decompressed once.
+    for entry, expect in sorted(wanted, key=lambda pair: pair[0].header_offset):
+        inside = place.inside(layer, entry.name)
+        if layout.is_code(entry.name.lower()):
+            scan.problem("embedded-code", "its loader runs this member", inside)
+        if entry.size or expect == "pickle":
+            _read_member(scan, blob, entry, inside, expect)
+
+
+def _read_member(scan: Scan, blob: Blob, entry: zipdir.Entry, place: Place, expect: Expect) -> None:
+    scan.budget.spend_work(MEMBER)
+    try:
+        with zipdir.open_entry(blob, entry, scan.budget) as stream:
+            # Loaders stop at the size that the directory declares.
+            member = Window(stream, 0, entry.size) if isinstance(stream, Sequential) else stream
+            scan.read(member, place, expect)
+            if entry.name == "data":
+                from picklegate.core.formats.sb3 import read_serialized_values
+
+                read_serialized_values(scan, member, place)
+            if isinstance(stream, Sequential) and stream.damage:
+                raise Damaged(stream.damage)
+            if stream.known_size is not None and stream.known_size < entry.size:
+                raise Damaged("the member is shorter than the zip directory says")
+    except Damaged as damage:
+        scan.unreadable(str(damage), place)
+
+
+def torch_root(names: list[str]) -> str:
+    """Torch takes the first member's folder as the root of every name."""
+    return names[0].partition("/")[0] + "/" if names else ""
+
+
+def _torch_pickles(names: list[str]) -> tuple[str, ...]:
+    """Without a version record torch refuses a zip, which may just have files of these names."""
+    root = torch_root(names)
+    has_version = root + "version" in names or root + ".data/version" in names
+    return (root + "data.pkl", root + "constants.pkl") if has_version else ()
+
+
+def recognise(names: list[str]) -> Layout:
+    root = torch_root(names)
+    present = set(names)
+
+    if root + ".data/extern_modules" in present:
+        storage = re.compile(re.escape(root) + r"\.data/(ts_code/)?\d+\.storage")
+        return Layout(
+            "torch-package",
+            lambda name: None if storage.fullmatch(name) else "anything",
+            lambda name: name.endswith(".py"),
+        )
+    if root + "archive_format" in present:
+        weights = (root + "data/weights/", root + "data/constants/")
+        return Layout(
+            "pt2",
+            lambda name: "raw" if name.startswith(weights) else "anything",
+            _NATIVE_CODE.search,
+        )
+    if root + "data.pkl" in present:
+        raw = re.compile(re.escape(root) + r"(data|constants|traced_inputs|bytecode)/\d+")
+        return Layout(
+            "torchscript" if root + "constants.pkl" in present else "torch-zip",
+            lambda name: None if raw.fullmatch(name) else "anything",
+        )
+    if {"data", "_stable_baselines3_version"} <= present:
+        return Layout("sb3-zip")
+    return Layout("npz" if names and all(name.endswith(".npy") for name in names) else "zip")

@@ -1,0 +1,138 @@
+"""Inert stand-ins for what a loader would build. None of them is ever imported or called."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterator
+from typing import Any
+
+from picklegate.core.blobs import Blob, BytesBlob, Sequential, Window
+from picklegate.core.errors import Damaged
+from picklegate.core.names import canonical
+from picklegate.core.records import Sighting, Use
+
+OPAQUE = object()  # plain data that was not kept, and is no string
+_LATIN1 = ("latin1", "latin-1")
+
+
+class Global:
+    """A name that the loader would import, with a tally of what the pickle does with it.
+
+    Each time it reaches the stack adds to `loose`, and each use that is understood takes one
+    away. Whatever remains was passed or stored, however deep in a structure.
+    """
+
+    def __init__(
+        self, module: str, name: str, offset: int, owner: Global | None, resolved: bool
+    ) -> None:
+        self.module, self.name, self.offset = module, name, offset
+        self.owner, self.resolved = owner, resolved
+        self.dotted = f"{module}.{name}"
+        self.canonical = canonical(self.dotted)
+        self.uses: set[Use] = set()
+        self.loose = 0
+        self.any_instance = Node(self)  # stands for each instance whose details are not kept
+
+    def use(self, how: Use) -> None:
+        self.uses.add(how)
+        self.loose -= 1
+
+    def sighting(self, member: str | None) -> Sighting:
+        held: list[Use] = ["held"] if self.loose > 0 else []
+        uses = frozenset([*self.uses, *held])
+        owner = self.owner.dotted if self.owner else None
+        return Sighting(self.module, self.name, member, self.offset, uses, owner, self.resolved)
+
+
+class Node:
+    """A container or a call's result, with all that the pickle later did to it.
+
+    `maker` is a Global, another value that was called, or one of "list", "dict", "set",
+    "bytearray" and "persistent". Keys stay in a flat list, since hashing a crafted one can hang.
+    """
+
+    __slots__ = ("args", "items", "loose", "maker", "pairs", "states")
+
+    def __init__(self, maker: object, args: Any = ()) -> None:
+        self.maker, self.args = maker, args
+        self.items: list[Any] = []
+        self.pairs: list[Any] = []  # key, value, key, value
+        self.states: list[Any] = []
+        self.loose = 0
+
+    @property
+    def kind(self) -> str:
+        if isinstance(self.maker, Global):
+            return self.maker.canonical
+        return self.maker if isinstance(self.maker, str) else "?"
+
+    def entries(self) -> Iterator[tuple[Any, Any]]:
+        return zip(self.pairs[::2], self.pairs[1::2], strict=True)
+
+    def fields(self) -> dict[str, Any]:
+        return {key: value for key, value in self.entries() if isinstance(key, str)}
+
+
+COMPUTED = Node("computed")  # a value that only the loader could know
+
+
+class Py2String(str):
+    """A Python 2 `str`, which may be text or bytes. Each character is one byte."""
+
+
+class Span:
+    """A long argument, left where it lies. `encoding` is None for bytes."""
+
+    __slots__ = ("blob", "encoding", "length", "offset")
+
+    def __init__(self, blob: Blob, offset: int, length: int, encoding: str | None = None) -> None:
+        self.blob, self.offset, self.length, self.encoding = blob, offset, length, encoding
+
+    def window(self) -> Window:
+        return Window(self.blob, self.offset, self.length)
+
+    def text(self, limit: int | None = None) -> str:
+        data = self.blob.read_at(self.offset, min(limit or self.length, self.length))
+        return data.decode(self.encoding or "latin-1", "replace")
+
+    def as_latin1(self) -> Iterator[bytes]:
+        decoder = codecs.getincrementaldecoder(self.encoding or "latin-1")()
+        try:
+            for chunk in self.window().chunks():
+                yield decoder.decode(chunk).encode("latin-1")
+            yield decoder.decode(b"", True).encode("latin-1")
+        except UnicodeError:
+            raise Damaged("text that stands for bytes is not Latin-1") from None
+
+
+def is_kind(value: object, *kinds: str) -> bool:
+    return isinstance(value, Node) and value.kind in kinds
+
+
+def is_constant_bytes(value: Any) -> bool:
+    """Whether this is a `bytes` whose content is certain. A bytearray's is not: it can change."""
+    if is_kind(value, "_codecs.encode"):
+        args = value.args
+        if type(args) is not tuple or len(args) != 2 or args[1] not in _LATIN1:
+            return False
+        if isinstance(args[0], Span):
+            return args[0].encoding in ("utf-8", "raw-unicode-escape")
+        return isinstance(args[0], str) and max(args[0], default="") <= "\xff"
+    return type(value) is bytes or (isinstance(value, Span) and value.encoding is None)
+
+
+def open_bytes(value: Any) -> Blob:
+    """The bytes that a value stands for, in whichever way its protocol spells them."""
+    if is_kind(value, "bytearray", "builtins.bytearray", "builtins.bytes"):
+        value = value.args[0] if value.args else b""
+    if is_kind(value, "_codecs.encode") and is_constant_bytes(value):
+        value = value.args[0]
+    if isinstance(value, Span):
+        return (
+            value.window() if value.encoding in (None, "latin-1") else Sequential(value.as_latin1)
+        )
+    if isinstance(value, str) and max(value, default="") <= "\xff":
+        value = value.encode("latin-1")
+    if not isinstance(value, bytes):
+        raise Damaged("the bytes of a value are not in the file")
+    return BytesBlob(value)

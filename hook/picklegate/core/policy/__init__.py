@@ -1,0 +1,1 @@
+"""The policy: its model, and how it is loaded and matched."""

@@ -1,0 +1,68 @@
+"""The frozen records that pass from stage to stage."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+# How a pickle uses a global. "instantiated" is bare creation, which skips the constructor.
+# "held" is passed as an argument or stored. "irregular" is a call that could not be followed.
+Use = Literal["called", "instantiated", "held", "irregular"]
+
+Rule = Literal[
+    "not-allowed",
+    "dangerous",
+    "denied",
+    "unresolved",
+    "embedded-code",
+    "pickle-forbidden",
+    "unreadable",
+    "content-missing",
+]
+FixKind = Literal["preset", "allow", "trust", "convert", "remove", "fetch"]
+
+
+class Limits(NamedTuple):
+    depth: int = 8
+    members: int = 1_000_000
+    bytes: int = 1 << 30
+
+
+class Sighting(NamedTuple):
+    """A global, where it first occurs and how it is used."""
+
+    module: str
+    name: str
+    member: str | None
+    offset: int
+    uses: frozenset[Use]
+    owner: str | None = None  # the global that `getattr` took it from
+    resolved: bool = True
+
+    @property
+    def dotted(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+class Fix(NamedTuple):
+    kind: FixKind
+    description: str
+    policy: Mapping[str, list[object]] | None = None
+    command: str | None = None
+
+
+class Finding(NamedTuple):
+    rule: Rule
+    detail: str = ""  # what there is to say beyond the rule's own wording
+    name: str | None = None
+    member: str | None = None
+    offset: int | None = None
+    fixes: tuple[Fix, ...] = ()
+    from_base: bool = False  # by the base policy, so nothing in the repository's can clear it
+
+
+class Contents(NamedTuple):
+    """What reading a file found. `problems` are the findings that need no policy."""
+
+    format: str | None = None
+    has_pickle: bool = False
+    sightings: tuple[Sighting, ...] = ()
+    problems: tuple[Finding, ...] = ()

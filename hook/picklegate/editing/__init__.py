@@ -1,0 +1,1 @@
+"""Changing the text of a policy file, and making patterns from paths."""

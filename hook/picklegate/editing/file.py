@@ -1,0 +1,77 @@
+"""A policy file on disk, changed through checked edits and one atomic write."""
+
+import os
+import shutil
+import tempfile
+
+from picklegate.core.errors import UserError
+from picklegate.core.policy import load, syntax
+from picklegate.core.policy.model import Policy
+from picklegate.editing import edit, render
+from picklegate.editing.render import Item
+
+
+class PolicyFile:
+    def __init__(self, location: str, source: str) -> None:
+        self._location = os.path.realpath(location)
+        try:
+            with open(self._location, "rb") as file:
+                data = file.read()
+        except FileNotFoundError:
+            data = b"version: 1\n"
+        self._mark, self._encoding = syntax.encoding_of(data)
+        self.policy: Policy = load.load(data, source)
+        self.changes: list[str] = []
+
+    def add(self, key: str, item: Item) -> None:
+        expected = [*getattr(self.policy, key), item]
+        self._adopt(edit.add_items(self.policy.text or "", key, [item]), key, expected)
+        self.changes.append(f"added to {key}: {render.flow(item)}")
+
+    def remove(self, key: str, position: int) -> None:
+        expected = list(getattr(self.policy, key))
+        item = expected.pop(position)
+        self._adopt(edit.remove_item(self.policy.text or "", key, position), key, expected)
+        self.changes.append(f"removed from {key}: {render.flow(item)}")
+
+    def replace(self, key: str, position: int, item: Item) -> None:
+        expected = list(getattr(self.policy, key))
+        old, expected[position] = expected[position], item
+        self._adopt(edit.replace_item(self.policy.text or "", key, position, item), key, expected)
+        self.changes.append(f"replaced in {key}: {render.flow(old)} with {render.flow(item)}")
+
+    def _adopt(self, text: str, key: str, items: list[Item]) -> None:
+        """Take an edit only if it changed what was meant, and nothing else."""
+        expected = self.policy._replace(**{key: tuple(items)})  # type: ignore[arg-type]
+        try:
+            edited = load.parse(text, self.policy.source)
+        except UserError:
+            edited = None
+        if edited is None or _meaning(edited) != _meaning(expected):
+            raise UserError(
+                f"cannot edit `{key}` in {self.policy.source} without changing something else"
+                " (YAML anchors can cause this); nothing was written, so edit it by hand"
+            )
+        self.policy = edited
+
+    def save(self) -> None:
+        data = self._mark + (self.policy.text or "").encode(self._encoding)
+        descriptor, scratch = tempfile.mkstemp(dir=os.path.dirname(self._location), suffix=".tmp")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(descriptor)
+            if os.path.exists(self._location):
+                shutil.copymode(self._location, scratch)
+            else:
+                os.chmod(scratch, 0o644)
+            os.replace(scratch, self._location)
+        except BaseException:
+            os.unlink(scratch)
+            raise
+
+
+def _meaning(policy: Policy) -> object:
+    entries = [[item[:4] for item in each] for each in (policy.allow, policy.deny, policy.trust)]
+    return policy._replace(text=None, allow=(), deny=(), trust=()), entries

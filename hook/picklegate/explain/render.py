@@ -1,0 +1,73 @@
+"""What `inspect` prints, as text or JSON."""
+
+import textwrap
+from collections.abc import Iterator
+
+from picklegate.explain import Explanation, PickleInfo
+from picklegate.report import json, text
+from picklegate.results import Report
+
+
+def document(report: Report, explained: Explanation) -> dict[str, object]:
+    record = json.file_record(report.files[0])
+    record["pickles"] = [
+        {
+            "member": each.member,
+            "offset": each.offset,
+            "size": each.size,
+            "protocol": each.protocol,
+            "decompiled": each.decompiled.source if each.decompiled else None,
+            "decompile_error": each.decompiled.failure if each.decompiled else None,
+        }
+        for each in explained.pickles
+    ]
+    record["verdicts"] = [
+        {
+            "global": sighting.dotted,
+            "member": sighting.member,
+            "offset": sighting.offset,
+            "uses": sorted(sighting.uses),
+            "verdict": verdict.rule or "allowed",
+            "why": verdict.detail or None,
+        }
+        for sighting, verdict in explained.verdicts
+    ]
+    record["weights_only"] = explained.weights_only._asdict() if explained.weights_only else None
+    return json.document(report, [record])
+
+
+def lines(report: Report, explained: Explanation) -> Iterator[str]:
+    file = report.files[0]
+    yield f"file:   {file.path}"
+    otherwise = "not read" if file.findings or file.unread else "none that holds pickles"
+    yield f"layout: {explained.format or otherwise}"
+    yield f"status: {file.status}" + (f" ({file.reason})" if file.reason else "")
+    if explained.pickles:
+        yield from ("", "Pickles")
+    for each in explained.pickles:
+        yield from _pickle(each)
+    if explained.verdicts:
+        yield from ("", "Globals")
+    for sighting, verdict in explained.verdicts:
+        why = verdict.detail or "no entry or preset allows it"
+        yield f"  {verdict.rule or 'allowed':12} {sighting.dotted}  ({why})"
+    if answer := explained.weights_only:
+        yield from ("", f"torch.load(weights_only=True): {answer.verdict}")
+        yield from textwrap.wrap(answer.reason, 96, initial_indent="  ", subsequent_indent="  ")
+        if answer.snippet:
+            yield from ("", *answer.snippet.splitlines())
+    if file.findings:
+        yield ""
+        not_listed = tuple(finding for finding in file.findings if not finding.name)
+        yield from text.failure([file._replace(findings=not_listed)])
+        yield from text.ways_out(report)
+
+
+def _pickle(info: PickleInfo) -> Iterator[str]:
+    protocol = "0 or 1" if info.protocol is None else info.protocol
+    member = f"member {info.member}, " if info.member else ""
+    yield f"  {member}byte {info.offset}: {info.size:,} bytes, protocol {protocol}"
+    if info.decompiled and info.decompiled.source is None:
+        yield f"    fickling cannot decompile this pickle: {info.decompiled.failure}"
+    elif info.decompiled and info.decompiled.source:
+        yield from (f"    | {line}" for line in info.decompiled.source.split("\n"))

@@ -1,0 +1,88 @@
+"""Which files a run judges, and as of when."""
+
+import os
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from picklegate.core.errors import UserError
+from picklegate.gate.project import Project
+from picklegate.sources import disk
+from picklegate.sources.git.repository import Listing
+from picklegate.sources.views import DiskView, GitView, View
+
+
+class Scope(NamedTuple):
+    view: View
+    paths: Sequence[str]
+    base: str | None = None  # the commit that the change starts from
+    changed: Collection[str] = ()  # deletions included
+
+    @property
+    def recorded(self) -> GitView | None:
+        return self.view if isinstance(self.view, GitView) else self.view.index
+
+
+def named(project: Project, arguments: Sequence[str]) -> Scope:
+    view = project.disk_view()
+    paths: list[str] = []
+    for argument in arguments:
+        location, path = disk.as_typed(argument), project.path_of(argument)
+        if os.path.isdir(location):
+            prefix = "" if path == "." else path + "/"
+            skip = len(os.path.join(location, ""))
+            below = (found[skip:].replace(os.sep, "/") for found in disk.walk(location))
+            paths += sorted(prefix + rest if rest else path for rest in below)
+        elif not disk.is_absent(location):
+            paths.append(path)
+        else:
+            paths += _not_on_disk(view, argument, path)
+    return Scope(view, list(dict.fromkeys(paths)))
+
+
+def _not_on_disk(view: DiskView, argument: str, path: str) -> list[str]:
+    if view.index and argument:
+        tracked = view.index.listing or view.index.find()
+        if found := [each for each in tracked if each == path or each.startswith(path + "/")]:
+            return found
+    raise UserError(f"{argument}: no such file or folder; check the path")
+
+
+def tracked(project: Project) -> Scope:
+    index = project.git_view()
+    return Scope(DiskView(project.root, index, follow_links=False), index.find())
+
+
+def working_files(project: Project) -> Scope:
+    """Every file that is tracked or could be added."""
+    if project.repository is None:
+        return named(project, ["."])
+    scope = tracked(project)
+    return scope._replace(paths=[*scope.paths, *project.repository.untracked()])
+
+
+def staged(project: Project) -> Scope:
+    view = project.git_view()
+    return _of_changes(view, view.repository.changes(), view.repository.commit("HEAD"))
+
+
+def between(project: Project, from_ref: str, to_ref: str) -> Scope:
+    """What `to_ref` changed since it left `from_ref`."""
+    repository = project.git_view().repository
+    head = repository.require_commit(to_ref)
+    if len(from_ref) >= 40 and not from_ref.strip("0"):  # git's word for "no earlier commit"
+        return whole_commit(project, head)
+    start = repository.require_commit(from_ref)
+    # In a shallow clone the histories may not meet. The two trees then differ by no less.
+    base = repository.ask("merge-base", start, head) or start
+    return _of_changes(project.git_view(head), repository.changes(base, head), base)
+
+
+def whole_commit(project: Project, commit: str, base: str | None = None) -> Scope:
+    view = project.git_view(commit)
+    return Scope(view, view.find(), base, view.repository.changes(base, commit) if base else ())
+
+
+def _of_changes(view: GitView, changes: Listing, base: str | None) -> Scope:
+    present = {path: each for path, each in changes.items() if each.mode.strip("0")}
+    view.listing |= present
+    return Scope(view, list(present), base, changes)

@@ -1,1 +1,0 @@
-"""The policy: its model, and how it is loaded, matched, compared and edited."""

@@ -1,0 +1,1 @@
+"""A git repository: running git, and reading what it records."""

@@ -1,0 +1,69 @@
+"""Files as a checkout would rewrite them.
+
+`.gitattributes` can re-encode a blob, or shift its bytes by expanding `$Id$` or line ends, so that
+what a loader opens is not what git records.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from picklegate.core.errors import ContentMissing, NotAFile, Unreadable, UserError
+from picklegate.sources.git.repository import SYMLINK
+from picklegate.sources.views import DiskView, GitView
+
+_ATTRIBUTES = ("working-tree-encoding", "ident", "eol", "text")
+_OFF = ("unspecified", "unset")
+
+
+@contextmanager
+def rewritten(view: GitView, paths: Sequence[str]) -> Iterator[tuple[DiskView, list[str]]]:
+    """Those of the paths that git would rewrite, checked out into a temporary folder."""
+    repository = view.repository
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = os.path.join(scratch, "files")
+        os.mkdir(folder)
+        # In an empty work tree, git takes the attributes from the index.
+        environment = {"GIT_DIR": repository.git_dir, "GIT_WORK_TREE": folder}
+
+        # No filter may run: it could use the network, or be a script from the change itself.
+        drivers = {key.rpartition(".")[0] for key in repository.config if key.startswith("filter.")}
+        settings = ("smudge=", "process=", "required=false")
+        options = ["-C", folder, "-c", "core.splitIndex=false"]
+        options += [w for each in drivers for off in settings for w in ("-c", f"{each}.{off}")]
+
+        def git(*arguments: str, names: Sequence[str] = ()) -> str:
+            stdin = b"".join(os.fsencode(name) + b"\0" for name in names)
+            done = repository.attempt(*options, *arguments, stdin=stdin, environment=environment)
+            if done.returncode:
+                raise UserError(
+                    f"git {arguments[0]} cannot apply .gitattributes to these files;"
+                    " in a partial clone, run with `--fetch`"
+                )
+            return os.fsdecode(done.stdout)
+
+        if view.commit:
+            environment["GIT_INDEX_FILE"] = os.path.join(scratch, "index")
+            git("read-tree", "--no-sparse-checkout", view.commit)
+        values = git("check-attr", "--cached", "--stdin", "-z", *_ATTRIBUTES, names=paths)
+        rows = zip(*[iter(values.split("\0")[2::3])] * len(_ATTRIBUTES), strict=True)
+        chosen = [path for path, row in zip(paths, rows, strict=True) if _changes(view, path, *row)]
+        if chosen:
+            is_sparse = "core.sparsecheckout" in repository.config  # older gits lack the option
+            whole = ["--ignore-skip-worktree-bits"] * is_sparse
+            git("checkout-index", *whole, "--stdin", "-z", names=chosen)
+        yield DiskView(folder, None), chosen
+
+
+def _changes(view: GitView, path: str, encoding: str, ident: str, eol: str, text: str) -> bool:
+    if encoding in _OFF and ident != "set" and (eol != "crlf" or text == "unset"):
+        return False
+    try:
+        with view.open(path) as blob:
+            head = blob.read_at(0, 1024)
+    except (ContentMissing, NotAFile, Unreadable):
+        return False
+    if view.listing[path].mode == SYMLINK:
+        return False
+    return encoding not in _OFF or ident == "set" or text != "auto" or b"\0" not in head

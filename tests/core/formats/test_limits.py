@@ -1,0 +1,122 @@
+import gzip
+import os
+import sys
+import zipfile
+
+import pytest
+
+from picklegate.core.blobs import CHUNK, Sequential
+from picklegate.core.records import Limits
+from tests.support import (
+    CANARY,
+    COMMAND,
+    GOOD,
+    GUARD,
+    binary,
+    check,
+    names_in,
+    pickled,
+    policy,
+    posix_only,
+    problems_in,
+    ref,
+    run,
+    tarred,
+    write,
+    zipped,
+)
+
+
+def nested(depth):
+    data = GUARD
+    for _ in range(depth):
+        data = zipped({"inner": data})
+    return data
+
+
+def test_nesting_stops_at_eight_and_the_policy_can_raise_that():
+    assert names_in(nested(8)) == {CANARY}
+    write("deep.zip", nested(9))
+    assert "limits.depth" in check("deep.zip").findings[0]["message"]
+    policy("limits: {depth: 9}")
+    assert check("deep.zip").verdicts == {("not-allowed", CANARY)}
+
+
+def test_members_and_bytes_are_bounded():
+    members = {str(number): b"x" for number in range(11)}
+    for data in (zipped(members), tarred(members)):
+        assert problems_in(data, limits=Limits(members=11)) == []
+        assert "limits.members" in problems_in(data, limits=Limits(members=10))[0]
+    zeros = gzip.compress(pickled(binary(bytes(100_000))))
+    assert "limits.bytes" in problems_in(zeros, limits=Limits(bytes=50_000))[0]
+
+
+def test_names_are_bounded_in_length_and_number():
+    assert "length limit" in problems_in(pickled(ref("a" * 2000, "B")))[0]
+    many = pickled(*(ref("a", f"B{number}") for number in range(10_001)))
+    assert "10,000 globals" in problems_in(many)[0]
+
+
+def test_nothing_is_allocated_from_a_declared_length():
+    for opcode in (b"\x8e", b"\x8d", b"\x96"):
+        assert "breaks off" in problems_in(b"\x80\x05" + opcode + b"\xff" * 8 + b"abc.")[0]
+
+
+def repeated(unit, count):
+    # `getattr` keeps the exact machine running.
+    return gzip.compress(pickled(ref("builtins.getattr"))[:-1]) + gzip.compress(unit * count) * 50
+
+
+BOMBS = {
+    "marks": lambda: repeated(b"(", 1 << 20),
+    "memo": lambda: repeated(b"\x8c\x78" + b"x" * 120 + b"\x940", 1 << 16),
+    "tuples": lambda: repeated(b"\x85", 1 << 20),
+    "skimmed": lambda: gzip.compress(b"\x80\x04") + gzip.compress(b"N0" * (1 << 22)) * 100,
+    "pickles": lambda: gzip.compress(b"\x80\x04N." * (1 << 20)) * 50,
+    "zips": lambda: zipped(
+        dict.fromkeys(map(str, range(40)), zipped(dict.fromkeys(map(str, range(3000)), b"N."))),
+        zipfile.ZIP_DEFLATED,
+    ),
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
+@pytest.mark.parametrize("name", BOMBS)
+def test_a_bomb_hits_a_limit_within_512_megabytes(name):
+    import resource
+
+    data = BOMBS[name]()
+    assert len(data) < 1_500_000
+    write("bomb", data)
+    outcome = run(
+        *COMMAND, "check", "--format", "json", "bomb",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (512 << 20, 512 << 20)),
+    )  # fmt: skip
+    (message,) = [each["message"] for each in outcome.findings if each["rule"] == "unreadable"]
+    assert "limits.bytes" in message
+
+
+def test_jumping_about_in_a_stream_restarts_it_only_a_few_times():
+    starts = []
+
+    def produce():
+        starts.append(1)
+        return (bytes([number]) * CHUNK for number in range(12))
+
+    with Sequential(produce) as stream:
+        for number in [11, 0] * 20:
+            assert stream.read_at(number * CHUNK, 1) == bytes([number])
+    assert len(starts) == 3
+
+
+@posix_only
+def test_odd_files_fail_by_name_and_the_run_goes_on():
+    os.mkfifo("pipe")
+    os.symlink("loop", "loop")
+    os.symlink(".", "here")
+    os.symlink("nothing", "dangling")
+    assert check("dangling").code == 2
+    write("good.pkl", GOOD)
+    outcome = check(".")
+    assert outcome.failed == ["loop", "pipe"]
+    assert outcome.files["good.pkl"]["status"] == "pass"

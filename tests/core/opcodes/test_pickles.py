@@ -1,0 +1,187 @@
+import collections
+import datetime
+import io
+import pickle
+import pickletools
+
+import pytest
+
+from picklegate.core.opcodes import table as opcodes
+from tests.support import (
+    CANARY,
+    GOOD,
+    GUARD,
+    binary,
+    call,
+    names_in,
+    pickled,
+    problems_in,
+    read,
+    ref,
+    sample,
+    text,
+)
+
+
+def test_the_opcode_table_agrees_with_pickletools():
+    counted = {
+        pickletools.TAKEN_FROM_ARGUMENT1: 1,
+        pickletools.TAKEN_FROM_ARGUMENT4: 4,
+        pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+        pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+    }
+    expected = {}
+    for op in pickletools.opcodes:
+        if op.arg is None:
+            layout = opcodes.BARE, 0
+        elif op.arg.n == pickletools.UP_TO_NEWLINE:
+            layout = opcodes.LINES, 2 if op.arg.name.endswith("pair") else 1
+        else:
+            layout = (
+                (opcodes.FIXED, op.arg.n) if op.arg.n > 0 else (opcodes.COUNTED, counted[op.arg.n])
+            )
+        expected[ord(op.code)] = (op.name, *layout)
+    assert {code: op[1:4] for code, op in opcodes.OPCODES.items()} == expected
+    needs_nothing = {ord(op.code) for op in pickletools.opcodes if not op.stack_before}
+    assert set(opcodes.FIRST_BYTES) == needs_nothing - set(
+        b"ghjpqr"
+    )  # those need the memo or a value
+
+
+@pytest.mark.parametrize("protocol", range(2, 6))
+def test_a_truncated_pickle_is_never_clean(protocol):
+    whole = pickle.dumps({"epoch": 3, "day": datetime.date(2020, 1, 1)}, protocol)
+    assert all(problems_in(whole[:size]) for size in range(2, len(whole)))
+
+
+def test_a_truncated_legacy_file_is_never_clean():
+    whole = sample("torch/state_dict_legacy.pth")
+    assert all(problems_in(whole[:size]) for size in range(2, len(whole)))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"I0x10\n0ccanary_pkg\ntouch\n)R",
+        b"I010\n0ccanary_pkg\ntouch\n)R",
+        b"I1\0junk\n0ccanary_pkg\ntouch\n)R",
+        b"(0ccanary_pkg\ntouch\n)R",
+        b"(icanary_pkg\ntouch\n",
+        b"(ccanary_pkg\ntouch\no",
+        b"ccanary_pkg\ntouch\n.",
+        b"ccanary_pkg\ntouch\n.\0trailing",
+        b"N.N.ccanary_pkg\ntouch\n)R",
+        b"Vcanary\\u005fpkg\nS'to\\x75ch'\n\x93)R.",
+        b"\x80\x02"
+        + text("canary_pkg")
+        + b"r\xff\xff\xff\x7f0j\xff\xff\xff\x7f"
+        + text("touch")
+        + b"\x93.",
+        pickled(text("os"), b"q\x000", text("canary_pkg"), b"q\x000h\x00", text("touch"), b"\x93"),
+        pickled(b"Nq\x050", text("canary_pkg"), b"\x940h\x01", text("touch"), b"\x93"),
+        pickled(b"\x95\x03\0\0\0\0\0\0\0", call(CANARY)),
+        GOOD + b"ccanary_pkg\ntouch\n",
+    ],
+)
+def test_names_are_found_however_they_are_spelled(data):
+    assert CANARY in names_in(data)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        b"class Model:\n    pass\n",
+        b"import os\nimport sys\n",
+        b"coverage\ndist\n.env\n",
+        b"(see the notes)\n",
+        b".venv\n",
+        b"const a=" + b"1+" * 100_000 + b"1\nb\n",
+        b"Marrow and other words\n",
+        b"N" * 100_000,
+        b"<html>404</html>",
+        (640).to_bytes(8, "little") + b"{}".ljust(640),
+    ],
+    ids=lambda data: repr(data[:12]),
+)
+def test_other_content_is_no_pickle(data):
+    assert read(data) == read(b"")
+
+
+def test_a_later_pickle_is_read_with_a_fresh_memo_and_with_a_kept_one():
+    first = pickled(text("canary_pkg"), b"\x94", text("touch"), b"\x94")
+    second = pickled(text("collections"), b"\x94", text("Counter"), b"\x94h\x00h\x01\x93)R")
+    assert names_in(first + second) == {"collections.Counter", CANARY}
+
+
+def test_appended_pickles_invent_no_names():
+    day = datetime.date(2020, 1, 1)
+    values = [{"epoch": "one", "b": "c"}, [day, datetime.time(1)], collections.Counter()]
+    expected = {"datetime.date", "datetime.time", "collections.Counter"}
+    assert names_in(b"".join(pickle.dumps(value, 4) for value in values)) == expected
+    stream = io.BytesIO()
+    pickler = pickle.Pickler(stream, 4)
+    for value in (day, ["a", "b", datetime.time(1)], collections.Counter()):
+        pickler.dump(value)
+    assert names_in(stream.getvalue()) == expected
+
+
+def test_trailing_bytes_that_are_no_pickle_are_ignored():
+    assert problems_in(GOOD + b"\n(checksum 1234)\n") == []
+
+
+def test_an_argument_that_crosses_a_frame_is_refused():
+    # Reading from a file, the C unpickler drops the rest of the frame and takes the bytes after it.
+    hidden = b"ccanary_pkg\ntouch\n)R."
+    data = b"\x80\x04\x95\x03\0\0\0\0\0\0\0J\0\0" + b"\0\0C" + bytes([len(hidden)]) + hidden + b"."
+    assert "frame" in problems_in(data)[0]
+
+
+def test_a_computed_or_registered_name_is_unresolved():
+    computed = pickled(call("builtins.str", text("os")), text("system"), b"\x93")
+    for data in (computed, pickled(b"\x82\x01)R")):
+        assert not all(sighting.resolved for sighting in read(data).sightings)
+
+
+def test_a_nested_torch_file_is_read_at_every_depth():
+    inner = pickled(call("torch.storage._load_from_bytes", binary(GUARD)))
+    as_latin1 = call("_codecs.encode", text(inner.decode("latin-1") + " " * 500), text("latin1"))
+    (found,) = [
+        sighting
+        for sighting in read(pickled(call("torch.storage._load_from_bytes", as_latin1))).sightings
+        if sighting.dotted == CANARY
+    ]
+    assert found.member.count("bytes@") == 2
+
+
+def test_tensor_data_is_not_taken_for_a_pickle():
+    whole = sample("torch/state_dict_legacy.pth")
+    assert names_in(whole[: -len(GUARD)] + GUARD) == names_in(whole)
+
+
+def test_a_file_after_a_legacy_file_or_an_array_is_read():
+    for first in ("torch/state_dict_legacy.pth", "numpy/np2_numeric.npy", "numpy/np2_object.npy"):
+        assert CANARY in names_in(sample(first) + GUARD)
+    assert "numpy.dtype" in names_in(
+        GOOD + sample("numpy/np2_numeric.npy") + sample("numpy/np2_object.npy")
+    )
+
+
+def test_a_joblib_wrapper_that_escapes_is_refused():
+    wrapper = ref("joblib.numpy_pickle.NumpyArrayWrapper") + b")\x81"
+    assert "wrapper" in problems_in(pickled(call("builtins.list", wrapper)))[0]
+
+
+def test_a_legacy_file_whose_end_is_unknown_is_refused():
+    header = b"".join(pickle.dumps(part, 2) for part in (0x1950A86A20F9469CFC6C, 1001, {}, {}))
+    assert problems_in(header + pickle.dumps([], 2)) == []
+    assert "storages" in problems_in(header + pickle.dumps((), 2))[0]
+
+
+def test_the_fast_path_does_not_skim_into_a_joblib_array():
+    state = b"(K\x03" + text("|") + b"NNN" + b"J\xff\xff\xff\xff" * 2 + b"K\x00tb"
+    dtype = call("numpy.dtype", text("u1"), b"\x89\x88") + state
+    fields = b"}(" + text("shape") + b"K\x06\x85" + text("dtype") + dtype + b"ub"
+    wrapper = b"cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81" + fields
+    data = pickled(b"N0" * 5000, wrapper, b"ci\n\x03\n\x07")
+    assert names_in(data) == {"joblib.numpy_pickle.NumpyArrayWrapper", "numpy.dtype"}

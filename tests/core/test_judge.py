@@ -1,0 +1,210 @@
+import hashlib
+from datetime import date, timedelta
+
+import pytest
+
+from picklegate.core.danger import known_danger
+from picklegate.core.names import canonical, is_listable
+from picklegate.core.policy import catalog
+from tests.support import (
+    BAD,
+    GOOD,
+    bare,
+    binary,
+    call,
+    check,
+    naming,
+    pickled,
+    policy,
+    ref,
+    text,
+    write,
+    zipped,
+)
+
+GETATTR = "builtins.getattr"
+LOAD = "torch.storage._load_from_bytes"
+STATE = "accelerate.state.PartialState"
+ENUM = "transformers.trainer_utils.SchedulerType"
+
+
+def verdicts(data, rules="", path="runs/a/model.pkl"):
+    policy(rules)
+    write(path, data)
+    return check(path).verdicts
+
+
+def rules_of(*arguments):
+    return {rule for rule, _ in verdicts(*arguments)}
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "entry", "rule"),
+    [
+        ("pkg", "Net", "pkg.Net", None),
+        ("pkg.sub", "Net", "pkg.*", None),
+        ("pkgx", "Net", "pkg.*", "not-allowed"),
+        ("pkg", "Outer.Inner", "pkg.*", "not-allowed"),
+        ("pkg", "Outer.Inner", "pkg.Outer.Inner", None),
+        ("pkg", "os.system", "pkg.*", "dangerous"),
+        ("pkg", "torch.load", "pkg.*", "dangerous"),
+        ("pkg", "os", "pkg.*", "not-allowed"),
+        ("pkg", "__builtins__", "pkg.*", "dangerous"),
+        ("pkg.__main__", "run", "pkg.*", "not-allowed"),
+        ("__main__", "Net", "__main__.*", None),
+        ("torch", "load", "torch.*", "dangerous"),
+        ("torch", "serialization.load", "torch.*", "dangerous"),
+        ("torch.nn", "Linear", "torch.*", None),
+        ("posix", "system", "posix.system", "dangerous"),
+        ("__builtin__", "eval", "a.b", "dangerous"),
+        ("commands", "getoutput", "a.b", "dangerous"),
+        ("glob", "glob", "glob.*", "dangerous"),
+        ("imitation.data.types", "Trajectory", "imitation.*", None),
+        ("numpy.core.extra", "Thing", "numpy._core.extra.Thing", None),
+        ("numpy._core.extra", "Thing", "numpy.core.*", None),
+        ("pathlib._local", "PosixPath", "a.b", None),
+        ("copy_reg", "_reconstructor", "a.b", None),
+        ("uuid", "UUID", "a.b", None),
+    ],
+)
+def test_matching(module, name, entry, rule):
+    assert rules_of(pickled(ref(module, name)), f"allow: ['{entry}']") == (
+        {rule} if rule else set()
+    )
+
+
+def test_a_dangerous_name_needs_an_exact_entry_with_paths_and_a_reason():
+    assert rules_of(BAD, "allow: [{global: os.system, paths: [runs/]}]") == {"dangerous"}
+    assert rules_of(BAD, "allow: [{global: os.system, reason: ok}]") == {"dangerous"}
+    assert rules_of(BAD, "allow: [{global: os.*, paths: [runs/], reason: ok}]") == {"dangerous"}
+    assert rules_of(BAD, "allow: [{global: os.system, paths: [runs/], reason: ok}]") == set()
+
+
+def test_paths_and_expiry_narrow_an_entry():
+    data, today = naming("pkg.Net"), date.today()
+    entry = "allow: [{global: pkg.Net, %s}]"
+    assert not verdicts(data, entry % "paths: ['runs/**/model.pkl']")
+    assert verdicts(data, entry % "paths: ['other/**']")
+    assert verdicts(data, entry % "paths: ['*.pkl', '!runs/a/*']")
+    assert not verdicts(data, entry % f"expires: {today}")
+    assert "expires on" in check(".").json["warnings"][0]["message"]
+    assert verdicts(data, entry % f"expires: {today - timedelta(1)}")
+    assert "expired on" in check(".").findings[0]["message"]
+    assert not verdicts(data, entry % f"expires: {today + timedelta(15)}")
+    assert check(".").json["warnings"] == []
+
+
+def test_the_first_key_that_applies_decides():
+    data = naming("collections.OrderedDict")
+    trust = f"trust: [{{path: runs/a/model.pkl, sha256: '{hashlib.sha256(data).hexdigest()}'}}]\n"
+    deny, forbid = (
+        "deny: [collections.*]\nallow: [collections.OrderedDict]\n",
+        "no-pickle: [runs]\n",
+    )
+    assert rules_of(data, "defaults: false") == {"not-allowed"}
+    assert rules_of(data, deny) == {"denied"}
+    assert rules_of(data, deny + forbid) == {"pickle-forbidden"}
+    assert rules_of(data, deny + forbid + trust) == set()
+    assert rules_of(GOOD, forbid + trust) == {"pickle-forbidden"}
+    assert rules_of(BAD, forbid + "exclude: [runs/a]") == set()
+    assert rules_of(b"plain text", forbid) == set()
+
+
+def test_nothing_overrides_a_base_policys_deny_or_no_pickle():
+    write("../org.yaml", "deny: [pkg.Bad]\nno-pickle: [release/]\nallow: [pkg.Good]\n")
+    policy("allow: [pkg.Bad]\nexclude: ['**']\nlimits: {depth: 1}")
+    write("a.zip", zipped({"a": zipped({"b": naming("pkg.Bad", "pkg.Other")})}))
+    write("release/b.pkl", GOOD)
+    outcome = check("--base-policy", "../org.yaml", ".")
+    assert outcome.verdicts == {("denied", "pkg.Bad"), ("pickle-forbidden", None)}
+    assert not {"allow", "trust"} & {f["kind"] for each in outcome.findings for f in each["fixes"]}
+    policy("")
+    write("c.pkl", naming("pkg.Good"))
+    assert check("--base-policy", "../org.yaml", "c.pkl").code == 0
+
+
+def test_a_base_policys_trust_in_one_file_does_not_extend_to_its_namesake():
+    trust = f"trust: [{{path: agent.pkl, sha256: '{hashlib.sha256(GOOD).hexdigest()}'}}]"
+    write("../org.yaml", f"no-pickle: ['**']\n{trust}")
+    write("a/agent.pkl", GOOD)
+    write("b/agent.pkl", BAD)
+    own_trust = f"trust: [{{path: b/agent.pkl, sha256: '{hashlib.sha256(BAD).hexdigest()}'}}]"
+    for exemption in ("exclude: [b/]", own_trust):
+        policy(exemption)
+        assert check("--base-policy", "../org.yaml", ".").failed == ["b/agent.pkl"]
+
+
+def test_an_excluded_file_that_cannot_be_read_fails_under_a_base_no_pickle():
+    like_a_pointer = b"version https://git-lfs.github.com/spec/v1".ljust(0x80)
+    write("release/m.pkl", b"\x8c\x80" + like_a_pointer + BAD)
+    policy("exclude: [release/]")
+    write("../org.yaml", "no-pickle: [release/]")
+    assert check("--base-policy", "../org.yaml", ".").verdicts == {("unreadable", None)}
+    assert check(".").code == 0
+
+
+def test_getattr_is_judged_as_what_it_fetches():
+    allowed = "presets: [huggingface]\nallow: [pkg.*]"
+    assert not verdicts(pickled(call(GETATTR, ref(ENUM), text("LINEAR"))), allowed)
+    for owner in (ref("pkg.Color"), bare("pkg.Color")):
+        for attribute in ("RED", "method"):
+            data = pickled(call(GETATTR, owner, text(attribute)))
+            assert verdicts(data, allowed) == {("not-allowed", f"pkg.Color.{attribute}")}
+    assert not verdicts(pickled(call(GETATTR, ref("pkg.Color"), text("RED"))), "allow: [pkg.Color]")
+    through_module = pickled(call(GETATTR, ref("pkg.os"), text("system")))
+    assert ("dangerous", "pkg.os.system") in verdicts(through_module, allowed)
+
+
+@pytest.mark.parametrize(
+    "opcodes",
+    [
+        ref(GETATTR),
+        b"]" + ref(GETATTR) + b"a",
+        call("collections.defaultdict", ref(GETATTR)),
+        ref(GETATTR) + b"\x94(" + ref(ENUM) + text("LINEAR") + b"tR0h\x00",
+        ref(GETATTR) + b"2(" + ref(ENUM) + text("LINEAR") + b"tR",
+        call(GETATTR, ref(ENUM), text("__class__")),
+        call(GETATTR, ref(ENUM), call("builtins.str", text("LINEAR"))),
+        call(GETATTR, ref(ENUM), text("LINEAR"), b"N"),
+        call(GETATTR, call(GETATTR, ref(ENUM), text("LINEAR")), text("NAME")),
+        call(GETATTR, text("{0}"), text("format")),
+    ],
+)
+def test_any_other_use_of_getattr_is_dangerous(opcodes):
+    for data in (pickled(opcodes), zipped({"inner": pickled(opcodes)})):
+        assert ("dangerous", GETATTR) in verdicts(data, "presets: [huggingface]")
+
+
+def test_load_from_bytes_passes_only_on_bytes_that_were_read():
+    assert not verdicts(pickled(call(LOAD, binary(GOOD))))
+    assert verdicts(pickled(call(LOAD, binary(BAD)))) == {("dangerous", "os.system")}
+    assert rules_of(pickled(call(LOAD, binary(b"junk")))) == {"unreadable"}
+    for opcodes in (
+        call("torch._tensor._rebuild_from_type_v2", ref(LOAD), b"N(" + binary(BAD) + b"tN"),
+        call(LOAD, call("_codecs.encode", text("abc"), text("hex"))),
+        call(LOAD, b"\x96" + len(GOOD).to_bytes(8, "little") + GOOD),
+        call(LOAD, binary(GOOD)) + b"0" + ref("torch", "storage._load_from_bytes"),
+    ):
+        assert ("dangerous", LOAD) in verdicts(pickled(opcodes))
+
+
+def test_a_state_only_class_passes_only_when_created_bare():
+    preset = "presets: [huggingface]"
+    arguments = b"(" + ref(STATE) + ref("builtins.object") + b"Nt"
+    by_helper = ref("copyreg._reconstructor") + arguments + b"\x94R"
+    assert not verdicts(pickled(bare(STATE), b"}b"), preset)
+    assert not verdicts(pickled(by_helper), preset)
+    padding = b"N0" * 10_000
+    for opcodes in (
+        call(STATE),
+        padding + call(STATE),
+        bare(STATE) + padding + call("collections.defaultdict", ref(STATE)),
+        by_helper + ref("collections.defaultdict") + b"h\x00R",
+    ):
+        assert verdicts(pickled(opcodes), preset) == {("dangerous", STATE)}
+
+
+@pytest.mark.parametrize("preset", catalog.presets().values(), ids=lambda preset: preset.name)
+def test_presets_hold_only_exact_and_harmless_names(preset):
+    assert {name for name in preset.globals if known_danger(name)} <= {LOAD}  # judged by its use
+    assert all(is_listable(name) and canonical(name) == name for name in preset.globals)

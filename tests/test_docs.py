@@ -82,7 +82,7 @@ def test_json_examples_have_the_real_fields():
 
 def test_everything_that_users_can_name_is_documented():
     manual = "\n".join(text for _, text in PAGES.values())
-    for name in (*COMMANDS, *RULES, *catalog.presets(), *ACTION["inputs"], *ACTION["outputs"]):
+    for name in (*COMMANDS, *RULES, *catalog.names(), *ACTION["inputs"], *ACTION["outputs"]):
         assert f"`{name}`" in manual or f"picklegate {name}" in manual
     for command in COMMANDS:
         for option in set(re.findall(r"--[a-z][a-z0-9-]+", picklegate(command, "--help").out)):

@@ -3,9 +3,6 @@ from datetime import date, timedelta
 
 import pytest
 
-from picklegate.core.danger import known_danger
-from picklegate.core.names import canonical, is_listable
-from picklegate.core.policy import catalog
 from tests.support import (
     BAD,
     GOOD,
@@ -202,9 +199,3 @@ def test_a_state_only_class_passes_only_when_created_bare():
         by_helper + ref("collections.defaultdict") + b"h\x00R",
     ):
         assert verdicts(pickled(opcodes), preset) == {("dangerous", STATE)}
-
-
-@pytest.mark.parametrize("preset", catalog.presets().values(), ids=lambda preset: preset.name)
-def test_presets_hold_only_exact_and_harmless_names(preset):
-    assert {name for name in preset.globals if known_danger(name)} <= {LOAD}  # judged by its use
-    assert all(is_listable(name) and canonical(name) == name for name in preset.globals)

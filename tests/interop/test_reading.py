@@ -113,7 +113,7 @@ def test_numpy(array, monkeypatch):
 
 def test_torchs_default_allowlist_is_known_exactly():
     theirs = set(torch._weights_only_unpickler._get_allowed_globals())
-    ours = {name for preset in catalog.presets().values() for name in preset.globals}
+    ours = {name for preset in catalog.names() for name in catalog.preset(preset).globals}
     assert {name for name in ours | theirs if BUILT_IN.fullmatch(name)} == theirs
 
 

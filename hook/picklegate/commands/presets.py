@@ -9,15 +9,11 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("name", nargs="?", metavar="NAME", type=checked(parse_preset))
     args = parser.parse(arguments)
     if args.name:
-        preset = catalog.presets()[args.name]
-        say(
-            *(
-                name + " (state only)" * (name in preset.state_only)
-                for name in sorted(preset.globals)
-            )
-        )
+        rows = sorted(catalog.preset(args.name).globals.items())
+        say(*(name + " (state only)" * ("effects" in marks) for name, marks in rows))
         return 0
-    for name, preset in catalog.presets().items():
+    for name in catalog.names():
+        description, listed = catalog.preset(name)
         default = "on by default" if name in catalog.DEFAULTS else ""
-        say(f"{name:14} {len(preset.globals):4} names  {default:13}  {preset.description}")
+        say(f"{name:20} {len(listed):4} names  {default:13}  {description}")
     return 0

@@ -43,13 +43,13 @@ def _presets_for(name: str) -> list[str]:
 def _is_home(preset: str, names: list[str]) -> int:
     """Among presets that cover the same names, prefer the one that holds most of their package."""
     packages = tuple({_package(name) + "." for name in names})
-    return sum(each.startswith(packages) for each in catalog.presets()[preset].globals)
+    return sum(each.startswith(packages) for each in catalog.preset(preset).globals)
 
 
 def near_miss(name: str, rules: Rules) -> str | None:
     """The allowed package that this name's package is one slip away from."""
     package, _, rest = canonical(name).partition(".")
-    from_presets = {_package(each) for p in catalog.presets().values() for each in p.globals}
+    from_presets = {_package(each) for p in catalog.names() for each in catalog.preset(p).globals}
     entries = [canonical(entry.name).partition(".") for entry in rules.allow]
     if package in {*from_presets, *sys.stdlib_module_names, *(entry[0] for entry in entries)}:
         return None

@@ -125,7 +125,7 @@ def test_the_schema_keeps_in_step_with_the_loader():
     assert tuple(definitions["entry"]["anyOf"][1]["properties"]) == load.ENTRY_KEYS
     assert tuple(definitions["trust"]["properties"]) == load.TRUST_KEYS
     assert tuple(SCHEMA["properties"]["limits"]["properties"]) == Limits._fields
-    assert definitions["preset"]["enum"] == list(catalog.presets())
+    assert definitions["preset"]["enum"] == list(catalog.names())
     for good in (FULL, "", "presets: sklearn\nallow:\nexclude: a"):
         jsonschema.validate(json.loads(json.dumps(yaml.safe_load(good), default=str)), SCHEMA)
     for bad in ("alow: []", "allow: ['*']", "trust: [{path: a}]", "limits: {depth: 65}"):

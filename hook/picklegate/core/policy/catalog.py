@@ -1,4 +1,14 @@
-"""The presets, which are text files of exact names."""
+"""The presets, which are text files of exact names.
+
+A name alone may be stored and, if it is a class, created bare and given its state. Marks after it
+say what else its library does with it:
+
+    called      it is called with arguments
+    takes=0,2   it is handed a global in these positions, which it keeps or creates bare
+    calls=0     it is handed a global in these positions, which it calls
+    sealed      what it makes is never given state or appended to
+    effects     calling it has effects, so it may not be stored either
+"""
 
 import os
 from collections.abc import Iterable
@@ -10,36 +20,56 @@ DEFAULTS = ("python", "torch", "numpy")
 _FOLDER = os.path.join(os.path.dirname(__file__), "presets")
 
 
+class Marks(NamedTuple):
+    called: bool
+    takes: tuple[int, ...]
+    calls: tuple[int, ...]
+    sealed: bool
+    effects: bool
+
+
 class Preset(NamedTuple):
-    name: str
     description: str
-    globals: frozenset[str]
-    state_only: frozenset[str]
+    globals: dict[str, str]  # each with its marks, as the file spells them
 
 
 @cache
-def presets() -> dict[str, Preset]:
-    found = (_read(file) for file in sorted(os.listdir(_FOLDER)) if file.endswith(".txt"))
-    return {preset.name: preset for preset in found}
+def names() -> list[str]:
+    return sorted(file[:-4] for file in os.listdir(_FOLDER) if file.endswith(".txt"))
 
 
-def _read(file_name: str) -> Preset:
-    with open(os.path.join(_FOLDER, file_name), encoding="utf-8") as file:
+@cache
+def preset(name: str) -> Preset:
+    with open(os.path.join(_FOLDER, name + ".txt"), encoding="utf-8") as file:
         heading, *lines = file.read().splitlines()
-    rows = [line.partition(" ") for line in lines if line and line[0] != "#"]
-    return Preset(
-        file_name.removesuffix(".txt"),
-        heading.removeprefix("# "),
-        frozenset(row[0] for row in rows),
-        frozenset(row[0] for row in rows if row[2] == "state-only"),
+    rows = (line.partition(" ")[::2] for line in lines if line and line[0] != "#")
+    return Preset(heading.removeprefix("# "), dict(rows))
+
+
+def presets_with(name: str, among: Iterable[str] | None = None) -> list[str]:
+    return [each for each in (names() if among is None else among) if name in preset(each).globals]
+
+
+def marks(name: str, among: Iterable[str] | None = None) -> Marks | None:
+    """The marks that some presets give a name, or None if none of them has it."""
+    spelled = [preset(each).globals[name] for each in presets_with(name, among)]
+    if not spelled:
+        return None
+    words = dict(word.partition("=")[::2] for word in " ".join(spelled).split())
+
+    def positions(key: str) -> tuple[int, ...]:
+        return tuple(map(int, words[key].split(","))) if key in words else ()
+
+    return Marks(
+        "called" in words,
+        positions("takes"),
+        positions("calls"),
+        "sealed" in words,
+        "effects" in words,
     )
 
 
 @cache
 def state_only() -> frozenset[str]:
-    return frozenset().union(*(preset.state_only for preset in presets().values()))
-
-
-def presets_with(name: str, among: Iterable[str] | None = None) -> list[str]:
-    known = presets()
-    return [each for each in (known if among is None else among) if name in known[each].globals]
+    rows = (row for each in names() for row in preset(each).globals.items())
+    return frozenset(name for name, spelled in rows if "effects" in spelled)

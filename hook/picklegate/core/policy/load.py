@@ -60,8 +60,8 @@ def parse_pattern(text: str) -> str:
 
 
 def parse_preset(text: str) -> str:
-    if text not in catalog.presets():
-        raise ValueError(f"`{text}` is not a preset; {_nearest(text, catalog.presets())}")
+    if text not in catalog.names():
+        raise ValueError(f"`{text}` is not a preset; {_nearest(text, catalog.names())}")
     return text
 
 

@@ -1,25 +1,31 @@
-"""Regenerate every preset from recipes.toml. Run with Python 3.11: python tools/presets"""
+"""Regenerate the presets from recipes.toml. Run with Python 3.11: python tools/presets"""
 
 import argparse
 import fnmatch
 import json
-import re
 import subprocess
 import tempfile
 import textwrap
 import venv
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import hazards
+import marks
 import tomllib
-from releases import Definitions, download, read_wheel
+from marks import Marked
+from patterns import expand, select
+from releases import Definitions, download, inherit, read_wheel
 
 HERE = Path(__file__).resolve().parent
 OUTPUT = HERE.parents[1] / "hook" / "picklegate" / "core" / "policy" / "presets"
 DEFAULTS = ("python", "torch", "numpy")
 FOLDED = {"numpy.core.": "numpy._core.", "pathlib._local.": "pathlib."}
+
+Recipe = dict[str, Any]
 
 
 def fold(name: str) -> str:
@@ -30,58 +36,59 @@ def fold(name: str) -> str:
     return name
 
 
-def expand(patterns: str) -> list[str]:
-    """Split on white space and expand braces as a shell does. Braces can span lines."""
-    patterns = re.sub(r"(?<=[,{])\s+|#.*", "", patterns)
-    expanded = []
-    for word in patterns.split():
-        if braces := re.fullmatch(r"(.*?)\{(.*?)\}(.*)", word):
-            before, choices, after = braces.groups()
-            expanded += expand(" ".join(before + each + after for each in choices.split(",")))
-        else:
-            expanded.append(word)
-    return expanded
-
-
-def select(patterns: str, definitions: Definitions, problems: list[str]) -> set[str]:
-    selected = set()
-    for pattern in expand(patterns):
-        glob, _, trait = pattern.partition(":")
-        matches = fnmatch.filter(definitions, glob)
-        names = {name for name in matches if not trait or trait in definitions[name]}
-        if not names:
-            problems.append(f"{pattern} matches nothing")
-        selected |= names
-    return selected
-
-
 def derive(
-    recipe: dict[str, Any], exports: dict[str, Any], skip: str, cache: Path, problems: list[str]
-) -> dict[str, bool]:
-    """Map each of a preset's names to whether it is state-only."""
+    recipe: Recipe, exports: dict[str, Any], skip: str, cache: Path, problems: list[str]
+) -> Marked:
     added = expand(recipe.get("add", ""))
+    releases = [
+        read_wheel(download(project, version, cache), skip)
+        for project, versions in recipe.get("releases", {}).items()
+        for version in versions.split()
+    ]
     sources = [exports[module] for module in expand(recipe.get("modules", ""))]
-    for project, versions in recipe.get("releases", {}).items():
-        sources += [read_wheel(download(project, v, cache), skip) for v in versions.split()]
     definitions: Definitions = defaultdict(set, {name: set() for name in added})
-    for source in sources:
+    for source in (*sources, *map(inherit, releases)):
         for name, traits in source.items():
             definitions[fold(name)].update(traits)
-    take, drop, state_only = (
-        select(recipe.get(key, ""), definitions, problems) for key in ("take", "drop", "state-only")
-    )
-    return {name: name in state_only for name in sorted((take - drop).union(added))}
+    take, drop = (select(recipe.get(key, ""), definitions, problems) for key in ("take", "drop"))
+    chosen = {name: definitions[name] for name in (take - drop).union(added)}
+    marked = marks.derive(recipe, chosen, problems)
+    problems += unread_hazards(recipe, marked, list(map(hazards.Release, releases)))
+    for new, olds in recipe.get("formerly", {}).items():
+        moved = {name.removeprefix(new): m for name, m in marked.items() if name.startswith(new)}
+        marked |= {old + rest: m for old in expand(olds) for rest, m in moved.items()}
+    return marked
 
 
-def render(recipe: dict[str, Any], names: dict[str, bool], pins: list[str]) -> str:
+def unread_hazards(recipe: Recipe, marked: Marked, releases: list[hazards.Release]) -> list[str]:
+    found = {
+        method: f"read {method}, which {name} runs: it calls {trail}"
+        for release in releases
+        for name in sorted(marked)
+        for method, trail in release.hazards(name, "called" in marked[name])
+    }
+    cleared = {
+        m for glob in expand(recipe.get("reviewed", "")) for m in fnmatch.filter(found, glob)
+    }
+    return [found[method] for method in sorted(found.keys() - cleared)]
+
+
+def companions(preset: str, recipes: dict[str, Recipe]) -> list[str]:
+    found = [preset]
+    for each in found:
+        found += [more for more in recipes[each].get("with", "").split() if more not in found]
+    return found[1:]
+
+
+def render(recipe: Recipe, marked: Marked, brings: list[str], pins: list[str]) -> str:
     imported = {module.partition(".")[0] for module in expand(recipe.get("modules", ""))}
     sources = {pin.replace("==", " ") for pin in pins if pin.partition("==")[0] in imported}
     sources |= {f"{p} {v.replace(' ', ', ')}" for p, v in recipe.get("releases", {}).items()}
     origin = "; ".join(sorted(sources)) or "Python 3.11"
     header = textwrap.wrap(f"Generated by tools/presets from {origin}.", 98, break_on_hyphens=False)
-    lines = [f"# {line}" for line in (recipe["about"], *header)]
-    lines += [name + " effects" * state_only for name, state_only in names.items()]
-    return "\n".join(lines) + "\n"
+    header = [recipe["about"], *[f"With: {' '.join(brings)}"] * bool(brings), *header]
+    rows = [" ".join([name, *marks.spell(marked[name])]) for name in sorted(marked)]
+    return "\n".join([*(f"# {line}" for line in header), *rows]) + "\n"
 
 
 def observe(pins: list[str], modules: list[str], cache: Path) -> Any:
@@ -93,27 +100,37 @@ def observe(pins: list[str], modules: list[str], cache: Path) -> Any:
     return json.loads(subprocess.check_output(command, cwd=cache))
 
 
+def check_sample(uses: dict[str, list[str]], allowed: Marked) -> Iterator[str]:
+    for name, used in uses.items():
+        if fold(name) in allowed:
+            for use in marks.disagreements(used, allowed[fold(name)]):
+                yield f"a sample's use of {name} is `{use}`, against its marks"
+        elif name != "builtins.getattr":
+            yield f"a sample needs {name}"
+
+
 def regenerate(cache: Path) -> list[str]:
     config = tomllib.loads((HERE / "recipes.toml").read_text("utf-8"))
     recipes, pins = config["presets"], config["install"].split()
     modules = [module for r in recipes.values() for module in expand(r.get("modules", ""))]
     seen = observe(pins, modules, cache)
-    problems: list[str] = []
+    problems: dict[str, list[str]] = defaultdict(list)
     presets = {
-        preset: derive(recipe, seen["names"], config["skip"], cache, problems)
+        preset: derive(recipe, seen["names"], config["skip"], cache, problems[preset])
         for preset, recipe in recipes.items()
     }
-    for preset, used in seen["samples"].items():
-        allowed = {n: flag for each in (*DEFAULTS, preset) for n, flag in presets[each].items()}
-        for name, bare in used.items():
-            if fold(name) not in allowed and name != "builtins.getattr":
-                problems.append(f"{preset}: a sample needs {name}")
-            elif allowed.get(fold(name)) and not bare:
-                problems.append(f"{preset}: {name} is state-only, but is not pickled that way")
+    # A name's verdict must not depend on which of its presets is on.
+    united: Marked = defaultdict(set)
+    for marked in presets.values():
+        for name in marked:
+            united[name] |= marked[name]
     for preset, names in presets.items():
-        text = render(recipes[preset], names, pins)
+        brings = companions(preset, recipes)
+        allowed = {n: united[n] for each in (*DEFAULTS, preset, *brings) for n in presets[each]}
+        problems[preset] += check_sample(seen["samples"].get(preset, {}), allowed)
+        text = render(recipes[preset], {name: united[name] for name in names}, brings, pins)
         (OUTPUT / f"{preset}.txt").write_text(text, "utf-8", newline="\n")
-    return problems
+    return [f"{preset}: {problem}" for preset in problems for problem in problems[preset]]
 
 
 if __name__ == "__main__":

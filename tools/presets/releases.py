@@ -1,6 +1,7 @@
-"""List what a release defines by reading its wheel, without installing or importing it."""
+"""Fetch a release's wheel and list what it defines, without installing or importing it."""
 
-import ast
+import hashlib
+import json
 import re
 import subprocess
 import sys
@@ -8,13 +9,18 @@ import zipfile
 from collections import defaultdict
 from pathlib import Path
 
-# Dotted name -> its traits: "class" or "function", its base classes, and its CONSTRUCTORS.
+import source
+from source import Facts
+
+# Dotted name -> its traits: "class", "function" or "compiled", its ancestors, and what
+# source.py notes about it or them.
 Definitions = dict[str, set[str]]
 
-CONSTRUCTORS = {"__init__", "__post_init__"}
-LINUX = ("manylinux1_x86_64", "manylinux2014_x86_64", "manylinux_2_28_x86_64")
-# These projects' Linux wheels carry CUDA; the macOS ones hold the same Python.
-PLATFORMS = {"torch": ("macosx_12_0_arm64",), "xgboost": ("macosx_12_0_arm64",)}
+LINUX = ("manylinux1_x86_64", "manylinux2010_x86_64", "manylinux2014_x86_64")
+LINUX += ("manylinux_2_28_x86_64",)
+# These projects' Linux wheels are huge or missing; the others hold the same Python.
+MACOS = ("macosx_12_0_arm64", "macosx_14_0_arm64", "macosx_12_0_x86_64")
+PLATFORMS = {"torch": MACOS, "xgboost": MACOS, "catboost": MACOS, "deepspeed": ("win_amd64",)}
 
 
 def download(project: str, version: str, cache: Path) -> Path:
@@ -23,7 +29,7 @@ def download(project: str, version: str, cache: Path) -> Path:
     pip += ["--ignore-requires-python", f"--dest={folder}", folder.name]
     pip += [f"--platform={tag}" for tag in PLATFORMS.get(project, LINUX)]
     error = b""
-    for python in ("3.12", "3.10", "3.6"):
+    for python in ("3.12", "3.10", "3.6", "3.8"):
         if not any(folder.glob("*.whl")):
             error = subprocess.run([*pip, f"--python-version={python}"], capture_output=True).stderr
     for wheel in folder.glob("*.whl"):
@@ -31,52 +37,52 @@ def download(project: str, version: str, cache: Path) -> Path:
     raise SystemExit(f"could not download {folder.name}:\n{error.decode()}")
 
 
-def read_wheel(wheel: Path, skip: str) -> Definitions:
-    found: Definitions = defaultdict(set)
+def read_wheel(wheel: Path, skip: str) -> dict[str, Facts]:
+    """The facts on each name. They are kept beside the wheel, since parsing takes minutes."""
+    key = hashlib.sha256(Path(source.__file__).read_bytes() + skip.encode()).hexdigest()[:12]
+    kept = wheel.with_name(f"{key}.json")
+    if not kept.exists():
+        kept.write_text(json.dumps(_parse(wheel, skip)), "utf-8")
+    return {name: Facts(*row) for name, row in json.loads(kept.read_text("utf-8")).items()}
+
+
+def _parse(wheel: Path, skip: str) -> dict[str, Facts]:
+    found: dict[str, Facts] = {}
     with zipfile.ZipFile(wheel) as archive:
         for member in archive.namelist():
             module = member.partition(".")[0].replace("/", ".").removesuffix(".__init__")
             if re.search(skip, module):
                 continue
             if member.endswith(".py"):
-                found.update(_read_source(module, archive.read(member)))
+                found.update(source.read(module, archive.read(member)))
             elif member.endswith(".so"):
                 # Cython leaves each class's and function's dotted name in the binary.
                 pattern = re.escape(module.encode()) + rb"\.\w+(?=\0)"
                 for name in re.findall(pattern, archive.read(member)):
-                    found[name.decode()].add("compiled")
-    return _inherit(found)
-
-
-def _read_source(module: str, source: bytes) -> Definitions:
-    found: Definitions = {}
-    try:
-        pending: list[ast.AST] = [ast.parse(source)]
-    except SyntaxError:  # Templates and Python 2 helpers, which no pickle names.
-        return found
-    for node in pending:
-        if isinstance(node, ast.ClassDef):
-            bases = {ast.unparse(base).partition("[")[0].rpartition(".")[2] for base in node.bases}
-            # Old releases pass their bases through six.with_metaclass(...).
-            calls = [base for base in node.bases if isinstance(base, ast.Call)]
-            bases |= {ast.unparse(argument) for call in calls for argument in call.args}
-            methods = {item.name for item in node.body if isinstance(item, ast.FunctionDef)}
-            found[f"{module}.{node.name}"] = {"class", *bases, *(methods & CONSTRUCTORS)}
-        elif isinstance(node, ast.FunctionDef):
-            found[f"{module}.{node.name}"] = {"function"}
-        elif isinstance(node, ast.Module | ast.If | ast.Try):
-            pending += ast.iter_child_nodes(node)
+                    found.setdefault(name.decode(), Facts([], {})).traits.append("compiled")
     return found
 
 
-def _inherit(found: Definitions) -> Definitions:
+def last(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def inherit(facts: dict[str, Facts]) -> Definitions:
     """Give each class its ancestors' traits. Bases are matched by their last name alone."""
+    found = {name: set(each.traits) for name, each in facts.items()}
+    rebuilders = {
+        callee
+        for each in facts.values()
+        for callee in each.calls.get(source.RETURNED_BY_REDUCE, ())
+    }
     classes: Definitions = defaultdict(set)
     for name, traits in found.items():
-        if "class" in traits:
-            classes[name.rpartition(".")[2]] |= traits
+        if traits & {"class", "compiled"}:
+            classes[last(name)] |= traits - source.NOT_INHERITED
     for name, traits in found.items():
         while new := {more for trait in traits for more in classes.get(trait, ())} - traits:
             traits |= new
-        traits.add(name.rpartition(".")[2])
+        traits.add(last(name))
+        if last(name) in rebuilders:
+            traits.add("rebuilder")
     return found

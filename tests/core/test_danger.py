@@ -1,0 +1,67 @@
+import sys
+
+import pytest
+from fickling.fickle import UNSAFE_IMPORTS
+
+from picklegate.core.danger import known_danger, suspected_danger, unsafe_modules
+from tests.support import check, naming, policy, run, write
+
+
+def test_our_copy_of_ficklings_list_is_current():
+    assert unsafe_modules() == set(UNSAFE_IMPORTS)
+
+
+def test_a_verdict_does_not_need_fickling():
+    write("a.pkl", naming("glob.glob"))
+    program = "import sys; sys.modules['fickling'] = None; import picklegate.cli as c; c.launch()"
+    outcome = run(sys.executable, "-c", program, "check", "--format", "json", "a.pkl")
+    assert outcome.verdicts == {("dangerous", "glob.glob")}
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("os.system", "runs programs"),
+        ("os.stat_result", "belongs to `os`, which"),
+        ("inspect.FullArgSpec", "belongs to `inspect`, which"),
+        ("functools.partial", "can call whatever"),
+        ("functools.cached_property", "belongs to `functools`, which"),
+        ("urllib.parse.ParseResult", "belongs to `urllib`, which"),
+        ("numpy.memmap.flush", "belongs to `numpy.memmap`, which"),
+        ("pathlib.PosixPath.unlink", "belongs to `pathlib.PosixPath`, which"),
+        ("builtins.setattr", "can change any object"),
+        ("dill._dill._create_code", "rebuilds a function or class from bytecode"),
+        ("dill._dill._load_type", "hands out the interpreter's own types"),
+        ("dill._dill._create_array", "belongs to `dill`, which"),
+        ("ray.cloudpickle.cloudpickle._make_function", "rebuilds a function or class"),
+        ("cloudpickle.cloudpickle._make_cell", "belongs to `cloudpickle`, which"),
+    ],
+)
+def test_a_reason_speaks_of_the_name_only_where_it_is_true_of_it(name, reason):
+    assert known_danger(name).startswith(reason)
+
+
+def test_plain_data_in_a_dangerous_module_is_only_suspected():
+    assert known_danger("inspect.Parameter") is None
+    assert suspected_danger("inspect", "Parameter").startswith("belongs to `inspect`")
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        ("ultralytics.utils.downloads.safe_download", "dangerous"),
+        ("ultralytics.yolo.utils.downloads.safe_download", "dangerous"),
+        ("ultralytics.data.utils.download", "dangerous"),  # imported there
+        ("ultralytics.nn.tasks.torch_safe_load", "dangerous"),
+        ("torchvision.datasets.utils.download_url", "dangerous"),
+        ("fastai.learner.load_learner", "dangerous"),
+        ("nltk.data.load", "dangerous"),
+        ("mine.utils.safe_download", "not-allowed"),
+        ("mine.utils.download", None),
+        ("ultralytics.nn.modules.block.MyBlock", None),
+    ],
+)
+def test_no_wildcard_covers_a_librarys_downloaders_and_loaders(name, rule):
+    write("a.pkl", naming(name))
+    policy(f"allow: ['{name.partition('.')[0]}.*']")
+    assert check("a.pkl").verdicts == ({(rule, name)} if rule else set())

@@ -1,8 +1,19 @@
 """What a run is asked to do, and what comes of it."""
 
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, NamedTuple
 
+from picklegate.core.policy.match import Policies
+from picklegate.core.policy.model import Entry, Trust
 from picklegate.core.records import Finding
+
+Outcome = Literal["failed", "passed", "trusted", "skipped", "excluded", "not_read"]
+FixKind = Literal["preset", "allow", "trust", "convert", "remove", "fetch"]
+# Takes a label, and yields the function to call with each count of bytes done.
+Progress = Callable[[str], AbstractContextManager[Callable[[int], object]]]
+
+_STATUSES = {"failed": "fail", "passed": "pass", "trusted": "pass"}
 
 
 class Access(NamedTuple):
@@ -12,39 +23,57 @@ class Access(NamedTuple):
     allow_missing: bool = False
     token: str | None = None
     lfsconfig_from: str | None = None  # a commit to take it from where the change has no base
+    progress: Progress = lambda label: nullcontext(lambda count: None)
+    fetch_blobs: bool = False  # get what a partial clone lacks, even if `fetch` is "none"
 
 
 class Options(NamedTuple):
     policy_ref: str | None = None
     base_policy: str | None = None
     access: Access = Access()
+    no_policy: bool = False
+    with_changes: bool = False
 
 
-class Evidence(NamedTuple):
-    """What the fixes for a failing file depend on."""
+class Fix(NamedTuple):
+    kind: FixKind
+    description: str
+    policy: Mapping[str, list[object]] | None = None
+    command: str | None = None
 
-    sha256: str | None = None
-    differs_from_disk: bool = False
-    converts_to: str | None = None  # "safetensors", "json" or "lightning", where conversion works
-    fetch: tuple[str, ...] = ()
+
+class Changes(NamedTuple):
+    """A file's globals, against those of the version that the change starts from."""
+
+    added: tuple[str, ...]
+    removed: tuple[str, ...]
 
 
 class FileResult(NamedTuple):
     path: str
-    status: Literal["pass", "fail", "skipped"]
+    outcome: Outcome
     reason: str | None = None
     format: str | None = None
     globals: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
-    unread: bool = False  # skipped although it might hold a pickle
-    evidence: Evidence = Evidence()
+    needs: frozenset[Entry | Trust] = frozenset()  # the entries that allowed something
+    fetch: tuple[str, ...] = ()  # the words of a command that gets content which is not in LFS
+    changes: Changes | None = None
+    # The gate leaves these two empty.
+    fixes: Mapping[Finding, tuple[Fix, ...]] = {}
     advice: tuple[str, ...] = ()
+
+    @property
+    def status(self) -> str:
+        return _STATUSES.get(self.outcome, "skipped")
 
 
 class Notice(NamedTuple):
     """Worth knowing, but no failure."""
 
-    kind: Literal["policy-widened", "expiring", "policy", "content-missing", "scope"]
+    kind: Literal[
+        "policy-widened", "expiring", "policy", "content-missing", "scope", "secret", "line-ends"
+    ]
     message: str
     path: str | None = None
     line: int | None = None
@@ -68,9 +97,10 @@ class Remedy(NamedTuple):
 
 class Report(NamedTuple):
     files: tuple[FileResult, ...]
+    policies: Policies
     notices: tuple[Notice, ...] = ()
     remedy: Remedy | None = None
 
     @property
     def failed(self) -> list[FileResult]:
-        return [file for file in self.files if file.status == "fail"]
+        return [file for file in self.files if file.findings]

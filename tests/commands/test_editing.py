@@ -61,11 +61,12 @@ def test_allow_keeps_the_users_style_and_is_idempotent(before, after):
     assert FILE.read_bytes().decode() == after
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_the_encoding_is_kept(encoding):
-    policy("# é\r\n".encode(encoding))
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_the_encoding_is_kept(encoding, mark):
+    policy(f"{mark}# é\r\n".encode(encoding))
     picklegate("allow", "--preset", "sklearn")
-    assert FILE.read_bytes() == "# é\r\npresets:\r\n  - sklearn\r\n".encode(encoding)
+    assert FILE.read_bytes() == f"{mark}# é\r\npresets:\r\n  - sklearn\r\n".encode(encoding)
 
 
 def test_allow_updates_an_entry_in_place():

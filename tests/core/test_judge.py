@@ -199,3 +199,13 @@ def test_a_state_only_class_passes_only_when_created_bare():
         by_helper + ref("collections.defaultdict") + b"h\x00R",
     ):
         assert verdicts(pickled(opcodes), preset) == {("dangerous", STATE)}
+
+
+@pytest.mark.parametrize(
+    "opcodes",
+    [call("builtins.str", text("pkg")) + text("Net") + b"\x93", b"\x82\x01"],
+    ids=["computed", "extension"],
+)
+def test_a_name_known_only_at_load_time_fails_whatever_is_allowed(opcodes):
+    assert rules_of(pickled(opcodes), "allow: [pkg.*]") == {"unresolved"}
+    assert [fix["kind"] for fix in check(".").findings[0]["fixes"]] == ["remove", "trust"]

@@ -5,10 +5,10 @@ import sys
 
 from picklegate import report
 from picklegate.commands import Parser
+from picklegate.commands.check import check_with_fixes
 from picklegate.core.errors import UserError
 from picklegate.escape import printable
 from picklegate.gate import github_event
-from picklegate.gate.check import run
 from picklegate.gate.project import Project
 from picklegate.report import github, markdown, wording
 from picklegate.results import Access, Options, Report
@@ -53,7 +53,9 @@ def _check() -> Report:
             lfsconfig_from = event.lfsconfig_commit(scope)
             access = Access("missing" if is_full_scan else "all", False, token, lfsconfig_from)
         policy_ref = event.policy_base(scope) if policy_from_base else None
-        outcome = run(project, scope, Options(policy_ref, _input("base-policy") or None, access))
+        outcome = check_with_fixes(
+            project, scope, Options(policy_ref, _input("base-policy") or None, access)
+        )
     return outcome._replace(notices=(*notices, *outcome.notices))
 
 

@@ -6,9 +6,9 @@ from picklegate.commands import Parser, checked, editing
 from picklegate.core.errors import UserError
 from picklegate.core.names import GETATTR, canonical
 from picklegate.core.policy.load import parse_global, parse_pattern, parse_preset
-from picklegate.core.policy.match import Rules, mentions
+from picklegate.core.policy.match import Policies, denying_names
 from picklegate.core.policy.model import Entry, cite, days_left
-from picklegate.core.records import Sighting
+from picklegate.core.records import Sighting, Use
 from picklegate.core.uses import danger_of
 from picklegate.editing.file import PolicyFile
 from picklegate.gate.project import Project
@@ -40,28 +40,31 @@ def main(parser: Parser, arguments: list[str]) -> int:
 
     with Project(args.policy) as project:
         file = editing.open_policy(project)
-        _refuse_the_unfit(args.globals, file)
+        _refuse_the_unfit(args, file)
         for preset in args.preset:
-            if preset not in Rules(file.policy).presets:
+            if preset not in Policies(file.policy).presets:
                 file.add("presets", preset)
         for name in args.globals:
             _allow(file, name, args)
         return editing.finish(project, file)
 
 
-def _refuse_the_unfit(names: list[str], file: PolicyFile) -> None:
+def _refuse_the_unfit(args: argparse.Namespace, file: PolicyFile) -> None:
     refusals = []
-    for name in names:
+    deny = Policies(file.policy).deny
+    for name in args.globals:
         module, _, last = name.rpartition(".")
-        use = "held" if canonical(name) == GETATTR else "instantiated"
-        sighting = Sighting(module, last, None, 0, frozenset([use]))  # type: ignore[list-item]
+        # `commands.Job` can be the user's own, but with these two an entry admits danger.
+        meant = canonical(name, python2=bool(args.path and args.reason) or last.islower())
+        use: Use = "held" if meant == GETATTR else "instantiated"
+        sighting = Sighting(module, last, meant, None, 0, frozenset([use]))
         if danger := danger_of(sighting):
             refusals.append(
                 f"{name} is dangerous: it {danger}. To accept one file that you have reviewed,"
                 " run `picklegate trust PATH --reason TEXT`"
             )
-        for entry in file.policy.deny:
-            if mentions(entry, name) and not entry.paths and days_left(entry) >= 0:
+        for entry in dict.fromkeys(deny.named(denying_names(sighting, is_dangerous=False))):
+            if not entry.paths and days_left(entry) >= 0:
                 refusals.append(f"{name} is denied by {cite(entry)}; remove that entry first")
     if refusals:
         raise UserError(*refusals)

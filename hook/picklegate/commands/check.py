@@ -6,10 +6,12 @@ import sys
 
 from picklegate import report
 from picklegate.commands import Parser
+from picklegate.commands.progress import progress
+from picklegate.fixes import Examiner
 from picklegate.gate import scope
-from picklegate.gate.check import run
+from picklegate.gate.check import check
 from picklegate.gate.project import Project
-from picklegate.results import Access, Options
+from picklegate.results import Access, Options, Report
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -24,7 +26,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
             parser.error("paths cannot be combined with --staged, --all or --from-ref")
         if chosen is None:
             chosen = scope.named(project, args.paths) if args.paths else scope.tracked(project)
-        return check(project, chosen, args)
+        return check_and_print(project, chosen, args)
 
 
 def add_options(parser: Parser) -> None:
@@ -55,6 +57,7 @@ def access(args: argparse.Namespace) -> Access:
         "all" if args.fetch_all else "missing" if args.fetch else "none",
         getattr(args, "allow_missing", False),
         os.environ.get("PICKLEGATE_TOKEN"),
+        progress=progress,
     )
 
 
@@ -68,7 +71,15 @@ def chosen_scope(parser: Parser, project: Project, args: argparse.Namespace) -> 
     return scope.tracked(project) if args.all else None
 
 
-def check(project: Project, chosen: scope.Scope, args: argparse.Namespace) -> int:
-    outcome = run(project, chosen, Options(args.policy_ref, args.base_policy, access(args)))
+def check_with_fixes(project: Project, chosen: scope.Scope, options: Options) -> Report:
+    examiner = Examiner()
+    outcome = check(project, chosen, options, examiner.on_read)
+    return examiner.with_fixes(outcome, project, chosen.view)
+
+
+def check_and_print(project: Project, chosen: scope.Scope, args: argparse.Namespace) -> int:
+    outcome = check_with_fixes(
+        project, chosen, Options(args.policy_ref, args.base_policy, access(args))
+    )
     sys.stdout.write(report.render(outcome, args.format))
     return 1 if outcome.failed else 0

@@ -10,9 +10,9 @@ from picklegate.commands import Parser, say
 from picklegate.commands.progress import progress
 from picklegate.convert import naming
 from picklegate.convert.job import Conversion, Settings
+from picklegate.convert.loaders import is_resume_state
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import UserError
-from picklegate.fixes.advice import is_resume_state
 from picklegate.fixes.shell import git_line
 from picklegate.gate.project import Project
 from picklegate.sources import disk, pointers

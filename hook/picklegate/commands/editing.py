@@ -7,7 +7,7 @@ from picklegate.core.policy.load import parse_date
 from picklegate.editing.file import PolicyFile
 from picklegate.fixes.shell import Shell
 from picklegate.gate.project import Project
-from picklegate.sources.views import DiskView
+from picklegate.sources.disk_view import DiskView
 
 
 def add_expiry_option(parser: Parser) -> None:
@@ -26,7 +26,7 @@ def open_policy(project: Project) -> PolicyFile:
     view = project.disk_view()
     path = project.policy_path(view) or project.policy_names[0]
     file = PolicyFile(project.location(path), path)
-    if not DiskView(project.root, None).find([path]) and view.find([path]):
+    if not DiskView(project.root).find([path]) and view.find([path]):
         # Left out by a sparse checkout: a new file would drop all that the tracked one says.
         file.policy = project.policy(view)
     return file

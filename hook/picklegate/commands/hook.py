@@ -16,4 +16,4 @@ def main(parser: Parser, arguments: list[str]) -> int:
     )
     with Project(args.policy) as project:
         chosen = check.chosen_scope(parser, project, args) or hook_scope(project, args.names)
-        return check.check(project, chosen, args)
+        return check.check_and_print(project, chosen, args)

@@ -7,16 +7,16 @@ from picklegate import __version__
 from picklegate.commands import Parser, check, say
 from picklegate.core.errors import UserError
 from picklegate.core.policy import catalog, load
-from picklegate.core.policy.match import Rules
+from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Policy, Trust
 from picklegate.editing import render
 from picklegate.editing.file import PolicyFile
 from picklegate.editing.patterns import literal_pattern
+from picklegate.fixes import Examiner
 from picklegate.fixes.fixer import Fixer
 from picklegate.fixes.shell import Shell
 from picklegate.gate import scope
-from picklegate.gate.check import run
-from picklegate.gate.files import Gate
+from picklegate.gate.check import check_by
 from picklegate.gate.project import Project
 from picklegate.report import text
 from picklegate.results import Options
@@ -50,17 +50,15 @@ def main(parser: Parser, arguments: list[str]) -> int:
         if existing := project.policy_path(project.disk_view()):
             raise UserError(f"{existing} exists and was left alone; `picklegate allow` adds to it")
         path, files = project.policy_names[0], scope.working_files(project)
-        rules = Rules(Policy(path))
-        fixer = Fixer(project, rules)
-        results = Gate(project, files, rules, check.access(args)).run()
-        failed = [fixer.fix(result) for result in results if result.findings]
+        policies, examiner = Policies(Policy(path)), Examiner()
+        report = check_by(project, files, policies, check.access(args), examiner.on_read)
+        fixer = Fixer(project, policies, files.view, examiner.evidence)
+        failed = [fixer.fix(result) for result in report.failed]
         expires = date.today() + timedelta(_BASELINE_DAYS)
         trusts = [
-            Trust(
-                literal_pattern(file.path), file.evidence.sha256, "Baseline; not reviewed.", expires
-            )
-            for file in failed
-            if args.baseline and file.evidence.sha256
+            Trust(literal_pattern(name), evidence.sha256, "Baseline; not reviewed.", expires)
+            for name, evidence in examiner.evidence.items()
+            if args.baseline and evidence.sha256
         ]
         content = _first_policy(fixer, trusts)
         file = PolicyFile(project.location(path), path)
@@ -70,7 +68,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         say(*content.splitlines(), "")
 
         again = files._replace(paths=[result.path for result in failed])
-        remaining = run(project, again, Options(access=check.access(args)))
+        remaining = check.check_with_fixes(project, again, Options(access=check.access(args)))
         if remaining.failed:
             later = "" if args.baseline else " (`init --baseline` would accept them for now)"
             say(f"These still fail{later}:", "")

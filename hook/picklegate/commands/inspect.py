@@ -4,10 +4,10 @@ import json
 import os
 
 from picklegate.commands import Parser, say
+from picklegate.commands.check import check_with_fixes
 from picklegate.core.errors import UserError
 from picklegate.explain import explain, render
 from picklegate.gate import scope
-from picklegate.gate.check import run
 from picklegate.gate.project import Project
 from picklegate.results import Options
 from picklegate.sources.disk import as_typed
@@ -24,7 +24,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     with Project(args.policy) as project:
         chosen = scope.named(project, [args.path])
         chosen = chosen._replace(paths=chosen.paths[:1])
-        report = run(project, chosen, Options())
+        report = check_with_fixes(project, chosen, Options())
         explained = explain(project, chosen, args.decompile)
     if args.format == "json":
         print(json.dumps(render.document(report, explained), indent=2))

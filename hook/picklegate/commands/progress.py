@@ -1,6 +1,5 @@
 """A progress bar of bytes on standard error, shown on a terminal only."""
 
-import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], o
     if not sys.stderr.isatty():
         yield lambda count: None
         return
+    import shutil
+
     from tqdm import tqdm
 
     # tqdm shows nothing on a terminal that reports no size, as some editors' and CI's do.

@@ -2,10 +2,10 @@
 
 from picklegate.commands import Parser, check, editing
 from picklegate.core.errors import Refused
-from picklegate.core.policy.match import Rules
+from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Entry, Trust, days_left
 from picklegate.gate import scope
-from picklegate.gate.files import Gate
+from picklegate.gate.check import check_by
 from picklegate.gate.project import Project
 from picklegate.results import Access
 
@@ -24,10 +24,10 @@ def main(parser: Parser, arguments: list[str]) -> int:
 
         needed: set[Entry | Trust] = set()
         for each in scopes:
-            gate = Gate(project, each, Rules(policy), check.access(args))
+            results = check_by(project, each, Policies(policy), check.access(args)).files
             unread = [
                 f"{result.path}: {finding.detail}"
-                for result in gate.run()
+                for result in results
                 for finding in result.findings
                 if finding.rule in ("unreadable", "content-missing")
             ]
@@ -37,13 +37,12 @@ def main(parser: Parser, arguments: list[str]) -> int:
                     "nothing was removed, since these files may need any entry;"
                     " repair, fetch (`--fetch`), trust or exclude them first",
                 )
-            needed |= gate.needed
+            needed.update(*(result.needs for result in results))
         if project.repository and not needed.issuperset((*policy.allow, *policy.trust)):
             # Files that git ignores may still be checked, before an upload.
             ignored = files._replace(paths=project.repository.untracked("--ignored"))
-            gate = Gate(project, ignored, Rules(policy), Access())
-            gate.run()
-            needed |= gate.needed
+            results = check_by(project, ignored, Policies(policy), Access()).files
+            needed.update(*(result.needs for result in results))
 
         for key in ("allow", "trust", "deny"):
             for position, entry in reversed(list(enumerate(getattr(policy, key)))):

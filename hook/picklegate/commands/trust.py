@@ -8,7 +8,6 @@ from picklegate.core.policy.load import parse_sha256
 from picklegate.core.policy.model import Trust
 from picklegate.editing.patterns import literal_pattern
 from picklegate.gate.project import Project
-from picklegate.sources.git.recorded import recorded_sha256
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -33,7 +32,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
             project.location(args.path)
         ):
             path = project.path_of(project.location(args.path))
-        sha256 = args.sha256 or recorded_sha256(view, path)
+        sha256 = args.sha256 or view.recorded_sha256(path) or view.sha256(path)
         if sha256 is None:
             raise UserError(f"{args.path}: not a file that can be read; check the path")
         entry = Trust(literal_pattern(path), sha256, args.reason.strip(), args.expires)

@@ -6,12 +6,12 @@ import re
 import struct
 from typing import Any
 
+from picklegate.convert.loaders import ROUTES
 from picklegate.convert.tensors import DTYPES, NoEquivalent, object_array_items
 from picklegate.core.danger import known_danger
 from picklegate.core.errors import Damaged
 from picklegate.core.opcodes.dtypes import element_count, pickled_dtype
 from picklegate.core.opcodes.values import Global, Node, Py2String, Span, is_kind, open_bytes
-from picklegate.fixes.advice import ROUTES
 
 Pairs = list[tuple[Any, Any]]
 

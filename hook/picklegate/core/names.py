@@ -1,28 +1,46 @@
 """Dotted names: their one canonical spelling, and which are well formed."""
 
 import re
+import sys
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from functools import lru_cache
 
 GETATTR = "builtins.getattr"
 LOAD_FROM_BYTES = "torch.storage._load_from_bytes"
 
-_MOVED_MODULES = {**IMPORT_MAPPING, "numpy.core": "numpy._core", "pathlib._local": "pathlib"}
-del _MOVED_MODULES["dbm"]  # it moved into a package of the same name
-_MOVED_NAMES = {".".join(old): ".".join(new) for old, new in NAME_MAPPING.items()}
+_MOVED_MODULES = {"numpy.core": "numpy._core", "pathlib._local": "pathlib"}
+_PYTHON2_MODULES = {**IMPORT_MAPPING, **_MOVED_MODULES}
+del _PYTHON2_MODULES["dbm"]  # it moved into a package of the same name
+_PYTHON2_NAMES = {".".join(old): ".".join(new) for old, new in NAME_MAPPING.items()}
+
+# The modules whose names people know, by those under which their contents are pickled.
+_PUBLIC_MODULES = {
+    **{f"_{name}": name for name in sys.stdlib_module_names if name != "codecs"},
+    **dict.fromkeys(("posix", "nt"), "os"),
+    **dict.fromkeys(("posixpath", "ntpath", "genericpath"), "os.path"),
+}
 
 # Hyphens occur in the modules that transformers makes for code from a hub.
 _LISTABLE = re.compile(r"\w[\w-]*(\.[\w-]+)+")
 
 
 @lru_cache(maxsize=4096)
-def canonical(dotted: str) -> str:
-    """Fold Python 2's, numpy 1's and Python 3.13's spellings into one."""
-    if dotted in _MOVED_NAMES:
-        return str(_MOVED_NAMES[dotted])
+def canonical(dotted: str, python2: bool = False) -> str:
+    """Fold numpy 1's and Python 3.13's spellings into one. Below protocol 3, Python 2's too."""
+    if python2 and dotted in _PYTHON2_NAMES:
+        return str(_PYTHON2_NAMES[dotted])
+    return _moved(dotted, _PYTHON2_MODULES if python2 else _MOVED_MODULES)
+
+
+def public_spelling(dotted: str) -> str:
+    """`os.system` for `posix.system`, and `pickle.loads` for `_pickle.loads`."""
+    return _moved(dotted, _PUBLIC_MODULES)
+
+
+def _moved(dotted: str, modules: dict[str, str]) -> str:
     parts = dotted.split(".")
     for length in (2, 1):
-        moved = _MOVED_MODULES.get(".".join(parts[:length]))
+        moved = modules.get(".".join(parts[:length]))
         if moved and len(parts) > length:
             return ".".join([moved, *parts[length:]])
     return dotted

@@ -1,6 +1,5 @@
 """The frozen records that pass from stage to stage."""
 
-from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 # How a pickle uses a global. "instantiated" is bare creation, which skips the constructor.
@@ -12,12 +11,12 @@ Rule = Literal[
     "dangerous",
     "denied",
     "unresolved",
+    "irregular",
     "embedded-code",
     "pickle-forbidden",
     "unreadable",
     "content-missing",
 ]
-FixKind = Literal["preset", "allow", "trust", "convert", "remove", "fetch"]
 
 
 class Limits(NamedTuple):
@@ -31,6 +30,7 @@ class Sighting(NamedTuple):
 
     module: str
     name: str
+    canonical: str
     member: str | None
     offset: int
     uses: frozenset[Use]
@@ -42,20 +42,12 @@ class Sighting(NamedTuple):
         return f"{self.module}.{self.name}"
 
 
-class Fix(NamedTuple):
-    kind: FixKind
-    description: str
-    policy: Mapping[str, list[object]] | None = None
-    command: str | None = None
-
-
 class Finding(NamedTuple):
     rule: Rule
     detail: str = ""  # what there is to say beyond the rule's own wording
     name: str | None = None
     member: str | None = None
     offset: int | None = None
-    fixes: tuple[Fix, ...] = ()
     from_base: bool = False  # by the base policy, so nothing in the repository's can clear it
 
 

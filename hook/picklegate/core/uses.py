@@ -1,7 +1,7 @@
 """Whether a global is dangerous as a file uses it."""
 
 from picklegate.core.danger import known_danger, suspected_danger
-from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, canonical
+from picklegate.core.names import GETATTR, LOAD_FROM_BYTES
 from picklegate.core.policy import catalog
 from picklegate.core.records import Sighting
 
@@ -12,7 +12,7 @@ _FOLLOWED_CALLS = {
 
 
 def danger_of(sighting: Sighting) -> str | None:
-    name = canonical(sighting.dotted)
+    name = sighting.canonical
     if name in _FOLLOWED_CALLS:
         return None if sighting.uses <= {"called"} else _FOLLOWED_CALLS[name]
     if name in catalog.state_only() and not sighting.uses <= {"instantiated"}:

@@ -1,11 +1,13 @@
 """A policy file on disk, changed through checked edits and one atomic write."""
 
+import codecs
+import json
 import os
 import shutil
 import tempfile
 
 from picklegate.core.errors import UserError
-from picklegate.core.policy import load, syntax
+from picklegate.core.policy import load
 from picklegate.core.policy.model import Policy
 from picklegate.editing import edit, render
 from picklegate.editing.render import Item
@@ -19,7 +21,7 @@ class PolicyFile:
                 data = file.read()
         except FileNotFoundError:
             data = b"version: 1\n"
-        self._mark, self._encoding = syntax.encoding_of(data)
+        self._original = data
         self.policy: Policy = load.load(data, source)
         self.changes: list[str] = []
 
@@ -55,7 +57,7 @@ class PolicyFile:
         self.policy = edited
 
     def save(self) -> None:
-        data = self._mark + (self.policy.text or "").encode(self._encoding)
+        data = _encoded_like(self._original, self.policy.text or "")
         descriptor, scratch = tempfile.mkstemp(dir=os.path.dirname(self._location), suffix=".tmp")
         try:
             with os.fdopen(descriptor, "wb") as file:
@@ -75,3 +77,11 @@ class PolicyFile:
 def _meaning(policy: Policy) -> object:
     entries = [[item[:4] for item in each] for each in (policy.allow, policy.deny, policy.trust)]
     return policy._replace(text=None, allow=(), deny=(), trust=()), entries
+
+
+def _encoded_like(original: bytes, text: str) -> bytes:
+    encoding = json.detect_encoding(original)
+    # Python writes these two in the machine's byte order, whichever one it read.
+    if original.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        return ("\ufeff" + text).encode(encoding + "-be")
+    return text.encode(encoding)

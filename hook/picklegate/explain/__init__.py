@@ -7,8 +7,7 @@ from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
 from picklegate.core.formats import read_contents
 from picklegate.core.formats.scan import Place
 from picklegate.core.judge import Verdict, decide
-from picklegate.core.policy import catalog
-from picklegate.core.policy.match import Rules
+from picklegate.core.policy.match import Policies
 from picklegate.core.records import Sighting
 from picklegate.explain.decompile import Decompiled, python_source
 from picklegate.explain.weights_only import Answer, ask
@@ -37,7 +36,7 @@ class Explanation(NamedTuple):
 
 def explain(project: Project, scope: Scope, with_source: bool) -> Explanation:
     (path,) = scope.paths
-    rules = Rules(project.policy(scope.view))
+    rules = Policies(project.policy(scope.view))
     pickles: list[PickleInfo] = []
 
     def observe(place: Place, blob: Blob, start: int, end: int) -> None:
@@ -54,7 +53,6 @@ def explain(project: Project, scope: Scope, with_source: bool) -> Explanation:
             contents = read_contents(
                 blob,
                 rules.limits,
-                catalog.state_only(),
                 path=path,
                 observer=observe,
                 exact=is_small,

@@ -39,7 +39,9 @@ def document(report: Report, explained: Explanation) -> dict[str, object]:
 def lines(report: Report, explained: Explanation) -> Iterator[str]:
     file = report.files[0]
     yield f"file:   {file.path}"
-    otherwise = "not read" if file.findings or file.unread else "none that holds pickles"
+    otherwise = (
+        "not read" if file.findings or file.outcome == "not_read" else "none that holds pickles"
+    )
     yield f"layout: {explained.format or otherwise}"
     yield f"status: {file.status}" + (f" ({file.reason})" if file.reason else "")
     if explained.pickles:

@@ -10,7 +10,7 @@ from picklegate.convert.loading import open_checkpoint
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Refused, Unreadable
-from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, canonical, is_identifier_path
+from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, is_identifier_path
 from picklegate.core.opcodes.dtypes import NumpyType, pickled_dtype
 from picklegate.core.opcodes.machine import MODULE_SOURCE
 from picklegate.core.opcodes.values import Node
@@ -92,7 +92,7 @@ def _named_classes(contents: Contents) -> dict[str, str]:
     """By the name that torch looks up, the name to import."""
     needed = {}
     for sighting in contents.sightings:
-        name = canonical(sighting.dotted)
+        name = sighting.canonical
         # Torch translates Python 2's names, but not numpy's or pathlib's old ones.
         spelled = sighting.dotted if name.startswith(("numpy.", "pathlib.")) else name
         if BUILT_IN.fullmatch(spelled):

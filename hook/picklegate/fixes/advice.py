@@ -1,39 +1,20 @@
 """What to tell people about each kind of file, beyond the entry that would let it in."""
 
-import re
 from collections.abc import Iterator
 
+from picklegate.convert.loaders import ROUTES, is_resume_state
 from picklegate.results import FileResult
 
-_RESUME_STATE = re.compile(
-    r"(^|/)((optimizer|scheduler|scaler|sampler)(_\d+)?\.(pt|bin)|rng_state(_\d+)?\.pth"
-    r"|random_states_\d+\.pkl|[^/]*_(optim|model)_states\.pt)$"
-)
 
-# By a package that the file names: the format that its library offers instead.
-ROUTES = {
-    "xgboost": "An XGBoost model needs no pickle: `model.save_model('model.json')`.",
-    "lightgbm": "A LightGBM model needs no pickle: `model.booster_.save_model('model.txt')`.",
-    "sklearn": "A scikit-learn model needs no pickle: use skops (`skops.io.dump`) or ONNX.",
-    "pandas": "A pandas table needs no pickle: save it as Parquet (`frame.to_parquet`).",
-    "scipy": "A sparse matrix needs no pickle: `scipy.sparse.save_npz`.",
-}
-
-
-def is_resume_state(path: str) -> bool:
-    return _RESUME_STATE.search(path) is not None
-
-
-def can_replace(file: FileResult) -> bool:
+def can_replace(file: FileResult, converts_to: str | None) -> bool:
     """Whether conversion works, and whatever reads the file could read the result."""
-    converts_to = file.evidence.converts_to
     if converts_to is None or is_resume_state(file.path):
         return False
     is_forbidden = any(finding.rule == "pickle-forbidden" for finding in file.findings)
-    return is_forbidden or converts_to == "safetensors" or _is_training_args(file)
+    return is_forbidden or converts_to == "safetensors" or _is_training_args(file, converts_to)
 
 
-def advise(file: FileResult) -> Iterator[str]:
+def advise(file: FileResult, converts_to: str | None) -> Iterator[str]:
     packages = {name.partition(".")[0] for name in file.globals}
     if any(finding.rule == "content-missing" for finding in file.findings):
         yield "`--fetch` reads only the parts of an LFS object that hold pickles."
@@ -42,14 +23,14 @@ def advise(file: FileResult) -> Iterator[str]:
             "Optimizer, scheduler and RNG state serve only to resume training, and the trainer"
             " reads them only as pickles. Unless you need that, leave them out of git (.gitignore)."
         )
-    elif _is_training_args(file):
+    elif _is_training_args(file, converts_to):
         yield (
             "training_args.bin only records a run's settings; loading the model never needs it."
             " A model hub goes on flagging it until you replace it with JSON or leave it out."
         )
     elif route := next((ROUTES[each] for each in ROUTES if each in packages), None):
         yield route
-    elif file.evidence.converts_to == "lightning":
+    elif converts_to == "lightning":
         yield (
             "Lightning resumes only from its own checkpoints. To share just the weights, use"
             " `picklegate convert --key state_dict`, and leave the checkpoint out of git."
@@ -63,8 +44,8 @@ def advise(file: FileResult) -> Iterator[str]:
         )
 
 
-def _is_training_args(file: FileResult) -> bool:
+def _is_training_args(file: FileResult, converts_to: str | None) -> bool:
     return file.path.endswith("training_args.bin") or (
-        file.evidence.converts_to == "json"
+        converts_to == "json"
         and any(name.startswith("transformers.training_args.") for name in file.globals)
     )

@@ -1,12 +1,15 @@
 """What has to be learnt from a failing file while it is still open."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
-from picklegate.convert.plan import would_convert_to
-from picklegate.core.blobs import Blob
 from picklegate.core.names import is_listable
-from picklegate.core.records import Contents, Finding
-from picklegate.results import Evidence
+from picklegate.core.records import Finding
+from picklegate.gate.files import Opened
+
+
+class Evidence(NamedTuple):
+    sha256: str | None = None
+    converts_to: str | None = None  # "safetensors", "json" or "lightning", where conversion works
 
 
 def needs_trust(finding: Finding) -> bool:
@@ -16,9 +19,10 @@ def needs_trust(finding: Finding) -> bool:
     return finding.rule not in ("pickle-forbidden", "content-missing") and not finding.from_base
 
 
-def gather(
-    blob: Blob, contents: Contents, findings: Sequence[Finding], known_sha256: str | None
-) -> Evidence:
+def gather(opened: Opened) -> Evidence:
+    from picklegate.convert.plan import would_convert_to
+
+    result, blob, contents, sha256 = opened
     # Hashing reads all the weights, so it is done only where `trust` will be offered.
-    sha256 = (known_sha256 or blob.sha256()) if any(map(needs_trust, findings)) else None
-    return Evidence(sha256, converts_to=would_convert_to(blob, contents))
+    sha256 = (sha256 or blob.sha256()) if any(map(needs_trust, result.findings)) else None
+    return Evidence(sha256, would_convert_to(blob, contents))

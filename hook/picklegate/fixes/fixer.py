@@ -1,35 +1,35 @@
 """Findings in, fixes out: for each a policy fragment or a command that works, best first."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
-from picklegate.core.policy.match import Rules
+from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Entry, Trust, cite, days_left
-from picklegate.core.records import Finding, Fix
+from picklegate.core.records import Finding
 from picklegate.editing import edit, render
 from picklegate.editing.patterns import lasting_pattern, literal_pattern
 from picklegate.escape import join_lines, shell_line
 from picklegate.fixes import advice
-from picklegate.fixes.evidence import needs_trust
+from picklegate.fixes.evidence import Evidence, needs_trust
 from picklegate.fixes.origins import Origins
 from picklegate.fixes.shell import Shell
 from picklegate.fixes.suggest import choose_presets, near_miss
 from picklegate.gate.project import Project
-from picklegate.results import FileResult, Remedy, Report
+from picklegate.results import FileResult, Fix, Remedy
+from picklegate.sources import View
+from picklegate.sources.disk_view import DiskView
 
 TRUST_REASON = "Reviewed and accepted."
-
-
-def with_fixes(report: Report, project: Project, rules: Rules) -> Report:
-    fixer = Fixer(project, rules)
-    files = tuple(fixer.fix(file) if file.findings else file for file in report.files)
-    return report._replace(files=files, remedy=fixer.remedy())
 
 
 class Fixer:
     """Fixes files one by one, and gathers the policy additions that would admit them."""
 
-    def __init__(self, project: Project, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(
+        self, project: Project, rules: Policies, view: View, evidence: dict[str, Evidence]
+    ) -> None:
+        self._rules, self._project, self._view = rules, project, view
+        self._evidence = defaultdict(Evidence, evidence)
         self._shell, self._origins = Shell(project), Origins(project)
         self.presets: dict[str, None] = {}
         self._patterns: dict[str, dict[str, None]] = {}  # by global
@@ -41,16 +41,19 @@ class Fixer:
     def fix(self, file: FileResult) -> FileResult:
         unknown = [each.name for each in file.findings if each.rule == "not-allowed" and each.name]
         presets = choose_presets(unknown, file.globals)
-        findings = tuple(self._fix_finding(file, each, presets) for each in file.findings)
+        findings = dict(self._fix_finding(file, each, presets) for each in file.findings)
         # A file with anything worse in it gets no part in what users paste without looking.
-        if all(any(fix.kind in ("preset", "allow") for fix in each.fixes) for each in findings):
+        if all(any(fix.kind in ("preset", "allow") for fix in each) for each in findings.values()):
             for name in unknown:
                 if name in presets:
                     self.presets[presets[name]] = None
                 else:
                     self._patterns.setdefault(name, {})[lasting_pattern(file.path)] = None
-        tips = (*self._stale_trust(file), *advice.advise(file))
-        return file._replace(findings=findings, advice=tips)
+        tips = (
+            *self._stale_trust(file),
+            *advice.advise(file, self._evidence[file.path].converts_to),
+        )
+        return file._replace(findings=tuple(findings), fixes=findings, advice=tips)
 
     def remedy(self) -> Remedy | None:
         additions = {"presets": list(self.presets), "allow": self.entries}
@@ -62,7 +65,7 @@ class Fixer:
             by_paths.setdefault(entry.paths, []).append(entry.name)
         calls = [_allow_words(names, paths) for paths, names in by_paths.items()] or [[]]
         calls[0] += [word for preset in self.presets for word in ("--preset", preset)]
-        policy = self._rules.policy
+        policy = self._rules.own
         return Remedy(
             policy.source,
             join_lines(self._shell.edit_policy("allow", *words) for words in calls),
@@ -70,29 +73,41 @@ class Fixer:
             tuple(edit.pastes(policy.text or "", policy.source, wanted)),  # type: ignore[arg-type]
         )
 
-    def _fix_finding(self, file: FileResult, finding: Finding, presets: dict[str, str]) -> Finding:
+    def _fix_finding(
+        self, file: FileResult, finding: Finding, presets: dict[str, str]
+    ) -> tuple[Finding, tuple[Fix, ...]]:
         if finding.rule == "content-missing":
-            fetch = Fix("fetch", "Fetch its content.", None, shell_line(file.evidence.fetch))
-            return finding._replace(fixes=(fetch,))
+            fetch = Fix(
+                "fetch",
+                "Fetch its content.",
+                None,
+                shell_line(file.fetch or self._lfs_fetch(file.path)),
+            )
+            return finding, (fetch,)
         convert = list(self._convert(file))
         name = finding.name
         if finding.rule != "not-allowed" or name is None or needs_trust(finding):
             trust = self._trust(file) if needs_trust(finding) else ()
-            return finding._replace(fixes=(*convert, self._remove(file, finding), *trust))
+            return finding, (*convert, self._remove(file, finding), *trust)
 
         if name in presets:
-            return finding._replace(
-                fixes=(self._preset(presets[name]), *convert, self._allow(file, name))
-            )
+            return finding, (self._preset(presets[name]), *convert, self._allow(file, name))
         origin = self._origins.of(name)
         if not origin and (meant := near_miss(name, self._rules)):
             warning = (
                 f"this looks like `{meant}` but is another package, so no entry is offered;"
                 " if you know that package, write one yourself"
             )
-            return finding._replace(detail=warning, fixes=(self._remove(file, finding),))
+            return finding._replace(detail=warning), (self._remove(file, finding),)
         detail = "; ".join(filter(None, (finding.detail, origin and f"defined in {origin}")))
-        return finding._replace(detail=detail, fixes=(*convert, self._allow(file, name)))
+        return finding._replace(detail=detail), (*convert, self._allow(file, name))
+
+    def _lfs_fetch(self, path: str) -> tuple[str, ...]:
+        pattern = "/" + literal_pattern(path).lstrip("/").replace(",", "?")
+        command = ("git", "lfs", "fetch", "--include", pattern, "--exclude=")
+        if self._view.commit:
+            return (*command, self._project.git_view().repository.remote, self._view.commit)
+        return command
 
     def _preset(self, preset: str) -> Fix:
         command = self._shell.edit_policy("allow", "--preset", preset)
@@ -108,9 +123,9 @@ class Fixer:
         )
 
     def _trust(self, file: FileResult) -> Iterator[Fix]:
-        if sha256 := file.evidence.sha256:
+        if sha256 := self._evidence[file.path].sha256:
             words = [self._shell.argument(file.path), "--reason", TRUST_REASON]
-            if file.evidence.differs_from_disk:
+            if self._view.is_recorded and DiskView(self._project.root).sha256(file.path) != sha256:
                 words += ["--sha256", sha256]
             yield Fix(
                 "trust",
@@ -124,8 +139,8 @@ class Fixer:
             )
 
     def _convert(self, file: FileResult) -> Iterator[Fix]:
-        if advice.can_replace(file):
-            target = "JSON" if file.evidence.converts_to == "json" else "safetensors"
+        if advice.can_replace(file, self._evidence[file.path].converts_to):
+            target = "JSON" if self._evidence[file.path].converts_to == "json" else "safetensors"
             command = self._shell.picklegate("convert", self._shell.argument(file.path))
             description = f"Convert it to {target}, which runs no code, and commit that instead."
             yield Fix("convert", description, None, command)
@@ -144,7 +159,7 @@ class Fixer:
         for entry in self._rules.trusts_for(file.path):
             if days_left(entry) < 0:
                 yield f"The trust entry at {cite(entry)} expired on {entry.expires}."
-            elif file.evidence.sha256 not in (None, entry.sha256):
+            elif self._evidence[file.path].sha256 not in (None, entry.sha256):
                 yield f"The trust entry at {cite(entry)} is for other content: the file changed."
 
 

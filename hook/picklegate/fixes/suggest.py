@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from picklegate.core.names import canonical
 from picklegate.core.policy import catalog
-from picklegate.core.policy.match import Rules
+from picklegate.core.policy.match import Policies
 
 
 def choose_presets(unknown: Sequence[str], all_names: Sequence[str]) -> dict[str, str]:
@@ -17,7 +17,7 @@ def choose_presets(unknown: Sequence[str], all_names: Sequence[str]) -> dict[str
         for name in all_names
         if _package(name) not in sys.stdlib_module_names
         for preset in _presets_for(name)
-        if not catalog.presets_with(canonical(name), catalog.DEFAULTS)
+        if not catalog.presets_with(canonical(name, python2=True), catalog.DEFAULTS)
     }
     chosen: dict[str, str] = {}
     while True:
@@ -34,8 +34,8 @@ def choose_presets(unknown: Sequence[str], all_names: Sequence[str]) -> dict[str
 
 
 def _presets_for(name: str) -> list[str]:
-    owner, _, last = canonical(name).rpartition(".")
-    return catalog.presets_with(canonical(name)) or (
+    owner, _, last = canonical(name, python2=True).rpartition(".")
+    return catalog.presets_with(canonical(name, python2=True)) or (
         catalog.presets_with(owner) if last.isupper() and "." in owner else []
     )
 
@@ -46,11 +46,11 @@ def _is_home(preset: str, names: list[str]) -> int:
     return sum(each.startswith(packages) for each in catalog.preset(preset).globals)
 
 
-def near_miss(name: str, rules: Rules) -> str | None:
+def near_miss(name: str, rules: Policies) -> str | None:
     """The allowed package that this name's package is one slip away from."""
-    package, _, rest = canonical(name).partition(".")
+    package, _, rest = canonical(name, python2=True).partition(".")
     from_presets = {_package(each) for p in catalog.names() for each in catalog.preset(p).globals}
-    entries = [canonical(entry.name).partition(".") for entry in rules.allow]
+    entries = [canonical(entry.name).partition(".") for entry in rules.allow.all]
     if package in {*from_presets, *sys.stdlib_module_names, *(entry[0] for entry in entries)}:
         return None
     # Short names are near one another by chance, and so are a project's own packages.
@@ -60,7 +60,7 @@ def near_miss(name: str, rules: Rules) -> str | None:
 
 
 def _package(name: str) -> str:
-    return canonical(name).partition(".")[0]
+    return canonical(name, python2=True).partition(".")[0]
 
 
 def _one_slip_apart(one: str, other: str) -> bool:

@@ -1,71 +1,96 @@
-"""One run of the gate: settle the policy, judge the files, and work out the fixes."""
+"""One run of the gate: settle the policy, and judge the files by every way to reach them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from picklegate.core.policy.match import Rules
-from picklegate.core.policy.patterns import matches
+from picklegate.core.exemption import Treatment
+from picklegate.core.policy.match import Policies
 from picklegate.gate import policy_choice
-from picklegate.gate.files import NO_PICKLE, Gate
+from picklegate.gate.files import Gate, Job, Opened
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.results import Access, FileResult, Options, Report
-from picklegate.sources import pointers
-from picklegate.sources.views import GitView
+from picklegate.sources.git.view import is_attributes_file
 
-_REWRITTEN = "once checked out, as .gitattributes rewrites it"
-
-
-def run(project: Project, scope: Scope, options: Options) -> Report:
-    rules, scope, notices = policy_choice.settle(project, scope, options)
-    access = options.access
-    if scope.recorded:
-        scope.recorded.prefetch((p for p in scope.paths if _is_wanted(p, rules, access)), access)
-    gate = Gate(project, scope, rules, access)
-    results = {result.path: result for result in gate.run()}
-    results |= dict(_failing_once_checked_out(project, scope, rules, access, results))
-    report = Report(tuple(results.values()), (*notices, *gate.notices))
-    if not report.failed:
-        return report
-    from picklegate.fixes.fixer import with_fixes
-
-    return with_fixes(report, project, rules)
+Results = dict[str, FileResult]
 
 
-def _is_wanted(path: str, rules: Rules, access: Access) -> bool:
-    if access.fetch != "all" and pointers.is_plainly_other(path):
-        return False
-    return rules.floor_reaches(path) or not matches(rules.policy.exclude, path)
+def check(
+    project: Project,
+    scope: Scope,
+    options: Options,
+    on_read: Callable[[Opened], object] | None = None,
+) -> Report:
+    policies, scope, notices = policy_choice.settle(project, scope, options)
+    report = check_by(project, scope, policies, options.access, on_read)
+    return report._replace(notices=(*notices, *report.notices))
+
+
+def check_by(
+    project: Project,
+    scope: Scope,
+    policies: Policies,
+    access: Access,
+    on_read: Callable[[Opened], object] | None = None,
+) -> Report:
+    access = access._replace(lfsconfig_from=scope.base or access.lfsconfig_from)
+    gate = Gate(project, policies, access, on_read)
+    jobs = gate.jobs(scope.view, scope.paths)
+    wanted = (job for job in jobs if access.fetch == "all" or not gate.may_go_unread(job))
+    scope.view.prefetch((job.path for job in wanted if job.treatment.is_read), access)
+    results = {result.path: result for result in gate.judge_all(jobs)}
+    results |= dict(_failing_once_checked_out(gate, scope, access, results))
+    base = policies.base
+    if policies.own.no_pickle or base.no_pickle or base.deny or base.strict:
+        results |= dict(_failing_through_links(gate, scope, access, results))
+    return Report(tuple(results.values()), policies, tuple(dict.fromkeys(gate.notices)))
 
 
 def _failing_once_checked_out(
-    project: Project, scope: Scope, rules: Rules, access: Access, results: dict[str, FileResult]
+    gate: Gate, scope: Scope, access: Access, results: Results
 ) -> Iterator[tuple[str, FileResult]]:
     view = scope.view
-    if not isinstance(view, GitView):
+    if not view.is_recorded:
         return
-    has_new_attributes = any(map(_is_attributes_file, scope.changed))
-    seemed_clean = [
+    candidates = [
         path
-        for path in (view.find() if has_new_attributes else scope.paths)
-        if (result := results.get(path)) is None
-        or (result.reason in (None, NO_PICKLE) and not result.findings)
+        for path in (view.tracked() if any(map(is_attributes_file, scope.changed)) else scope.paths)
+        if path not in results or results[path].outcome not in ("failed", "not_read")
+        if gate.treatment(path).is_read
     ]
-    if not seemed_clean:
+    if not candidates:
         return
-    from picklegate.sources.git.checkout import rewritten
-
-    view.prefetch(filter(_is_attributes_file, view.listing), access)
-    with rewritten(view, seemed_clean) as (checkout, chosen):
-        for result in Gate(project, Scope(checkout, chosen, scope.base), rules, access).run():
-            findings = tuple(
-                each._replace(detail="; ".join(filter(None, (each.detail, _REWRITTEN))))
-                for each in result.findings
-                # Line ends turn an honest text pickle's names into junk that nothing can import.
-                if "\r" not in (each.name or "")
-            )
+    with view.checked_out(candidates, access) as (checkout, chosen):
+        for result in gate.judge_all(gate.jobs(checkout, chosen)):
+            # Line ends turn an honest text pickle's names into junk that nothing can import.
+            findings = [each for each in result.findings if "\r" not in (each.name or "")]
+            note = "once checked out, as .gitattributes rewrites it"
             if findings:
-                yield result.path, result._replace(findings=findings)
+                yield result.path, _noted(result._replace(findings=tuple(findings)), note)
 
 
-def _is_attributes_file(path: str) -> bool:
-    return path.rpartition("/")[2].lower() == ".gitattributes"
+def _failing_through_links(
+    gate: Gate, scope: Scope, access: Access, results: Results
+) -> Iterator[tuple[str, FileResult]]:
+    """A link has no content of its own, but puts another file where it may be forbidden."""
+    from picklegate.sources.links import aliases
+
+    jobs, in_scope = [], set(scope.paths)
+    has_new_link = not in_scope.isdisjoint(scope.view.links())
+    for path, file in aliases(scope.view):
+        base, own, *_ = gate.treatment(path)
+        treatment = Treatment(base, own if own == "no-pickle" else "nothing", "excluded")
+        has_failed = path in results and results[path].findings
+        if treatment.is_read and not has_failed and (has_new_link or file in in_scope):
+            jobs.append(Job(path, scope.view, file, treatment))
+    scope.view.prefetch((job.stored_at for job in jobs), access)
+    for job, result in zip(jobs, gate.judge_all(jobs), strict=True):
+        if result.findings:
+            yield job.path, _noted(result, f"a link leads from here to {job.stored_at}")
+
+
+def _noted(result: FileResult, note: str) -> FileResult:
+    findings = (
+        each._replace(detail="; ".join(filter(None, (each.detail, note))))
+        for each in result.findings
+    )
+    return result._replace(findings=tuple(findings))

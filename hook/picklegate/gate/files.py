@@ -1,188 +1,206 @@
 """Take each file from its source, through the readers, to the judge."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
+from picklegate.core.exemption import Treatment, stance, treat
 from picklegate.core.formats import read_contents, sniff
-from picklegate.core.judge import decide, judge
-from picklegate.core.policy import catalog
-from picklegate.core.policy.match import Rules
-from picklegate.core.policy.model import Entry, Trust, cite, days_left
-from picklegate.core.policy.patterns import matches
+from picklegate.core.judge import combine, judge, judge_by_base
+from picklegate.core.policy.match import Policies
+from picklegate.core.policy.model import Trust, cite, days_left
 from picklegate.core.records import Contents, Finding
-from picklegate.editing.patterns import literal_pattern
 from picklegate.gate.project import Project
-from picklegate.gate.scope import Scope
-from picklegate.results import Access, Evidence, FileResult, Notice
-from picklegate.sources import pointers
-from picklegate.sources.git.recorded import recorded_sha256, stored_sha256
+from picklegate.results import Access, FileResult, Notice
+from picklegate.sources import View, pointers
 from picklegate.sources.pointers import Pointer
-from picklegate.sources.views import DiskView, GitView
 
-NO_PICKLE = "holds no pickle"
+_NO_PICKLE = "holds no pickle"
+_IN_FULL = Treatment("nothing", "names")
 
 
-class _Job(NamedTuple):
-    path: str
-    exempt: FileResult | None = None  # its result, unless the base policy objects
+class Opened(NamedTuple):
+    """A file that has been judged, while it is still open."""
+
+    result: FileResult
+    blob: Blob
+    contents: Contents
+    sha256: str | None  # where a pointer says it
+
+
+class Job(NamedTuple):
+    path: str  # by which it is judged and reported
+    view: View
+    stored_at: str
+    treatment: Treatment
+    trust: Trust | None = None
     pointer: Pointer | None = None
 
 
 class Gate:
-    def __init__(self, project: Project, scope: Scope, rules: Rules, access: Access) -> None:
-        self._project, self._scope, self._rules, self._access = project, scope, rules, access
-        self._has_exclusions = bool(rules.policy.exclude or rules.base.exclude)
+    def __init__(
+        self,
+        project: Project,
+        policies: Policies,
+        access: Access,
+        on_read: Callable[[Opened], object] | None = None,
+    ) -> None:
+        self._project, self._policies, self._access = project, policies, access
+        self._on_read = on_read
+        own, base = policies.own, policies.base
+        self._is_plain = not (own.exclude or own.no_pickle or base.text)
         self.notices: list[Notice] = []
-        self.needed: set[Entry | Trust] = set()
 
-    def run(self) -> list[FileResult]:
-        outcomes = [self._start(path) for path in self._scope.paths]
-        waiting = [outcome for outcome in outcomes if type(outcome) is _Job]
+    def treatment(self, path: str, trust: Trust | None = None) -> Treatment:
+        if self._is_plain and not trust:
+            return _IN_FULL
+        base, own = self._policies.base, self._policies.own
+        by_base = trust is not None and trust in base.trust
+        return treat(
+            stance(base, path, is_base=True, trusts=by_base),
+            stance(own, path, is_base=False, trusts=trust is not None and not by_base),
+        )
+
+    def jobs(self, view: View, paths: Iterable[str]) -> list[Job]:
+        return [Job(path, view, path, self.treatment(path)) for path in paths]
+
+    def judge_all(self, jobs: Sequence[Job]) -> list[FileResult]:
+        outcomes = list(map(self._start, jobs))
+        waiting = [outcome for outcome in outcomes if type(outcome) is Job]
         fetched = self._fetch(waiting) if waiting else {}
         return [each if isinstance(each, FileResult) else fetched[each.path] for each in outcomes]
 
-    def _start(self, path: str) -> FileResult | _Job:
+    def _start(self, job: Job) -> FileResult | Job:
         """Judge a file, or return the job of fetching it."""
-        base = self._rules.base
-        exempt = self._excluded(path) if self._has_exclusions else None
-        if exempt and self._is_final(path, by_base=matches(base.exclude, path)):
-            return exempt
-        pointer = None
+        if not job.treatment.is_read:
+            return self._unjudged(job, "")
         try:
-            with self._scope.view.open(path) as stored:
+            with job.view.open(job.stored_at) as stored:
                 head = stored.read_at(0, sniff.HEAD_SIZE)
-                if self._rules.trust and not exempt and (trust := self._trust(path, stored, head)):
-                    self.needed.add(trust)
-                    exempt = FileResult(path, "pass", f"trusted by {cite(trust)}")
-                    if self._is_final(path, by_base=trust in base.trust):
-                        return exempt
+                if self._policies.trust and (trust := self._trust(job, stored, head)):
+                    job = job._replace(treatment=self.treatment(job.path, trust), trust=trust)
+                    if not job.treatment.is_read:
+                        return self._unjudged(job, "")
                 pointer = pointers.parse_pointer(head, stored.size())
                 if pointer is None:
-                    if not sniff.may_hold_pickle(head) and not sniff.is_named_zip(path):
-                        return exempt or FileResult(path, "skipped", NO_PICKLE)
-                    return self._judge(_Job(path, exempt), stored)
-            with pointers.open_local(pointer, path, self._project.repository) as content:
-                return self._judge(_Job(path, exempt, pointer), content)
+                    if not sniff.may_hold_pickle(head) and not sniff.is_named_zip(job.path):
+                        return self._unjudged(job, _NO_PICKLE)
+                    return self._read(job, stored)
+            job = job._replace(pointer=pointer)
+            with pointers.open_local(pointer, job.stored_at, self._project.repository) as content:
+                return self._read(job, content)
         except ContentMissing as missing:
-            job = _Job(path, exempt, pointer)
             return job if self._should_fetch(job) else self._missing(job, missing)
         except (NotAFile, Unreadable, OSError) as error:
-            return self._not_read(_Job(path, exempt), error)
+            return self._not_opened(job, error)
 
-    def _excluded(self, path: str) -> FileResult | None:
-        for policy in (self._rules.base, self._rules.policy):
-            if matches(policy.exclude, path):
-                return FileResult(path, "skipped", f"excluded by {policy.source}")
-        return None
-
-    def _trust(self, path: str, stored: Blob, head: bytes) -> Trust | None:
-        entries = [each for each in self._rules.trusts_for(path) if days_left(each) >= 0]
+    def _trust(self, job: Job, stored: Blob, head: bytes) -> Trust | None:
+        entries = [each for each in self._policies.trusts_for(job.path) if days_left(each) >= 0]
         if not entries:
             return None
         hashes = {stored.sha256(), pointers.content_sha256(head, stored.size())}
-        view = self._scope.view
-        if isinstance(view, DiskView) and not any(each.sha256 in hashes for each in entries):
-            hashes.add(recorded_sha256(view, path))
-        # The base policy's first.
-        return next((entry for entry in reversed(entries) if entry.sha256 in hashes), None)
+        if not any(each.sha256 in hashes for each in entries):
+            hashes.add(job.view.recorded_sha256(job.stored_at))
+        return next((entry for entry in entries if entry.sha256 in hashes), None)
 
-    def _is_final(self, path: str, *, by_base: bool) -> bool:
-        """Only its own `exclude` and `trust` come before a base policy's `deny` and `no-pickle`."""
-        return by_base or not self._rules.floor_reaches(path)
+    def _unjudged(self, job: Job, reason: str, format_name: str | None = None) -> FileResult:
+        """The result for a file that is exempt, or in which there is nothing to judge."""
+        if job.treatment.exemption == "excluded":
+            policy = self._policies.base if job.treatment.exempted_by_base else self._policies.own
+            return FileResult(job.path, "excluded", f"excluded by {policy.source}")
+        if job.trust:
+            needs = frozenset([job.trust])
+            return FileResult(job.path, "trusted", f"trusted by {cite(job.trust)}", needs=needs)
+        return FileResult(job.path, "skipped", reason, format_name)
 
-    def _judge(self, job: _Job, blob: Blob) -> FileResult:
-        path, rules = job.path, self._rules
-        contents = read_contents(blob, rules.limits, catalog.state_only(), path=path)
-        if contents.has_pickle:
-            blob.verify()
-        findings = judge(contents, path, rules, exempt=job.exempt is not None)
-        if job.exempt and not findings:
-            return job.exempt
-        if rules.allow:
-            verdicts = (decide(sighting, path, rules) for sighting in contents.sightings)
-            self.needed.update(verdict.entry for verdict in verdicts if verdict.entry)
-        names = tuple(sorted({s.dotted for s in contents.sightings if s.resolved and not s.owner}))
-        if findings:
-            evidence = self._evidence(job, blob, contents, findings)
-            return FileResult(
-                path, "fail", None, contents.format, names, tuple(findings), False, evidence
+    def _read(self, job: Job, blob: Blob) -> FileResult:
+        limits = self._policies.limits
+        contents = for_base = read_contents(blob, limits, path=job.path)
+        # Lowering a limit must not hide a file from the base policy.
+        if contents.problems and job.treatment.base != "nothing":
+            highest = self._policies.floor.limits
+            for_base = (
+                read_contents(blob, highest, path=job.path) if highest != limits else contents
             )
         if contents.has_pickle:
-            return FileResult(path, "pass", None, contents.format, names)
-        return FileResult(path, "skipped", NO_PICKLE, contents.format)
+            blob.verify()
+        result = self._judge(job, contents, for_base)
+        if self._on_read:
+            self._on_read(Opened(result, blob, contents, job.pointer and job.pointer.sha256))
+        return result
 
-    def _evidence(
-        self, job: _Job, blob: Blob, contents: Contents, findings: list[Finding]
-    ) -> Evidence:
-        from picklegate.fixes.evidence import gather
+    def _judge(self, job: Job, contents: Contents, for_base: Contents) -> FileResult:
+        path, policies = job.path, self._policies
+        own, entries = judge(contents, path, policies, job.treatment.own)
+        findings = combine(list(judge_by_base(for_base, path, policies, job.treatment.base)), own)
+        if not findings and (job.treatment.exemption or not contents.has_pickle):
+            return self._unjudged(job, _NO_PICKLE, contents.format)
+        names = tuple(sorted({s.dotted for s in contents.sightings if s.resolved and not s.owner}))
+        return FileResult(
+            path,
+            "failed" if findings else "passed",
+            None,
+            contents.format,
+            names,
+            tuple(findings),
+            frozenset(entries),
+        )
 
-        evidence = gather(blob, contents, findings, job.pointer.sha256 if job.pointer else None)
-        if evidence.sha256 and isinstance(self._scope.view, GitView):
-            on_disk = stored_sha256(DiskView(self._project.root, None), job.path)
-            return evidence._replace(differs_from_disk=on_disk != evidence.sha256)
-        return evidence
+    def _not_opened(self, job: Job, error: Exception) -> FileResult:
+        if isinstance(error, NotAFile):
+            return self._unjudged(job, str(error))
+        cause = (
+            f"it cannot be opened: {error.strerror}" if isinstance(error, OSError) else str(error)
+        )
+        contents = Contents(problems=(Finding("unreadable", cause),))
+        return self._judge(job, contents, contents)
 
-    def _should_fetch(self, job: _Job) -> bool:
+    def may_go_unread(self, job: Job) -> bool:
+        """Whether a file's suffix excuses it, when its content is not here."""
+        is_forbidden = "no-pickle" in (job.treatment.base, job.treatment.own)
+        return pointers.is_plainly_other(job.path) and not (
+            is_forbidden and self._policies.base.strict
+        )
+
+    def _should_fetch(self, job: Job) -> bool:
         if not self._project.repository or not job.pointer or job.pointer.annex_key:
             return False
         fetch = self._access.fetch
-        return fetch == "all" or (fetch == "missing" and not pointers.is_plainly_other(job.path))
+        return fetch == "all" or (fetch == "missing" and not self.may_go_unread(job))
 
-    def _fetch(self, jobs: list[_Job]) -> dict[str, FileResult]:
+    def _fetch(self, jobs: list[Job]) -> dict[str, FileResult]:
         from picklegate.sources.lfs import fetch_each
 
-        def finish(job: _Job, open_content: Callable[[], Blob]) -> FileResult:
+        def finish(job: Job, open_content: Callable[[], Blob]) -> FileResult:
             try:
                 with open_content() as content:
-                    return self._judge(job, content)
+                    return self._read(job, content)
             except ContentMissing as missing:
                 return self._missing(job, missing, was_asked_for=True)
             except (Unreadable, OSError) as error:
-                return self._not_read(job, error)
+                return self._not_opened(job, error)
 
         by_path = {job.path: job for job in jobs}
         return fetch_each(
             self._project.git_view().repository,
-            self._scope.base or self._access.lfsconfig_from,
-            self._access.token,
+            self._access,
             {job.path: job.pointer for job in jobs if job.pointer},
             lambda path, open_content: finish(by_path[path], open_content),
         )
 
     def _missing(
-        self, job: _Job, missing: ContentMissing, was_asked_for: bool = False
+        self, job: Job, missing: ContentMissing, was_asked_for: bool = False
     ) -> FileResult:
-        path, cause = job.path, str(missing)
-        is_other = pointers.is_plainly_other(path) and not was_asked_for
-        may_go_unread = job.exempt and not (
-            was_asked_for or matches(self._rules.base.no_pickle, path)
+        path, cause, demand = job.path, str(missing), job.treatment.base
+        is_excused = self.may_go_unread(job) and not was_asked_for
+        by_base = demand == "no-pickle" or (
+            demand == "names" and (was_asked_for or self._policies.base.strict)
         )
-        if is_other or may_go_unread or self._access.allow_missing:
-            if not is_other:
-                self.notices.append(Notice("content-missing", f"not read: {cause}", path))
-            return FileResult(path, "skipped", f"not read: {cause}", unread=True)
-        evidence = Evidence(fetch=missing.fetch or self._lfs_fetch_command(path))
-        finding = Finding("content-missing", cause)
-        return FileResult(path, "fail", findings=(finding,), evidence=evidence)
-
-    def _lfs_fetch_command(self, path: str) -> tuple[str, ...]:
-        view = self._scope.view
-        pattern = "/" + literal_pattern(path).lstrip("/").replace(",", "?")
-        command = ("git", "lfs", "fetch", "--include", pattern, "--exclude=")
-        if isinstance(view, GitView) and view.commit:
-            return (*command, view.repository.remote, view.commit)
-        return command
-
-    def _not_read(self, job: _Job, error: Exception) -> FileResult:
-        if isinstance(error, NotAFile):
-            return job.exempt or FileResult(job.path, "skipped", str(error))
-        cause = (
-            f"it cannot be opened: {error.strerror}" if isinstance(error, OSError) else str(error)
-        )
-        contents = Contents(problems=(Finding("unreadable", cause),))
-        findings = judge(contents, job.path, self._rules, exempt=job.exempt is not None)
-        if job.exempt and not findings:
-            return job.exempt
-        return FileResult(job.path, "fail", findings=tuple(findings))
+        is_needed = by_base or not job.treatment.exemption
+        if is_needed and not is_excused and not self._access.allow_missing:
+            finding = Finding("content-missing", cause, from_base=by_base)
+            return FileResult(path, "failed", findings=(finding,), fetch=missing.fetch)
+        if not is_excused:
+            self.notices.append(Notice("content-missing", f"not read: {cause}", path))
+        return FileResult(path, "not_read", f"not read: {cause}")

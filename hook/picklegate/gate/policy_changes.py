@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from picklegate.core.names import canonical
-from picklegate.core.policy.match import Rules
+from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Entry, Policy, Trust, days_left
 from picklegate.core.records import Limits
 from picklegate.results import Notice
@@ -20,7 +20,7 @@ def newly_permitted(old: Policy, new: Policy) -> Iterator[Notice]:
     def notice(what: str, line: int = 0) -> Notice:
         return Notice("policy-widened", f"the policy now {what}", new.source, line or None)
 
-    for preset in sorted(set(Rules(new).presets).difference(Rules(old).presets)):
+    for preset in sorted(set(Policies(new).presets).difference(Policies(old).presets)):
         yield notice(f"allows the preset {preset}")
     for entry in new.allow:
         if not any(

@@ -3,17 +3,22 @@
 from collections.abc import Iterator
 
 from picklegate.core.errors import UserError
-from picklegate.core.policy.match import Rules
+from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Policy
 from picklegate.gate import policy_changes
 from picklegate.gate.project import Project, read_policy
 from picklegate.gate.scope import Scope
 from picklegate.results import Notice, Options
-from picklegate.sources.views import DiskView, GitView, View
+from picklegate.sources import View
+from picklegate.sources.disk_view import DiskView
 
 
-def settle(project: Project, scope: Scope, options: Options) -> tuple[Rules, Scope, list[Notice]]:
-    """The rules, the files that they make it necessary to check, and what to say about both."""
+def settle(
+    project: Project, scope: Scope, options: Options
+) -> tuple[Policies, Scope, list[Notice]]:
+    """The policies, the files that they make it necessary to check, and what to say about both."""
+    if options.no_policy:
+        return Policies(Policy(), _base(project, options)), scope, []
     if options.policy_ref:
         policy, notices = _as_of(project, scope.view, options)
     else:
@@ -26,24 +31,28 @@ def settle(project: Project, scope: Scope, options: Options) -> tuple[Rules, Sco
         old, new = _before(project, scope, options), project.policy(scope.view)
         notices += policy_changes.newly_permitted(old or Policy(), new)
         is_stricter = old is None or policy_changes.could_fail_a_file(old, new)
-        if is_stricter and scope.recorded and not options.policy_ref:
+        if is_stricter and project.repository and not options.policy_ref:
             message = "this change could fail a file that passed, so every tracked file was checked"
             notices.append(Notice("scope", message, new.source))
-            scope = scope._replace(paths=scope.recorded.find())
+            scope = scope._replace(paths=scope.view.tracked())
 
-    base = None
-    if options.base_policy:
-        base = read_policy(DiskView(project.root, None), project.path_of(options.base_policy))
-    rules = Rules(policy, base)
-    return (
-        rules,
-        scope,
-        [*notices, *policy_changes.expiring(rules.policy), *policy_changes.expiring(rules.base)],
-    )
+    if policy.strict:
+        notices.append(
+            Notice("policy", "`strict` has an effect only in a base policy", policy.source)
+        )
+    policies = Policies(policy, _base(project, options))
+    notices += [*policy_changes.expiring(policy), *policy_changes.expiring(policies.base)]
+    return policies, scope, notices
+
+
+def _base(project: Project, options: Options) -> Policy | None:
+    if not options.base_policy:
+        return None
+    return read_policy(DiskView(project.root), project.path_of(options.base_policy))
 
 
 def _policy_in(project: Project, view: View, options: Options) -> Policy:
-    if isinstance(view, GitView):
+    if view.is_recorded:
         view.prefetch(project.policy_names, options.access)
     return project.policy(view)
 
@@ -52,7 +61,7 @@ def _as_of(project: Project, judged: View, options: Options) -> tuple[Policy, li
     ref = options.policy_ref or "HEAD"
     commit = project.git_view().repository.require_commit(ref)
     policy = _policy_in(project, project.git_view(commit), options)
-    if isinstance(judged, GitView):
+    if judged.is_recorded:
         judged.prefetch(project.policy_names, options.access)
     if policy.text is None and project.policy_path(judged):
         return policy, [
@@ -76,14 +85,18 @@ def _before(project: Project, scope: Scope, options: Options) -> Policy | None:
 def _unstaged(project: Project, view: View, policy: Policy) -> Iterator[Notice]:
     """Warn where the policy on disk is not the one that a commit is judged by."""
     path, cause = policy.source, None
-    if isinstance(view, DiskView):
+    if not view.is_recorded:
         if policy.text is not None and project.is_untracked(path):
             cause = "it is untracked, so commits are judged without it"
-    elif not view.commit and (on_disk := project.policy_path(DiskView(project.root, None))):
+    elif not view.commit and (on_disk := project.policy_path(DiskView(project.root))):
         path = on_disk
         if policy.text is None:
             cause = "it is not staged, so the defaults apply"
-        elif view.repository.attempt("diff-files", "--quiet", "-p", "--", path).returncode:
+        elif (
+            project.git_view()
+            .repository.attempt("diff-files", "--quiet", "-p", "--", path)
+            .returncode
+        ):
             cause = "its latest edits are not staged, so they do not count"
     if cause:
         yield Notice("policy", f"{cause}; run `git add {path}`", path)

@@ -7,7 +7,7 @@ from picklegate.gate import scope
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.sources.disk import is_inside
-from picklegate.sources.views import DiskView
+from picklegate.sources.disk_view import DiskView
 
 
 def hook_scope(project: Project, arguments: list[str]) -> Scope:
@@ -20,12 +20,12 @@ def hook_scope(project: Project, arguments: list[str]) -> Scope:
     if branch := os.environ.get("PRE_COMMIT_LOCAL_BRANCH"):
         # A push that includes a root commit. The names are those of the checkout, not of the push.
         pushed = scope.whole_commit(project, project.repository.require_commit(branch))
-        unseen = set(pushed.paths).difference(project.git_view().find())
+        unseen = set(pushed.paths).difference(project.git_view().tracked())
         return _less_filtered_out(project, pushed, names | unseen)
     if "GIT_INDEX_FILE" in os.environ:
         return _commit_scope(project, names)
     index = project.git_view()
-    index.find()
+    index.tracked()
     on_disk = [name for name in arguments if project.path_of(name) not in index.listing]
     paths = names.intersection(index.listing).union(scope.named(project, on_disk).paths)
     # A plain `pre-commit run` comes here too, so a staged change of policy counts.
@@ -43,7 +43,7 @@ def _commit_scope(project: Project, names: set[str]) -> Scope:
         return staged
     chosen = _less_filtered_out(project, staged, names)
     if unchanged := names.difference(staged.paths):
-        tracked = unchanged.intersection(staged.view.find(()))
+        tracked = unchanged.intersection(staged.view.tracked())
         return chosen._replace(paths=[*chosen.paths, *sorted(tracked)])
     return chosen
 

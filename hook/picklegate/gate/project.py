@@ -6,10 +6,11 @@ import os
 
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable, UserError
 from picklegate.core.policy.model import FILE_NAMES, Policy
-from picklegate.sources import disk
+from picklegate.sources import View, disk
+from picklegate.sources.disk_view import DiskView
 from picklegate.sources.git.objects import Objects
 from picklegate.sources.git.repository import Repository
-from picklegate.sources.views import DiskView, GitView, View
+from picklegate.sources.git.view import GitView
 
 _LARGEST_POLICY = 8 << 20
 
@@ -51,10 +52,9 @@ class Project:
         return bool(self.repository) and disk.is_inside(path) and not self.git_view().find([path])
 
     def policy_path(self, view: View) -> str | None:
-        inside = [
-            name for name in self.policy_names if disk.is_inside(name) or isinstance(view, DiskView)
-        ]
-        found = view.find(inside) if inside else []
+        found = view.find(
+            [n for n in self.policy_names if disk.is_inside(n) or not view.is_recorded]
+        )
         if len(found) > 1:
             raise UserError(f"both {' and '.join(found)} exist; merge them and delete one")
         return found[0] if found else None

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from picklegate.core.errors import UserError
 from picklegate.gate.project import Project
-from picklegate.sources import disk
+from picklegate.sources import View, disk
+from picklegate.sources.disk_view import DiskView
 from picklegate.sources.git.repository import Listing
-from picklegate.sources.views import DiskView, GitView, View
+from picklegate.sources.git.view import GitView
 
 
 class Scope(NamedTuple):
@@ -16,10 +17,6 @@ class Scope(NamedTuple):
     paths: Sequence[str]
     base: str | None = None  # the commit that the change starts from
     changed: Collection[str] = ()  # deletions included
-
-    @property
-    def recorded(self) -> GitView | None:
-        return self.view if isinstance(self.view, GitView) else self.view.index
 
 
 def named(project: Project, arguments: Sequence[str]) -> Scope:
@@ -40,8 +37,8 @@ def named(project: Project, arguments: Sequence[str]) -> Scope:
 
 
 def _not_on_disk(view: DiskView, argument: str, path: str) -> list[str]:
-    if view.index and argument:
-        tracked = view.index.listing or view.index.find()
+    if argument:
+        tracked = view.tracked()
         if found := [each for each in tracked if each == path or each.startswith(path + "/")]:
             return found
     raise UserError(f"{argument}: no such file or folder; check the path")
@@ -49,7 +46,7 @@ def _not_on_disk(view: DiskView, argument: str, path: str) -> list[str]:
 
 def tracked(project: Project) -> Scope:
     index = project.git_view()
-    return Scope(DiskView(project.root, index, follow_links=False), index.find())
+    return Scope(DiskView(project.root, index, follow_links=False), index.tracked())
 
 
 def working_files(project: Project) -> Scope:
@@ -79,7 +76,7 @@ def between(project: Project, from_ref: str, to_ref: str) -> Scope:
 
 def whole_commit(project: Project, commit: str, base: str | None = None) -> Scope:
     view = project.git_view(commit)
-    return Scope(view, view.find(), base, view.repository.changes(base, commit) if base else ())
+    return Scope(view, view.tracked(), base, view.repository.changes(base, commit) if base else ())
 
 
 def _of_changes(view: GitView, changes: Listing, base: str | None) -> Scope:

@@ -4,7 +4,7 @@ import json
 
 from picklegate.core.records import Finding
 from picklegate.report import wording
-from picklegate.results import FileResult, Report
+from picklegate.results import FileResult, Fix, Report
 
 
 def render(report: Report) -> str:
@@ -31,12 +31,14 @@ def file_record(file: FileResult) -> dict[str, object]:
         "status": file.status,
         "reason": file.reason,
         "globals": file.globals,
-        "findings": [_finding_record(finding) for finding in file.findings],
+        "findings": [
+            _finding_record(finding, file.fixes.get(finding, ())) for finding in file.findings
+        ],
         "advice": file.advice,
     }
 
 
-def _finding_record(finding: Finding) -> dict[str, object]:
+def _finding_record(finding: Finding, fixes: tuple[Fix, ...]) -> dict[str, object]:
     return {
         "rule": finding.rule,
         "global": finding.name,
@@ -45,6 +47,6 @@ def _finding_record(finding: Finding) -> dict[str, object]:
         "message": wording.message(finding),
         "fixes": [
             {"kind": kind, "description": description, "policy": policy, "command": command}
-            for kind, description, policy, command in finding.fixes
+            for kind, description, policy, command in fixes
         ],
     }

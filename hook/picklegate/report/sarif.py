@@ -24,7 +24,7 @@ def render(report: Report) -> str:
             "defaultConfiguration": {"level": "error"},
             "properties": {"tags": ["security"], "security-severity": words.severity},
         }
-        for rule, words in wording.RULES.items()
+        for rule, words in wording.WORDING.items()
     ]
     notifications = [
         {"level": "warning", "message": {"text": _inert(wording.notice_text(notice))}}

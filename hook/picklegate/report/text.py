@@ -40,7 +40,7 @@ def fold(files: list[FileResult]) -> list[list[FileResult]]:
 def failure(files: list[FileResult]) -> Iterator[str]:
     for rule, group in groupby(files[0].findings, key=lambda finding: finding.rule):
         findings = list(group)
-        yield f"error[{rule}]: {wording.RULES[rule].heading}"
+        yield f"error[{rule}]: {wording.WORDING[rule].heading}"
         for file in files:
             first = next(each for each in file.findings if each.rule == rule)
             yield "  --> " + ", ".join(filter(None, (file.path, wording.place(first))))
@@ -72,7 +72,7 @@ def steps(report: Report) -> dict[str, list[str]]:
     """Advice and the fixes that are no policy addition, each said once, with their commands."""
     found: dict[str, dict[str, None]] = {tip: {} for file in report.failed for tip in file.advice}
     for file in report.failed:
-        for fix in (fix for finding in file.findings for fix in finding.fixes):
+        for fix in (fix for fixes in file.fixes.values() for fix in fixes):
             if fix.kind not in ("preset", "allow"):
                 commands = found.setdefault(fix.description, {})
                 commands |= {fix.command: None} if fix.command else {}

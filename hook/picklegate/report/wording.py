@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from picklegate.core.records import Finding, Rule
-from picklegate.results import FileResult, Notice, Report
+from picklegate.results import Notice, Report
 
 
 class Wording(NamedTuple):
@@ -13,7 +13,7 @@ class Wording(NamedTuple):
     severity: str  # on code scanning's scale of 0 to 10
 
 
-RULES: dict[Rule, Wording] = {
+WORDING: dict[Rule, Wording] = {
     "not-allowed": Wording(
         "loading it imports names that the policy does not allow",
         "is not allowed by the policy",
@@ -37,6 +37,12 @@ RULES: dict[Rule, Wording] = {
         "stands for a name that is known only when the file loads",
         "Ordinary files never do this. Do not load the file; get a copy from a source you trust.",
         "9.0",
+    ),
+    "irregular": Wording(
+        "it does something that no ordinary writer does",
+        "is used as its library never uses it",
+        "Do not load the file. Get a copy from a source you trust, or review it and trust it.",
+        "8.0",
     ),
     "embedded-code": Wording(
         "it ships source code or a library",
@@ -66,7 +72,7 @@ RULES: dict[Rule, Wording] = {
 
 
 def message(finding: Finding) -> str:
-    wording = RULES[finding.rule]
+    wording = WORDING[finding.rule]
     opening = f"`{finding.name}` {wording.about_name}" if finding.name else wording.heading
     return f"{opening}: {finding.detail}" if finding.detail else opening
 
@@ -84,17 +90,9 @@ def notice_text(notice: Notice) -> str:
 def counts(report: Report) -> dict[str, int]:
     tally = dict.fromkeys(("failed", "passed", "skipped", "excluded", "not_read", "findings"), 0)
     for file in report.files:
-        tally[_category(file)] += 1
+        tally["passed" if file.outcome == "trusted" else file.outcome] += 1
         tally["findings"] += len(file.findings)
     return tally
-
-
-def _category(file: FileResult) -> str:
-    if file.status != "skipped":
-        return "failed" if file.findings else "passed"
-    if file.unread:
-        return "not_read"
-    return "excluded" if (file.reason or "").startswith("excluded") else "skipped"
 
 
 def summary(report: Report) -> str:

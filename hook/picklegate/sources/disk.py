@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Iterator
 
@@ -77,6 +78,9 @@ def is_inside(path: str) -> bool:
 
 def relative_path(location: str, root: str) -> str:
     """A path as reports and policies spell it."""
+    # After a link, `..` leads out of the link's target, which the text of the path cannot tell.
+    if upward := re.match(r"(?s)(.*[/\\])?\.\.(?=[/\\]|\Z)", location):
+        location = os.path.realpath(upward[0]) + location[upward.end() :]
     absolute = os.path.abspath(location)
     if not absolute.startswith(os.path.join(root, "")):
         # The root is a real path; the argument may reach it through a link.

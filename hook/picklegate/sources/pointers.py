@@ -5,8 +5,8 @@ import re
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from picklegate.core.blobs import Blob
-from picklegate.core.errors import ContentMissing, Unreadable
+from picklegate.core.blobs import Blob, BytesBlob
+from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
 from picklegate.sources.disk import open_regular
 from picklegate.sources.git.repository import Repository
 
@@ -107,3 +107,10 @@ def content_sha256(head: bytes, size: int) -> str | None:
     except Unreadable:
         return None
     return pointer.sha256 if pointer else None
+
+
+def link_as_pointer(target: bytes) -> Blob:
+    """A git-annex link stands for its content, like the pointer file that it is returned as."""
+    if b"annex/objects/" not in target:
+        raise NotAFile("a symbolic link")
+    return BytesBlob(b"/annex/objects/" + target.rpartition(b"/")[2])

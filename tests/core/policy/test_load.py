@@ -43,13 +43,15 @@ def test_a_version_1_policy_opens_whole():
         FULL.encode("utf-8-sig"),
         FULL.replace("\n", "\r\n").encode("utf-16"),
         FULL.encode("utf-16-be"),
+        ("\ufeff" + FULL).encode("utf-16-be"),
+        FULL.encode("utf-32"),
         FULL.replace("\n", "\r"),
         "---\n" + FULL.rstrip(),
         FULL.replace("[huggingface]", "huggingface").replace('["release/**"]', "release/**"),
         FULL.replace("2099-06-30", '"2099-06-30"'),
         FULL.replace("version: 1", "version: '1'"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_policy_as_people_save_it(data):
     assert meaning(data) == meaning(FULL)
@@ -125,7 +127,7 @@ def test_the_schema_keeps_in_step_with_the_loader():
     assert tuple(definitions["entry"]["anyOf"][1]["properties"]) == load.ENTRY_KEYS
     assert tuple(definitions["trust"]["properties"]) == load.TRUST_KEYS
     assert tuple(SCHEMA["properties"]["limits"]["properties"]) == Limits._fields
-    assert definitions["preset"]["enum"] == list(catalog.names())
+    assert sorted(definitions["preset"]["enum"]) == catalog.names()
     for good in (FULL, "", "presets: sklearn\nallow:\nexclude: a"):
         jsonschema.validate(json.loads(json.dumps(yaml.safe_load(good), default=str)), SCHEMA)
     for bad in ("alow: []", "allow: ['*']", "trust: [{path: a}]", "limits: {depth: 65}"):

@@ -1,7 +1,5 @@
 """Find the pickles in a file, wherever they are, and list the globals that they name."""
 
-from collections.abc import Container
-
 from picklegate.core.blobs import Blob, Window
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, LimitExceeded
@@ -9,6 +7,7 @@ from picklegate.core.formats import compression, sniff, zipdir
 from picklegate.core.formats.pickles import read_pickles
 from picklegate.core.formats.scan import Expect, Observer, Place, Scan
 from picklegate.core.formats.zips import read_zip
+from picklegate.core.policy import catalog
 from picklegate.core.records import Contents, Limits
 
 _DEFAULT_LIMITS = Limits()
@@ -17,14 +16,13 @@ _DEFAULT_LIMITS = Limits()
 def read_contents(
     blob: Blob,
     limits: Limits = _DEFAULT_LIMITS,
-    watched: Container[str] = (),
     *,
     path: str = "",
     observer: Observer | None = None,
     exact: bool = False,
 ) -> Contents:
     """Read a file. Unless `exact` is set, the uses of globals not `watched` may be overstated."""
-    scan = Scan(Budget(limits, blob.size()), watched, _read_layer, observer, exact)
+    scan = Scan(Budget(limits, blob.size()), catalog.state_only(), _read_layer, observer, exact)
     try:
         scan.read(blob, Place())
         starts_as_zip = not sniff.is_named_zip(path) or blob.read_at(0, 4) in zipdir.MAGIC

@@ -12,9 +12,18 @@ from picklegate.core.records import Contents, Finding, Rule, Sighting
 # by chance, so only a well-formed name makes them one.
 Expect = Literal["pickle", "anything", "raw"]
 
-_MAX_PROBLEMS = 20
+_MAX_PROBLEMS = 20  # of each rule
 # Layers whose name already says that a pickle is inside.
-_SELF_DESCRIBING = ("torch", "pt2", "distcp", "npy", "npz", "sb3")
+_SELF_DESCRIBING = (
+    "torch-zip",
+    "torchscript",
+    "torch-package",
+    "pt2",
+    "distcp",
+    "npy",
+    "npz",
+    "sb3-zip",
+)
 
 
 class Place(NamedTuple):
@@ -63,7 +72,7 @@ class Scan:
     def found_pickle(self, place: Place, kind: str) -> None:
         if not self.pickles:
             layers = [*place.layers, kind]
-            ends = (n for n, layer in enumerate(layers, 1) if layer.startswith(_SELF_DESCRIBING))
+            ends = (n for n, layer in enumerate(layers, 1) if layer in _SELF_DESCRIBING)
             self._format = ">".join(layers[: next(ends, None)])
         self.pickles += 1
 
@@ -74,7 +83,7 @@ class Scan:
 
     def problem(self, rule: Rule, message: str, place: Place, offset: int | None = None) -> None:
         # A later cause comes from an outer layer, and explains the earlier one.
-        if len(self._problems) < _MAX_PROBLEMS:
+        if sum(each == rule for each, _ in self._problems) < _MAX_PROBLEMS:
             self._problems[rule, place.member] = Finding(rule, message, None, place.member, offset)
 
     def unreadable(self, cause: str, place: Place, offset: int | None = None) -> None:

@@ -28,7 +28,7 @@ class Global:
         self.module, self.name, self.offset = module, name, offset
         self.owner, self.resolved = owner, resolved
         self.dotted = f"{module}.{name}"
-        self.canonical = canonical(self.dotted)
+        self.canonical = canonical(self.dotted, python2=True)
         self.uses: set[Use] = set()
         self.loose = 0
         self.any_instance = Node(self)  # stands for each instance whose details are not kept
@@ -40,8 +40,10 @@ class Global:
     def sighting(self, member: str | None) -> Sighting:
         held: list[Use] = ["held"] if self.loose > 0 else []
         uses = frozenset([*self.uses, *held])
-        owner = self.owner.dotted if self.owner else None
-        return Sighting(self.module, self.name, member, self.offset, uses, owner, self.resolved)
+        owner = self.owner.canonical if self.owner else None
+        return Sighting(
+            self.module, self.name, self.canonical, member, self.offset, uses, owner, self.resolved
+        )
 
 
 class Node:

@@ -23,6 +23,7 @@ KEYS = (
     "trust",
     "exclude",
     "limits",
+    "strict",
 )
 ENTRY_KEYS = ("global", "paths", "reason", "expires")
 TRUST_KEYS = ("path", "sha256", "reason", "expires")
@@ -128,6 +129,7 @@ class _Reader:
             trust=tuple(self._trusts(fields.get("trust"))),
             exclude=self._values(fields.get("exclude"), parse_pattern),
             limits=self._limits(fields.get("limits")),
+            strict=bool(self._value(fields.get("strict"), _parse_boolean)),
         )
 
     def _entries(self, node: Node | None) -> Iterator[Entry]:

@@ -38,6 +38,7 @@ class Policy(NamedTuple):
     trust: tuple[Trust, ...] = ()
     exclude: tuple[str, ...] = ()
     limits: Mapping[str, int] = {}
+    strict: bool = False
 
 
 def days_left(entry: Entry | Trust) -> float:

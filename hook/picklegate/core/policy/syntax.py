@@ -1,18 +1,11 @@
 """From a policy file's bytes to YAML nodes, with errors in terms of what the user typed."""
 
-import codecs
+from json import detect_encoding
 
 import yaml
 
 from picklegate.core.errors import UserError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 _HINTS = {
     "character '\\t'": "YAML does not allow tabs here; indent with spaces",
     "character '`'": "remove the Markdown code fence, or put quotes around the value",
@@ -24,24 +17,13 @@ _HINTS = {
 }
 
 
-def encoding_of(data: bytes) -> tuple[bytes, str]:
-    """The byte order mark, if there is one, and the encoding."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return mark, encoding
-    if b"\0" in data[:2]:
-        return b"", "utf-16-le" if data[0] else "utf-16-be"
-    return b"", "utf-8"
-
-
 def decode(data: bytes, source: str) -> str:
-    mark, encoding = encoding_of(data)
     try:
-        return data[len(mark) :].decode(encoding)
+        return data.decode(detect_encoding(data))  # JSON's rule is YAML's too
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise UserError(
-            f"{source}:{line}: the file is not valid {encoding.upper()}; save it as UTF-8"
+            f"{source}:{line}: the file is not valid {error.encoding.upper()}; save it as UTF-8"
         ) from None
 
 

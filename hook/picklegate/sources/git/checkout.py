@@ -10,11 +10,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable, UserError
+from picklegate.sources.disk_view import DiskView
 from picklegate.sources.git.repository import SYMLINK
-from picklegate.sources.views import DiskView, GitView
+from picklegate.sources.git.view import GitView
 
 _ATTRIBUTES = ("working-tree-encoding", "ident", "eol", "text")
 _OFF = ("unspecified", "unset")
+
+
+class _Checkout(DiskView):
+    def __init__(self, folder: str, recorded: GitView) -> None:
+        super().__init__(folder)
+        self._recorded = recorded
+
+    def recorded_sha256(self, path: str) -> str | None:
+        return self._recorded.sha256(path)
 
 
 @contextmanager
@@ -53,7 +63,7 @@ def rewritten(view: GitView, paths: Sequence[str]) -> Iterator[tuple[DiskView, l
             is_sparse = "core.sparsecheckout" in repository.config  # older gits lack the option
             whole = ["--ignore-skip-worktree-bits"] * is_sparse
             git("checkout-index", *whole, "--stdin", "-z", names=chosen)
-        yield DiskView(folder, None), chosen
+        yield _Checkout(folder, view), chosen
 
 
 def _changes(view: GitView, path: str, encoding: str, ident: str, eol: str, text: str) -> bool:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TypeVar
 
 from picklegate.core.blobs import Blob
+from picklegate.results import Access
 from picklegate.sources.git.repository import Repository
 from picklegate.sources.pointers import Pointer
 
@@ -14,22 +15,20 @@ Result = TypeVar("Result")
 
 def fetch_each(
     repository: Repository,
-    base: str | None,
-    token: str | None,
+    access: Access,
     pointers: Mapping[str, Pointer],
     read: Callable[[str, Callable[[], Blob]], Result],
 ) -> dict[str, Result]:
     """Call `read` with each path and a way to open its content, a few at a time."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from picklegate.commands.progress import progress
     from picklegate.sources.lfs.client import BATCH_SIZE, Client
 
     results: dict[str, Result] = {}
     paths = list(pointers)
     pool = ThreadPoolExecutor(_AT_ONCE)
-    with progress(f"fetching from {len(paths)} LFS objects") as on_bytes:
-        client = Client(repository, base, token, on_bytes)
+    with access.progress(f"fetching from {len(paths)} LFS objects") as on_bytes:
+        client = Client(repository, access.lfsconfig_from, access.token, on_bytes)
         try:
             for start in range(0, len(paths), BATCH_SIZE):
                 batch = paths[start : start + BATCH_SIZE]

@@ -1,0 +1,41 @@
+import random
+
+import pytest
+from pathspec import GitIgnoreSpec
+
+from picklegate.core.policy import patterns
+
+SEGMENTS = ["a", "b", "ab", "*", "**", "a*", "*b", "?", "[ab]", "[!a]b", "[^b]", "a*b", "[*]"]
+PARTS = ["a", "b", "ab", "bb", "axb", "*"]
+
+
+def random_pattern(rng):
+    body = "/".join(rng.choices(SEGMENTS, k=rng.randint(1, 4)))
+    return rng.choice(["", "", "!"]) + rng.choice(["", "/"]) + body + rng.choice(["", "", "/"])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_patterns_mean_what_they_do_in_pathspec(seed):
+    rng = random.Random(seed)
+    for _ in range(400):
+        listed = tuple(random_pattern(rng) for _ in range(rng.choice([1, 1, 2, 3, 12])))
+        # In pathspec's expressions a negated range matches `/` too, which git's does not.
+        spec = GitIgnoreSpec.from_lines(
+            [each.replace("[!a]", "[bx*]").replace("[^b]", "[ax*]") for each in listed]
+        )
+        for _ in range(10):
+            path = "/".join(rng.choices(PARTS, k=rng.randint(1, 4)))
+            assert patterns.matches(listed, path) == spec.match_file(path), (listed, path)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path"), [("*a" * 40 + "*b", "a" * 250), ("**/a/" * 40 + "b", "a/" * 200 + "c")]
+)
+def test_a_pattern_that_would_backtrack_for_years_is_answered(pattern, path):
+    assert not patterns.matches((pattern,), path)
+    assert patterns.matches((pattern,), path[:-1] + "b")
+
+
+def test_a_look_up_tries_only_the_patterns_that_could_match():
+    shortlist = patterns.Shortlist([[f"runs/exp{n}_*/checkpoint-*/model.pt"] for n in range(1000)])
+    assert list(shortlist.at("runs/exp417_a/checkpoint-2/model.pt")) == [417]

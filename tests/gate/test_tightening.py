@@ -1,0 +1,203 @@
+"""A stricter policy never clears a failure, and no repository clears a base policy's."""
+
+import hashlib
+import json
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from tests.support import (
+    BAD,
+    GOOD,
+    ROOT,
+    call,
+    check,
+    commit,
+    git,
+    naming,
+    pickled,
+    policy,
+    posix_only,
+    ref,
+    stage,
+    text,
+    write,
+    zipped,
+)
+
+BASE = ("--base-policy", "../org.yaml")
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n".encode()
+ONLY_A_LIBRARY = zipped({"m/archive_format": "pt2", "m/data/aotinductor/model.so": b"\x7fELF"})
+CROWDED = (ROOT / "tests/data/cases/no-pickle-crowded.pt").read_bytes()
+CONTENTS = {
+    "good.pkl": GOOD,
+    "bad.pkl": BAD,
+    "own.pkl": naming("pkg.Net", "collections.OrderedDict"),
+    "cut.pkl": naming("pkg.Net")[:-3],
+    "computed.pkl": pickled(call("builtins.str", text("pkg")), text("Net"), b"\x93"),
+    "library.pt2": ONLY_A_LIBRARY,
+    "crowded.pt": CROWDED,
+    "deep.zip": zipped({"a": zipped({"b": zipped({"c": naming("pkg.Net")})})}),
+    "deep-text.zip": zipped({"a": zipped({"b": zipped({"c": "text"})})}),
+    "pointer.pt": POINTER,
+    "pointer.png": POINTER,
+    "notes.txt": b"text",
+}
+FILES = {f"{folder}/{name}": data for folder in "ab" for name, data in CONTENTS.items()}
+PATTERNS = ["**", "a/", "b/**", "*.pkl", "*.zip", "a/*.pt*"]
+NAMES = ["pkg.Net", "pkg.*", "os.system", "os.*", "collections.*"]
+
+
+def entries(rng):
+    forms = [{}, {"paths": [rng.choice(PATTERNS)], "reason": "reviewed"}]
+    return [{"global": name, **rng.choice(forms)} for name in rng.sample(NAMES, rng.randint(1, 3))]
+
+
+def some_of(rng, makers):
+    return {key: make() for key, make in makers.items() if rng.random() < 0.5}
+
+
+def restrictions(rng):
+    return some_of(
+        rng, {"deny": lambda: entries(rng), "no-pickle": lambda: rng.sample(PATTERNS, 1)}
+    )
+
+
+def any_policy(rng):
+    def trusts():
+        paths = rng.sample(sorted(FILES), 8)
+        return [{"path": path, "sha256": hashlib.sha256(FILES[path]).hexdigest()} for path in paths]
+
+    makers = {
+        "allow": lambda: entries(rng),
+        "exclude": lambda: rng.sample(PATTERNS, 1),
+        "trust": trusts,
+        "limits": lambda: {"depth": rng.choice([1, 2])},
+        "defaults": lambda: False,
+    }
+    return restrictions(rng) | some_of(rng, makers)
+
+
+def failing(own, base=None):
+    policy(json.dumps(own))
+    write("../org.yaml", json.dumps(base))
+    return set(check(*(BASE if base is not None else ()), "a", "b").failed)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_policies_only_tighten(seed):
+    rng = random.Random(seed)
+    for path, data in FILES.items():
+        write(path, data)
+    own, more = any_policy(rng), restrictions(rng)
+    base = restrictions(rng) | {"strict": rng.random() < 0.3}
+    stricter = own | {key: [*own.get(key, []), *items] for key, items in more.items()}
+    before, with_base = failing(own), failing(own, base)
+    assert before <= failing(stricter)
+    assert before <= with_base <= failing(stricter, base)
+    # With everything excluded, only the base policy's own findings are left.
+    by_base = failing({"exclude": ["**"]}, base)
+    assert by_base <= with_base
+    for path in FILES:
+        if base.get("no-pickle") == ["**"] and path.endswith(".pkl"):
+            assert path in by_base
+        if base["strict"] and path.endswith(("bad.pkl", "cut.pkl", "computed.pkl", ".pt2", ".pt")):
+            assert path in by_base
+
+
+@pytest.mark.parametrize(
+    ("data", "rules"),
+    [(ONLY_A_LIBRARY, {"embedded-code"}), (CROWDED, {"embedded-code", "unreadable"})],
+    ids=["library", "crowded"],
+)
+def test_no_pickle_clears_nothing(data, rules):
+    write("m.pt2", data)
+    policy("no-pickle: ['**']")
+    assert {rule for rule, _ in check("m.pt2").verdicts} == rules
+
+
+@pytest.mark.parametrize("exemption", ["exclude", "trust"])
+def test_a_base_no_pickle_sees_what_a_checkout_makes_of_an_exempt_file(repo, exemption):
+    recorded = BAD.decode("latin-1").encode()
+    stage({"release/m.txt": recorded})
+    trust = [{"path": "m.txt", "sha256": hashlib.sha256(recorded).hexdigest()}]
+    own = json.dumps({exemption: trust if exemption == "trust" else ["release/"]})
+    stage({".picklegate.yaml": own, ".gitattributes": "*.txt working-tree-encoding=ISO-8859-1"})
+    write("../org.yaml", "no-pickle: [release/]")
+    assert check("--staged").code == 0
+    assert check("--staged", *BASE).verdicts == {("pickle-forbidden", None)}
+
+
+@posix_only
+@pytest.mark.parametrize(
+    "links",
+    [
+        {"release/m.pkl": "../legacy/m.pkl"},
+        {"release": "legacy"},
+        {"release/m.pkl": "../latest/../legacy/m.pkl", "latest": "legacy", "loop": "."},
+    ],
+    ids=["file", "folder", "chain"],
+)
+def test_a_base_no_pickle_sees_through_links(repo, links):
+    write("../org.yaml", "no-pickle: ['/release/**']")
+    commit({".picklegate.yaml": "exclude: [legacy/, release/]", "legacy/m.pkl": "text"})
+    for link, target in links.items():
+        Path(link).parent.mkdir(exist_ok=True)
+        os.symlink(target, link)
+    git("add", "-A")
+    assert check("--staged", *BASE).code == 0
+    commit()
+    stage({"legacy/m.pkl": GOOD})  # the link itself no longer changes
+    for scope in ("--staged", "--all"):
+        assert check(scope, *BASE).failed == ["release/m.pkl"]
+        assert check(scope).code == 0
+
+
+@pytest.mark.parametrize(
+    ("denied", "module", "name", "fails"),
+    [
+        ("pkg.touch", "pkg", "touch.__call__", True),
+        ("pkg.touch", "other", "pkg.touch", True),
+        ("pkg.touch", "pkg", "touching", False),
+        ("pkg.Net", "pkg.v2", "Net", False),
+        ("os.*", "posix", "system", True),
+        ("os.system", "nt", "system", True),
+        ("posix.system", "os", "system", True),
+        ("os.*", "glob", "os.system", True),
+        ("pickle.*", "_pickle", "loads", True),
+        ("builtins.open", "_io", "open", True),
+        ("torch.load", "torch.serialization", "load", True),
+        ("codecs.*", "_codecs", "encode", False),
+    ],
+)
+def test_deny_covers_a_name_however_it_is_pickled(denied, module, name, fails):
+    write("m.pkl", pickled(ref(module, name)))
+    write("../org.yaml", f"deny: ['{denied}']")
+    policy("exclude: [m.pkl]")
+    assert check(*BASE, "m.pkl").verdicts == ({("denied", f"{module}.{name}")} if fails else set())
+
+
+def test_strict_stops_a_repository_from_admitting_danger_but_not_its_own_classes():
+    write("bad.pkl", BAD)
+    write("own.pkl", naming("pkg.Net"))
+    write("release/photo.png", POINTER)
+    write("photo.png", POINTER)
+    policy("allow: [pkg.Net, {global: os.system, paths: [bad.pkl], reason: ours}]")
+    write("../org.yaml", "no-pickle: [release/]")
+    assert check(*BASE, ".").code == 0
+    write("../org.yaml", "no-pickle: [release/]\nstrict: true")
+    assert check(*BASE, ".").failed == ["bad.pkl", "release/photo.png"]
+    write("../org.yaml", "strict: true\nallow: [{global: os.system, paths: ['*'], reason: ours}]")
+    assert check(*BASE, ".").code == 0
+
+
+@posix_only
+def test_a_path_that_goes_up_from_a_link_is_the_one_that_a_loader_opens():
+    write("m.pkl", GOOD)
+    write("runs/m.pkl", BAD)
+    os.mkdir("runs/7")
+    os.symlink("runs/7", "latest")
+    assert check("latest/../m.pkl").failed == ["runs/m.pkl"]
+    assert check("latest/..").failed == ["runs/m.pkl"]

@@ -46,6 +46,11 @@ def header_of(path):
     return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
 
 
+def data_of(path):
+    data = path.read_bytes()
+    return data[8 + int.from_bytes(data[:8], "little") :]
+
+
 def values_in(path):
     def refuse(constant):
         raise ValueError(f"{constant} is not JSON")
@@ -101,8 +106,12 @@ def test_any_view_is_copied_exactly_however_it_is_tiled(monkeypatch):
 
 def test_the_released_format_is_still_what_gets_written():
     assert convert("checkpoint.pth.tar", "torch/checkpoint_namespace.pth.tar").code == 0
-    for name in ("checkpoint.safetensors", "checkpoint.json"):
-        assert Path(name).read_bytes() == (ROOT / "tests/data/released/1" / name).read_bytes()
+    released = ROOT / "tests/data/released/1"
+    assert Path("checkpoint.json").read_bytes() == (released / "checkpoint.json").read_bytes()
+    ours, theirs = Path("checkpoint.safetensors"), released / "checkpoint.safetensors"
+    header = header_of(ours)
+    del header["__metadata__"]["$picklegate"]
+    assert (header, data_of(ours)) == (header_of(theirs), data_of(theirs))
 
 
 def test_plain_values_keep_their_meaning_in_strict_json():
@@ -251,6 +260,7 @@ def test_shards_convert_as_a_set_and_stay_in_their_folder():
         write(index, json.dumps({"weight_map": shards | bad}))
         assert (picklegate("convert", index).code, len(os.listdir("m"))) == (1, 3)
     write(index, json.dumps({"weight_map": shards}))
+    write("m/config.json", '{"model_type": "bert"}')
     assert "from_pretrained('m')" in picklegate("convert", f"m/{shards['b']}").out
     assert values_in("m/model.safetensors.index.json") == {
         "metadata": {"total_size": 32},
@@ -265,11 +275,11 @@ def test_shards_convert_as_a_set_and_stay_in_their_folder():
 def test_the_offered_conversion_and_its_git_commands_clear_the_finding(repo):
     stage(
         {
-            "release/a b.pt": sample("torch/whole_module.pt"),
+            "release/a b.pt": sample("torch/state_dict.pt"),
             ".picklegate.yaml": "no-pickle: [release]",
         }
     )
     converted = shell(check("--staged").findings[0]["fixes"][0]["command"])
     assert shell("set -e\n" + converted.out.split("in git:")[1]).code == 0
     assert check("--staged").code == 0
-    assert git("ls-files", "release") == "release/a b.safetensors"
+    assert git("ls-files", "release") == "release/a b.json\nrelease/a b.safetensors"

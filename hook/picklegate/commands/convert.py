@@ -1,99 +1,121 @@
 """`picklegate convert`"""
 
 import os
-import signal
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
 from picklegate.commands import Parser, say
 from picklegate.commands.progress import progress
-from picklegate.convert import naming
-from picklegate.convert.job import Conversion, Settings
-from picklegate.convert.loaders import is_resume_state
-from picklegate.core.blobs import Blob
-from picklegate.core.errors import UserError
-from picklegate.fixes.shell import git_line
+from picklegate.convert import naming, offers, summary
+from picklegate.convert.files import Files
+from picklegate.convert.job import Conversion, Settings, Source, is_our_json, leaving_out
+from picklegate.convert.walk import Blocked
+from picklegate.convert.writing import signals_as_interrupts
+from picklegate.core.errors import Refused, UserError
+from picklegate.fixes.shell import Shell, git_line
 from picklegate.gate.project import Project
-from picklegate.sources import disk, pointers
+from picklegate.sources import disk
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
-    parser.add_argument("path", metavar="PATH", help="a checkpoint, or a sharded model's index")
+    parser.add_argument("path", metavar="PATH", help="a checkpoint, a shard index, or a folder")
     parser.add_argument("-o", "--output", metavar="OUT", help="the file, or a folder, to write")
+    parser.add_argument(
+        "--to",
+        choices=("safetensors", "torch"),
+        default="safetensors",
+        help="safetensors and JSON (the default), or a torch file for weights_only=True",
+    )
     parser.add_argument("--key", help="convert this branch alone, such as state_dict")
     parser.add_argument("--drop", action="append", default=[], metavar="KEY", help="leave this out")
     parser.add_argument("--share-tied", action="store_true", help="store tied weights once")
     parser.add_argument("--force", action="store_true", help="overwrite existing outputs")
     args = parser.parse(arguments)
-    source, output = disk.as_typed(args.path), args.output and disk.as_typed(args.output)
-    settings = Settings(output, args.key, args.drop, args.share_tied, args.force)
+    path, output = disk.as_typed(args.path), disk.as_typed(args.output) if args.output else None
+    settings = Settings(args.to, output, args.key, tuple(args.drop), args.share_tied, args.force)
+    if not os.path.exists(path):
+        raise UserError(f"{path}: no such file; name a checkpoint, a shard index or a folder")
+    if settings.to == "torch" and naming.is_index(path):
+        parser.error("--to torch takes one checkpoint; name a shard, not the index")
 
-    with Project() as project, ExitStack() as resources:
-        conversion = Conversion(source, settings, lambda path: _open(project, path), resources)
-        conversion.on_bytes = resources.enter_context(progress("converting", conversion.byte_count))
-        if threading.current_thread() is threading.main_thread():
-            # Being terminated cleans up as Ctrl-C does.
-            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            resources.callback(signal.signal, signal.SIGTERM, previous)
-        conversion.write()
-        resources.close()
-        say(*_what_was_written(conversion, settings), "", *_how_to_load(conversion))
-        say(*_how_to_swap(conversion, project))
+    with Project() as project, signals_as_interrupts():
+        return _convert_file(project, path, settings)
+
+
+def _convert_file(project: Project, path: str, settings: Settings) -> int:
+    with ExitStack() as resources:
+        try:
+            source = Source(
+                path, Files(project.repository), resources, alone=settings.to == "torch"
+            )
+            conversion = Conversion(source, settings)
+        except Blocked as blocked:
+            raise Refused(
+                *blocked.args, *_ways_round(project, path, source, settings, blocked)
+            ) from None
+        except Refused as refusal:
+            raise Refused(*refusal.args, "nothing was written") from None
+        loader = offers.identify(source, source.paths[0])
+        _require_free(conversion)
+        with progress("converting", conversion.byte_count) as on_bytes:
+            conversion.write({each: each for each in conversion.outputs}, on_bytes)
+    say(*(f"Wrote {each} ({os.path.getsize(each):,} bytes)" for each in conversion.outputs))
+    say(*summary.remarks(conversion), "", *summary.how_to_load(conversion, loader))
+    if set(source.paths).isdisjoint(conversion.outputs):
+        say("", *_how_to_swap(conversion, project, summary.stands_in(loader, conversion)))
     return 0
 
 
-def _open(project: Project, location: str) -> Blob:
-    if not os.path.exists(location) or os.path.isdir(location):
-        raise UserError(f"{location}: no such file; name a checkpoint, or a sharded model's index")
-    stored = disk.open_regular(location)
-    return pointers.open_content(stored, project.path_of(location), project.repository)
-
-
-def _what_was_written(conversion: Conversion, settings: Settings) -> Iterator[str]:
-    for path in conversion.outputs:
-        yield f"Wrote {path} ({os.path.getsize(path):,} bytes)"
-    stored = "stored once" if settings.share_tied else "each has a copy; --share-tied stores one"
-    for key, first in conversion.tied.items():
-        yield f"tied: {key} is the same tensor as {first} ({stored})"
-    for part, plan in conversion.plans.items():
-        yield from (f"left out: {name}" for name in plan.dropped)
-        yield from (f"masked, as it may be a secret: {name}" for name in plan.masked)
-        if plan.masked:
-            yield f"warning: {part.source} still holds it; if that was shared, revoke the secret"
-        yield from (f"note: {note}" for note in plan.notes)
-        if is_resume_state(part.source.replace(os.sep, "/")):
-            yield "warning: a Trainer resumes only from the pickle, so keep that if you need it"
-
-
-def _how_to_load(conversion: Conversion) -> Iterator[str]:
-    yield "Load it with:"
-    first, plan = next(iter(conversion.plans.items()))
-    keeps_its_name = os.path.basename(first.tensors_file).startswith("model")
-    if naming.is_transformers_weights(first.source) and keeps_its_name:
-        folder = os.path.dirname(first.tensors_file) or "."
-        yield f"    model = transformers.AutoModel.from_pretrained({folder!r})"
+def _ways_round(
+    project: Project, path: str, source: Source, settings: Settings, blocked: Blocked
+) -> Iterator[str]:
+    trimmed = leaving_out(source, settings, blocked)
+    if trimmed is None:
+        yield "nothing was written"
         return
-    if first.tensors_file in conversion.outputs:
-        library = "torch" if any(each.is_torch for each in plan.tensors.values()) else "numpy"
-        yield f"    from safetensors.{library} import load_file"
-        yield f"    tensors = load_file({first.tensors_file!r})"
-    if first.json_file in conversion.outputs:
-        yield "    import json"
-        yield f"    values = json.load(open({first.json_file!r}))"
+    yield "nothing was written; to leave those keys out, run:"
+    yield "    " + Shell(project).picklegate(
+        "convert", *_operands([path]), *trimmed.settings.arguments()
+    )
 
 
-def _how_to_swap(conversion: Conversion, project: Project) -> Iterator[str]:
-    def paths(locations: Iterable[str]) -> list[str]:
-        return [os.path.join(".", each) if each[0] == "-" else each for each in locations]
+def _require_free(conversion: Conversion) -> None:
+    source, force = conversion.source, conversion.settings.force
+    # The JSON first: if that is someone's own file, `--force` must not be suggested at all.
+    for path in filter(os.path.lexists, reversed(conversion.outputs)):
+        is_input = os.path.exists(path) and any(os.path.samefile(path, p) for p in source.paths)
+        if is_input and conversion.is_equivalent:
+            problem = None if force else "is the input; pass `--force` to rewrite it in place"
+        elif is_input or os.path.isdir(path):
+            problem = "is an input or a folder; choose another name with `-o`"
+        elif force:
+            problem = None
+        elif path.endswith(".json") and not source.index and not is_our_json(path, source.files):
+            problem = "exists, and is no earlier conversion; choose another name with `-o`"
+        else:
+            problem = "exists; choose another name with `-o`, or pass `--force`"
+        if problem:
+            raise UserError(f"{path} {problem}")
 
-    yield ""
+
+def _operands(locations: Iterable[str]) -> list[str]:
+    return [os.path.join(".", each) if each[0] == "-" else each for each in locations]
+
+
+def _how_to_swap(conversion: Conversion, project: Project, replaces_input: bool) -> Iterator[str]:
+    inputs, repository = conversion.source.paths, project.repository
+    if not replaces_input:
+        yield "The input is unchanged. Keep it: the result does not stand in for all of it."
+        return
+    paths = [project.path_of(each) for each in (*inputs, *conversion.outputs)]
+    if repository is None or not all(map(disk.is_inside, paths)):
+        yield "The input is unchanged."
+        return
     yield "The input is unchanged. To swap the files in git:"
-    repository = project.repository
-    if repository and "filter: lfs" in (
-        repository.ask("check-attr", "filter", "--", project.path_of(conversion.inputs[0])) or ""
-    ):
-        yield "    git lfs track '*.safetensors'"
-        yield "    git add .gitattributes"
-    yield "    " + git_line(["rm", "--cached", "-f", "--ignore-unmatch"], paths(conversion.inputs))
-    yield "    " + git_line(["add"], paths(conversion.outputs))
+    if "filter: lfs" in (repository.ask("check-attr", "filter", "--", paths[0]) or ""):
+        for suffix in (".safetensors", ".plain.pt"):
+            if any(each.endswith(suffix) for each in conversion.outputs):
+                yield f"    git lfs track '*{suffix}'"
+                yield "    git add .gitattributes"
+    yield "    " + git_line(["rm", "--cached", "-f", "--ignore-unmatch"], _operands(inputs))
+    yield "    " + git_line(["add"], _operands(conversion.outputs))

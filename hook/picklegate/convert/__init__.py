@@ -1,1 +1,1 @@
-"""Rewrite a checkpoint as safetensors and JSON, from the inert values that the reader builds."""
+"""Rewrite a checkpoint in a form that runs no code, from the inert values the reader builds."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Set
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 from picklegate.core.blobs import Blob, Window
@@ -28,15 +28,26 @@ class Data(NamedTuple):
     """Raw bytes, opened only when they are copied."""
 
     size: int
-    open: Callable[[], AbstractContextManager[Blob]]
+    open: Callable[[], AbstractContextManager[Blob] | Blob]
 
 
 class Checkpoint(NamedTuple):
     value: Any
     storages: dict[str, Data]  # torch's, by key
+    budget: Budget
     big_endian: bool = False
-    machine: Machine | None = None
+    opcodes: Set[str] = frozenset()
     pickle_size: int = 0
+
+
+class _Member(NamedTuple):
+    """Opens a zip's member. A closure for each of 300,000 would weigh far more."""
+
+    archive: Blob
+    entry: zipdir.Entry
+
+    def open(self) -> Blob:
+        return zipdir.open_entry(self.archive, self.entry, Budget(Limits(), self.archive.size()))
 
 
 def open_checkpoint(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
@@ -79,7 +90,8 @@ def open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
     if machine.cursor.broken_frame:
         raise Damaged("a frame ends in the wrong place")
     _require_end(blob, end or machine.cursor.position)
-    return Checkpoint(value, storages, False, machine, machine.cursor.position - start)
+    size = machine.cursor.position - start
+    return Checkpoint(value, storages, budget, False, machine.opcodes_seen, size)
 
 
 def _stretch(blob: Blob, offset: int, size: int) -> Data:
@@ -99,14 +111,14 @@ def _open_npy(blob: Blob, budget: Budget) -> Checkpoint:
         raise Damaged("the array breaks off before its end")
     _require_end(blob, header.data_offset + header.data_size)
     data = Span(blob, header.data_offset, header.data_size)
-    return Checkpoint(Node("npy", (header.fields, data)), {})
+    return Checkpoint(Node("npy", (header.fields, data)), {}, budget)
 
 
 def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
     archive = zipdir.find_archive(blob, blob.size())
     if archive is None:
         raise Damaged("the zip archive has no directory: it was probably cut off")
-    if archive.start or archive.unshifted_directory:
+    if archive.start:
         raise Refused(
             "it is several archives in one, as in a distributed checkpoint;"
             " gather that with torch's `dcp_to_torch_save` first"
@@ -122,29 +134,23 @@ def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
 
     if layout == "npz":
         arrays, size = Node("dict"), 0
+        pairs: list[Any] = []
         for entry in entries:
             array = _open_npy(member(entry), budget)
-            arrays.pairs += [entry.name[:-4], array.value]
+            pairs += [entry.name[:-4], array.value]
             size += array.pickle_size
-        return Checkpoint(arrays, {}, pickle_size=size)
+        arrays.pairs = pairs
+        return Checkpoint(arrays, {}, budget, pickle_size=size)
     if layout != "torch-zip":
         other = "a zip archive; extract it and convert the checkpoint inside"
         raise Refused(f"it is {_OTHER_LAYOUTS.get(layout, other)}")
-
-    def storage(entry: zipdir.Entry) -> Data:
-        @contextmanager
-        def open_storage() -> Iterator[Blob]:
-            with zipdir.open_entry(blob, entry, Budget(Limits(), blob.size())) as data:
-                yield data
-
-        return Data(entry.size, open_storage)
 
     root = torch_root(list(by_name))
     prefix = f"{root}data/"
     byte_order = by_name.get(f"{root}byteorder")
     return open_pickle(member(by_name[f"{root}data.pkl"]), 0, budget)._replace(
         storages={
-            name[len(prefix) :]: storage(entry)
+            name[len(prefix) :]: Data(entry.size, _Member(blob, entry).open)
             for name, entry in by_name.items()
             if name.startswith(prefix)
         },

@@ -1,17 +1,18 @@
 """Which files a conversion reads, and what its outputs are called."""
 
-import json
 import os
 import re
 from typing import NamedTuple
 
+from picklegate.convert.files import Files
 from picklegate.core.errors import Refused, UserError
 
 _SUFFIX = re.compile(
     r"(?<=.)(\.[A-Za-z]\w*)?\.(gz|gzip|bz2|xz|lzma|lz4|zst|z|tar)$|(?<=.)\.[A-Za-z]\w*$"
 )
-_SHARD = re.compile(r"(.+)-\d+-of-\d+(\.\w+)")
-_INDEX = ".index.json"
+# A variant's name, such as `.fp16`, has had two places in each of these.
+_SHARD = re.compile(r"(.+?)(\.\w+)?-\d+-of-\d+(\.\w+)?(\.\w+)")
+_INDEX = re.compile(r"((?<=\.bin)\.\w+\.index|\.index(\.\w+)?)\.json$")
 
 
 class Part(NamedTuple):
@@ -22,54 +23,88 @@ class Part(NamedTuple):
 
 class Index(NamedTuple):
     source: str
-    target: str
     metadata: object
     keys: dict[str, str]  # each with the path of its shard
+
+    @property
+    def shards(self) -> list[str]:
+        return list(dict.fromkeys(self.keys.values()))
 
 
 def is_transformers_weights(path: str) -> bool:
     return re.match(r"pytorch_model[.-]", os.path.basename(path)) is not None
 
 
+def beside(path: str, name: str) -> str:
+    return path.removesuffix(os.path.basename(path)) + name
+
+
+def stem(path: str) -> str:
+    return _SUFFIX.sub("", os.path.basename(path))
+
+
 def single(source: str, output: str | None) -> Part:
-    if output is None or os.path.isdir(output) or output.endswith(("/", os.sep)):
-        stem = _SUFFIX.sub("", os.path.basename(source))
-        stem = stem.removeprefix("pytorch_") if is_transformers_weights(source) else stem
-        stem = os.path.join(output or os.path.dirname(source), stem)
+    if output is None or _is_folder(output):
+        name = stem(source).removeprefix("pytorch_" * is_transformers_weights(source))
+        start = _placed(name, source, output)
     else:
-        stem = re.sub(r"\.(safetensors|json)$", "", output)
-    return Part(source, stem + ".safetensors", stem + ".json")
+        start = re.sub(r"\.(safetensors|json)$", "", output)
+    return Part(source, start + ".safetensors", start + ".json")
 
 
-def find_index(source: str) -> str | None:
-    """The index of a sharded model, given that or one of the shards."""
-    if source.endswith(_INDEX):
-        return source
-    shard = _SHARD.fullmatch(source)
-    beside = shard and shard[1] + shard[2] + _INDEX
-    return beside if beside and os.path.isfile(beside) else None
+def plain_file(source: str, output: str | None) -> str:
+    is_named = output is not None and not _is_folder(output)
+    return str(output) if is_named else _placed(stem(source) + ".plain.pt", source, output)
 
 
-def sharded(location: str, output: str | None) -> tuple[Index, list[Part]]:
+def sharded(index: Index, output: str | None) -> tuple[str, list[Part]]:
+    """The new index's name, and the shards'."""
     if output and not os.path.isdir(output) and output.endswith((".safetensors", ".json")):
         raise UserError("a sharded model converts to several files, so `-o` must name a folder")
-    try:
-        with open(location, "rb") as file:
-            index = json.load(file)
-        names = list(dict.fromkeys(index["weight_map"].values()))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise Refused(
-            f"{location}: it is no shard index, which is JSON with a `weight_map`"
-        ) from None
-    folder = os.path.dirname(location)
-    for name in names:
-        if not isinstance(name, str) or not _stays_inside(folder, name):
-            raise Refused(f"{location}: the shard `{name}` is not a file in the index's own folder")
     output = output and os.path.join(output, "")
-    target = single(location.removesuffix(_INDEX), output).tensors_file + _INDEX
-    keys = {key: os.path.join(folder, name) for key, name in index["weight_map"].items()}
-    parts = [single(os.path.join(folder, name), output) for name in names]
-    return Index(location, target, index.get("metadata"), keys), parts
+    start = _INDEX.sub("", index.source)
+    target = single(start, output).tensors_file + index.source.removeprefix(start)
+    return target, [single(shard, output) for shard in index.shards]
+
+
+def is_index(path: str) -> bool:
+    return _INDEX.search(path) is not None
+
+
+def find_index(source: str, files: Files) -> str | None:
+    """The index of a sharded model, given that or one of the shards."""
+    if is_index(source):
+        return source
+    shard = _SHARD.fullmatch(os.path.basename(source))
+    if shard is None:
+        return None
+    start, before, after, suffix = shard.groups("")
+    names = [] if after else [f"{start}{before}{suffix}.index.json"]
+    if variant := after or before:
+        names += [f"{start}{suffix}.index{variant}.json", f"{start}{suffix}{variant}.index.json"]
+    return next(filter(files.exists, (beside(source, name) for name in names)), None)
+
+
+def read_index(path: str, files: Files) -> Index:
+    document = files.read_json(path)
+    weight_map = document.get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise Refused(f"{path}: it is no shard index, which is JSON with a `weight_map`")
+    folder = os.path.dirname(files.location(path))
+    shards: dict[str, str] = {}
+    for name in weight_map.values():
+        if not isinstance(name, str) or not (name in shards or _stays_inside(folder, name)):
+            raise Refused(f"{path}: the shard `{name}` is not a file in the index's own folder")
+        shards.setdefault(name, beside(path, name))
+    return Index(path, document.get("metadata"), {k: shards[v] for k, v in weight_map.items()})
+
+
+def _is_folder(output: str) -> bool:
+    return os.path.isdir(output) or output.endswith(("/", os.sep))
+
+
+def _placed(name: str, source: str, folder: str | None) -> str:
+    return os.path.join(folder, name) if folder else beside(source, name)
 
 
 def _stays_inside(folder: str, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""What inert values stand for: mappings, sequences, or single values that JSON can hold."""
+"""What inert values stand for: mappings, sequences, or single values."""
 
 import base64
 import math
@@ -6,8 +6,8 @@ import re
 import struct
 from typing import Any
 
-from picklegate.convert.loaders import ROUTES
-from picklegate.convert.tensors import DTYPES, NoEquivalent, object_array_items
+from picklegate.convert.routes import route_for
+from picklegate.convert.tensors import NoEquivalent, object_array_items
 from picklegate.core.danger import known_danger
 from picklegate.core.errors import Damaged
 from picklegate.core.opcodes.dtypes import element_count, pickled_dtype
@@ -30,6 +30,14 @@ _SCALAR_FORMATS = {
     "i8": "q",
 }
 _LARGEST_VALUE = 16 << 20
+# The attributes of these packages' objects mean nothing without their classes.
+_OPAQUE_PACKAGES = ("xgboost", "lightgbm", "sklearn", "pandas", "scipy", "numpy")
+NUMPY_SCALAR = "numpy._core.multiarray.scalar"
+# Dtypes and quantization schemes.
+TORCH_CONSTANT = re.compile(
+    r"torch\.(bool|b?float\d\w*|complex\d+|q?u?int\d\w*|bits\d\w*|per_(tensor|channel)_\w+)",
+    re.ASCII,
+)
 
 # Some Pythons pickle an enum's member by name. transformers' values are the names in lower case,
 # except these.
@@ -57,6 +65,26 @@ def attributes(node: Node) -> dict[str, Any]:
     return found
 
 
+def has_fields(value: Any, *names: str) -> bool:
+    """Modules and training arguments are known by their fields: subclasses have any name."""
+    states = value.states if isinstance(value, Node) else ()
+    fields = states[0].fields() if states and isinstance(states[0], Node) else {}
+    return set(names) <= fields.keys()
+
+
+def is_module(value: Any) -> bool:
+    return has_fields(value, "_parameters", "_buffers", "_modules")
+
+
+def is_training_arguments(value: Any) -> bool:
+    return has_fields(value, "output_dir", "per_device_train_batch_size")
+
+
+def is_dict(node: Node) -> bool:
+    """Whether a mapping's entries are its items, rather than its attributes."""
+    return bool(node.pairs) or node.kind.startswith(("dict", "collections.", "builtins."))
+
+
 def unwrap(value: Any) -> Any:
     """Look through wrappers that only carry another value."""
     for _ in range(8):
@@ -80,7 +108,7 @@ def as_mapping(node: Node) -> Pairs | None:
         return [*pairs, *node.entries()]
     if node.kind in ("dict", "collections.defaultdict", *_DICTS):
         return list(node.entries())
-    if not _is_plain_class(node) or node.args != () or node.items:
+    if not is_plain_class(node) or node.args != () or node.items:
         return None
     if node.pairs:
         return list(node.entries())
@@ -95,7 +123,7 @@ def as_sequence(value: Any) -> list[Any] | None:
     if not isinstance(value, Node):
         return None
     if value.kind in ("list", "set") or (value.kind == "collections.deque" and not value.args[:1]):
-        return value.items
+        return list(value.items)
     if value.kind in (*_SETS, "collections.deque"):
         given: Any = value.args[0] if value.args else ()
         return [*(given if type(given) is tuple else given.items), *value.items]
@@ -116,13 +144,21 @@ def _rows(shape: tuple[int, ...], items: list[Any]) -> list[Any]:
 
 def as_scalar(value: Any) -> tuple[object, str | None]:
     """A single value for JSON, and its type where JSON's is not the original."""
+    found, kind = as_value(value)
+    if isinstance(found, bytes):
+        return base64.b64encode(found).decode(), "base64"
+    if isinstance(found, float) and not math.isfinite(found):
+        return {"inf": "Infinity", "-inf": "-Infinity"}.get(str(found), "NaN"), kind or "float"
+    return found, kind
+
+
+def as_value(value: Any) -> tuple[object, str | None]:
+    """None, a number, text or bytes, and the original's type if it was none of those."""
     if isinstance(value, Py2String):
         try:
             return value.encode("latin-1").decode(), None
         except UnicodeError:
             return str(value), "latin-1"
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"inf": "Infinity", "-inf": "-Infinity"}.get(str(value), "NaN"), "float"
     if (
         value is None
         or isinstance(value, str | float)
@@ -135,7 +171,7 @@ def as_scalar(value: Any) -> tuple[object, str | None]:
         with open_bytes(value) as blob:
             if blob.size() > _LARGEST_VALUE:
                 raise NoEquivalent("over 16 MiB of bytes or text; write it to a file of its own")
-            return base64.b64encode(blob.read_at(0, blob.size())).decode(), "base64"
+            return blob.read_at(0, blob.size()), None
     if isinstance(value, Global):
         return _named_constant(value), value.owner.dotted if value.owner else "name"
     if isinstance(value, Node) and not (value.states or value.items or value.pairs):
@@ -148,8 +184,8 @@ def _named_constant(name: Global) -> str:
     if name.owner and member.isupper():
         is_lower = name.module.startswith("transformers.")
         return _TRANSFORMERS_VALUES.get(member, member.lower()) if is_lower else member
-    is_dtype = name.module == "torch" and (name.name in DTYPES or name.name.startswith("complex"))
-    if is_dtype or re.fullmatch(r"numpy\.(u?int|float|bool)\w*", name.dotted):
+    is_numpy_type = re.fullmatch(r"numpy\.(u?int|float|bool)\w*", name.dotted)
+    if is_numpy_type or TORCH_CONSTANT.fullmatch(name.dotted):
         return name.dotted
     raise no_equivalent(name)
 
@@ -161,7 +197,7 @@ def _from_call(node: Node) -> object:
     if kind.startswith("pathlib."):
         joined = "/".join(args).replace("\\", "/") if "Windows" in kind else "/".join(args)
         return re.sub(r"^(\w:)?//", r"\1/", joined) if args[1:] else joined
-    if kind == "numpy._core.multiarray.scalar":
+    if kind == NUMPY_SCALAR:
         return _numpy_scalar(*args)
     if kind in ("datetime.date", "datetime.datetime") and len(args) == 1:
         with open_bytes(args[0]) as blob:
@@ -172,8 +208,8 @@ def _from_call(node: Node) -> object:
     if kind == "fractions.Fraction":
         return "/".join(str(part) for part in args if isinstance(part, str | int))
     # An enum's member is pickled as a call of its class on its value. So is a Decimal.
-    if _is_plain_class(node) and len(args) == 1 and isinstance(args[0], str | int | float):
-        return as_scalar(args[0])[0]
+    if is_plain_class(node) and len(args) == 1 and isinstance(args[0], str | int | float):
+        return as_value(args[0])[0]
     raise no_equivalent(node)
 
 
@@ -187,32 +223,32 @@ def _numpy_scalar(dtype_value: Any, raw_value: Any) -> object:
     if code is None or len(raw) != dtype.size:
         raise NoEquivalent("a numpy scalar that is no plain number")
     code = code.upper() if dtype.code == "u" else code
-    return as_scalar(struct.unpack((">" if dtype.big_endian else "<") + code, raw)[0])[0]
+    return struct.unpack((">" if dtype.big_endian else "<") + code, raw)[0]
 
 
-def _is_plain_class(node: Node) -> bool:
+def is_plain_class(node: Node) -> bool:
     """Whether an object's class could be a mere holder of settings."""
     maker = node.maker
     return (
         isinstance(maker, Global)
         and maker.resolved
         and maker.name.rpartition(".")[2].lstrip("_")[:1].isupper()
-        and maker.module.partition(".")[0] not in (*ROUTES, "numpy")
+        and maker.module.partition(".")[0] not in _OPAQUE_PACKAGES
         and not known_danger(maker.canonical)
         and not _is_estimator(node)
     )
 
 
 def _is_estimator(node: Node) -> bool:
-    is_dict = [state for state in node.states if is_kind(state, "dict")]
-    return any("_sklearn_version" in state.fields() for state in is_dict)
+    dicts = [state for state in node.states if is_kind(state, "dict")]
+    return any("_sklearn_version" in state.fields() for state in dicts)
 
 
 def no_equivalent(value: Any) -> NoEquivalent:
     if isinstance(value, Global):
-        return NoEquivalent(f"the function or class {value.dotted}; store its name as text instead")
+        return NoEquivalent(f"a reference to {value.dotted}; store its name as text instead")
     if not isinstance(value, Node) or not isinstance(value.maker, Global):
         return NoEquivalent("a value that only its loader can work out")
-    package = "sklearn" if _is_estimator(value) else value.maker.module.partition(".")[0]
-    route = ROUTES.get(package, "Save it in its library's own format, or as plain values.")
+    route = route_for(value.kind) or route_for("sklearn." * _is_estimator(value))
+    route = route or "Save it in its library's own format, or as plain values."
     return NoEquivalent(f"an object made by {value.maker.dotted}. {route.removesuffix('.')}")

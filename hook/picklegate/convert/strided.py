@@ -123,13 +123,18 @@ def _offsets(first: int, axes: Sequence[tuple[int, int]]) -> Iterator[int]:
     return (first + sum(each) for each in itertools.product(*steps))
 
 
+def swapped(data: bytes, width: int) -> bytes:
+    if width <= 1:
+        return data
+    units = array(_TYPE_CODES[width], data)
+    units.byteswap()
+    return units.tobytes()
+
+
 def _as_loaded(data: bytes, tensor: Tensor) -> bytes | bytearray:
     """Apply what the loader would: byte order, then the conjugate and negative bits."""
     size = tensor.item_size
-    if tensor.swap > 1:
-        units = array(_TYPE_CODES[tensor.swap], data)
-        units.byteswap()
-        data = units.tobytes()
+    data = swapped(data, tensor.swap)
     if not tensor.negative and not tensor.conjugate:
         return data
     if "int" in tensor.dtype:

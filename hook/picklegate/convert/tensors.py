@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -40,9 +40,17 @@ DTYPES = {
     "float8_e8m0fnu": ("F8_E8M0", 1),
     "float4_e2m1fn_x2": ("F4", 1),
 }
+_ITEM_SIZES = {
+    **dict(TORCH_STORAGES.values()),
+    "complex32": 4,
+    "bits16": 2,
+    **dict.fromkeys(("bits8", "bits1x8", "bits2x4", "bits4x2"), 1),
+    **{name: size for name, (_, size) in DTYPES.items()},
+}
 _NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
-_TORCH = "torch._utils._rebuild_"
-_NO_EQUIVALENT = {
+REBUILD = "torch._utils._rebuild_"
+# Tensors that are more than a view of one storage.
+COMPOUND = {
     "sparse_tensor": "a sparse tensor; save its indices and values, or `.to_dense()`",
     "qtensor": "a quantized tensor; save `.int_repr()` with its scale, or `.dequantize()`",
     "meta_tensor_no_storage": "a meta tensor, which has no data",
@@ -51,7 +59,15 @@ _NO_EQUIVALENT = {
 
 
 class NoEquivalent(Exception):
-    """A value has no form in safetensors or JSON. The message completes "it is ..."."""
+    """A value has no form in the output. The message completes "it is ..."."""
+
+
+class Storage(NamedTuple):
+    data: Data
+    dtype: str
+    start: int  # the first element, as the oldest files have views of storages
+    swap: int
+    device: str
 
 
 class Tensor(NamedTuple):
@@ -64,10 +80,12 @@ class Tensor(NamedTuple):
     conjugate: bool = False
     negative: bool = False
     is_torch: bool = False
+    device: str = "cpu"
+    requires_grad: bool = False
 
     @property
     def item_size(self) -> int:
-        return DTYPES[self.dtype][1]
+        return _ITEM_SIZES[self.dtype]
 
     @property
     def byte_count(self) -> int:
@@ -75,8 +93,8 @@ class Tensor(NamedTuple):
 
 
 class Tensors:
-    def __init__(self, checkpoint: Checkpoint, budget: Budget) -> None:
-        self._checkpoint, self._budget = checkpoint, budget
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
         self._data: dict[int, Any] = {}  # by a value's identity, so that sharing stays visible
 
     def recognise(self, node: Node) -> Tensor | None:
@@ -93,26 +111,26 @@ class Tensors:
                 raise Damaged("its shape and strides reach outside its storage")
         return tensor
 
-    def _from_torch(self, kind: str, args: Any, states: list[Any]) -> Tensor | None:
+    def _from_torch(self, kind: str, args: Any, states: Sequence[Any]) -> Tensor | None:
         if kind.startswith("torch._tensor._rebuild_from_type"):
             kind, args = args[0].canonical, args[2]
         if kind in (
-            _TORCH + "parameter",
-            _TORCH + "parameter_with_state",
+            REBUILD + "parameter",
+            REBUILD + "parameter_with_state",
             "torch.nn.parameter.Parameter",
         ):
             inner = args[0] if args else states[0][0]
             return self._from_torch(inner.kind, inner.args, inner.states)
         if kind.startswith("torch.") and kind.endswith("Tensor") and len(states) == 1:
-            kind, args = _TORCH + "tensor", states[0]  # as torch 0.2 wrote them
-        short = kind.removeprefix(_TORCH)
-        if short in _NO_EQUIVALENT:
-            raise NoEquivalent(_NO_EQUIVALENT[short])
+            kind, args = REBUILD + "tensor", states[0]  # as torch 0.2 wrote them
+        short = kind.removeprefix(REBUILD)
+        if short in COMPOUND:
+            raise NoEquivalent(COMPOUND[short])
         if short not in ("tensor", "tensor_v2", "tensor_v3") or short == kind:
             return None
 
         storage, offset, shape, strides = args[:4]
-        data, dtype, start, swap = self._storage(storage)
+        data, dtype, start, swap, device = self.storage(storage)
         if short == "tensor_v3":
             dtype = args[6].name
         flags = args[7 if short == "tensor_v3" else 6 :]
@@ -121,47 +139,58 @@ class Tensors:
         element_count((offset,)), element_count(shape), element_count(strides)
         if len(shape) != len(strides):
             raise ValueError
-        tensor = Tensor(_known(dtype), shape, strides, start + offset, data, swap, is_torch=True)
         if bits.get("neg") and dtype.startswith(("float8", "float4", "bool")):
             raise NoEquivalent(f"a negated view of {dtype}")
-        return tensor._replace(conjugate=bool(bits.get("conj")), negative=bool(bits.get("neg")))
+        return Tensor(
+            _known(dtype),
+            shape,
+            strides,
+            start + offset,
+            data,
+            swap,
+            conjugate=bool(bits.get("conj")),
+            negative=bool(bits.get("neg")),
+            is_torch=True,
+            device=device,
+            requires_grad=len(args) > 4 and args[4] is True,
+        )
 
-    def _storage(self, node: Node) -> tuple[Data, str, int, int]:
-        """A storage's bytes, dtype, first element, and the width to swap."""
+    def storage(self, node: Node) -> Storage:
         if node.kind == LOAD_FROM_BYTES:
             if id(node) not in self._data:
                 self._data[id(node)] = self._nested_storage(node.args[0])
-            nested: tuple[Data, str, int, int] = self._data[id(node)]
+            nested: Storage = self._data[id(node)]
             return nested
         if node.kind != "persistent":
             raise ValueError
-        _, kind, key, _, _, *view = node.args
+        _, kind, key, device, _, *view = node.args
         dtype, size = TORCH_STORAGES[kind.name]
         if key not in self._checkpoint.storages:
             raise Damaged("a tensor's storage is not in the file")
         start = element_count(view[0][1:2]) if view and view[0] else 0
         swap = size // (2 if "complex" in dtype else 1) if self._checkpoint.big_endian else 0
-        return self._checkpoint.storages[key], dtype, start, swap
+        device = str(device) if isinstance(device, str) else "cpu"
+        return Storage(self._checkpoint.storages[key], dtype, start, swap, device)
 
-    def _nested_storage(self, payload: Any) -> tuple[Data, str, int, int]:
+    def _nested_storage(self, payload: Any) -> Storage:
         """`pickle.dump(tensor)` keeps each storage as a torch file of its own."""
 
         @contextmanager
-        def opened(budget: Budget | None = None) -> Iterator[tuple[Data, str, int, int]]:
+        def opened(budget: Budget | None = None) -> Iterator[Storage]:
             with open_bytes(payload) as blob, ExitStack() as resources:
                 budget = budget or Budget(Limits(), blob.size())
                 inner = open_checkpoint(blob, budget, resources)
                 if not is_kind(inner.value, "persistent"):
                     raise ValueError
-                yield Tensors(inner, budget)._storage(inner.value)
+                yield Tensors(inner).storage(inner.value)
 
         @contextmanager
         def open_data() -> Iterator[Blob]:
-            with opened() as (data, *_), data.open() as blob:
+            with opened() as storage, storage.data.open() as blob:
                 yield blob
 
-        with opened(self._budget) as (data, dtype, start, swap):
-            return Data(data.size, open_data), dtype, start, swap
+        with opened(self._checkpoint.budget) as storage:
+            return storage._replace(data=Data(storage.data.size, open_data))
 
     def _from_numpy(self, node: Node) -> Tensor | None:
         axes = None
@@ -179,7 +208,7 @@ class Tensors:
             axes = rest[0] if rest and order == "K" else None
         elif _is_reconstructed(node) and not object_array_items(node):
             shape, dtype, is_fortran, raw = node.states[0][-4:]
-            dtype = pickled_dtype(dtype)
+            dtype = None if is_record_dtype(dtype) else pickled_dtype(dtype)
         else:
             return None
 
@@ -206,8 +235,15 @@ def object_array_items(node: Node) -> tuple[tuple[int, ...], list[Any]] | None:
         node = node.items[0]
     match node.states if _is_reconstructed(node) else None:
         case [(*_, tuple(shape), dtype, _, Node(maker="list") as listed)]:
-            return (shape, listed.items) if pickled_dtype(dtype).code == "O" else None
+            if not is_record_dtype(dtype) and pickled_dtype(dtype).code == "O":
+                return shape, list(listed.items)
     return None
+
+
+def is_record_dtype(value: Any) -> bool:
+    """A `recarray`'s dtype names a class, where any other has a type code."""
+    args = value.args if is_kind(value, "numpy.dtype") else None
+    return type(args) is tuple and bool(args) and isinstance(args[0], Global)
 
 
 def _is_reconstructed(node: Node) -> bool:
@@ -228,6 +264,6 @@ def _numpy_name(dtype: NumpyType | None) -> str:
 
 
 def _known(dtype: str) -> str:
-    if dtype not in DTYPES:
-        raise NoEquivalent(f"a tensor of {dtype}, which safetensors does not have; cast it first")
+    if dtype not in _ITEM_SIZES:
+        raise NoEquivalent(f"a tensor of the rare type {dtype}; cast it first")
     return dtype

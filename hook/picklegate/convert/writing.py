@@ -1,38 +1,49 @@
-"""Write safetensors and JSON files, all of them or none."""
+"""Write safetensors and JSON, and put a conversion's files in place: all of them or none."""
 
 import contextlib
 import json
 import os
 import secrets
-from collections.abc import Callable, Mapping
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO
 
 from picklegate.convert.strided import pieces
 from picklegate.convert.tensors import DTYPES, Tensor
 
-Writer = Callable[[IO[bytes]], object]
+OnBytes = Callable[[int], object]
+Writer = Callable[[IO[bytes], OnBytes], object]
 
 
 def json_writer(document: object) -> Writer:
-    return lambda file: file.write(json.dumps(document, indent=2, allow_nan=False).encode() + b"\n")
+    def write(file: IO[bytes], on_bytes: OnBytes) -> None:
+        encoder = json.JSONEncoder(indent=2, allow_nan=False)
+        file.writelines(piece.encode() for piece in encoder.iterencode(document))
+        file.write(b"\n")
+
+    return write
 
 
-def safetensors_writer(
-    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], on_bytes: Callable[[int], object]
-) -> Writer:
-    def write(file: IO[bytes]) -> None:
-        header: dict[str, object] = {"__metadata__": metadata}
+def safetensors_writer(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Writer:
+    def write(file: IO[bytes], on_bytes: OnBytes) -> None:
+        # Entry by entry: as objects, a long header takes ten times the memory.
+        encode = json.JSONEncoder(separators=(",", ":")).encode
+        encoded = bytearray(f'{{"__metadata__":{encode(metadata)}'.encode())
         starts, end = {}, 0
         # The widest elements come first, so that each tensor is aligned without gaps.
-        for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].item_size):
+        for key in sorted(tensors, key=lambda key: -tensors[key].item_size):
+            tensor = tensors[key]
             dtype, shape = DTYPES[tensor.dtype][0], list(tensor.shape)
             if dtype == "F4":  # torch counts pairs of these, safetensors single values
                 shape = [*shape[:-1], 2 * (shape[-1] if shape else 1)]
             starts[key], end = end, end + tensor.byte_count
-            header[key] = {"dtype": dtype, "shape": shape, "data_offsets": [starts[key], end]}
-        encoded = json.dumps(header, separators=(",", ":")).encode()
+            entry = {"dtype": dtype, "shape": shape, "data_offsets": [starts[key], end]}
+            encoded += f",{encode(key)}:{encode(entry)}".encode()
+        encoded += b"}"
         encoded += b" " * (-len(encoded) % 8)
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.write(len(encoded).to_bytes(8, "little"))
+        file.write(encoded)
         for key, tensor in tensors.items():
             with tensor.data.open() as blob:
                 for offset, piece in pieces(tensor, blob):
@@ -42,7 +53,22 @@ def safetensors_writer(
     return write
 
 
-def write_all(writers: Mapping[str, Writer]) -> None:
+@contextlib.contextmanager
+def signals_as_interrupts() -> Iterator[None]:
+    """Being terminated, or losing the terminal, then cleans up as Ctrl-C does."""
+    with contextlib.ExitStack() as restore:
+        is_main = threading.current_thread() is threading.main_thread()
+        for name in ("SIGTERM", "SIGHUP") if is_main else ():
+            number = getattr(signal, name, None)
+            if number and signal.getsignal(number) == signal.SIG_DFL:  # `nohup` ignores SIGHUP
+                signal.signal(number, signal.default_int_handler)
+                restore.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
+def write_all(
+    writers: Mapping[str, Writer], on_bytes: OnBytes, before_renaming: Callable[[], object]
+) -> None:
     """Write beside each target, then rename. On any failure, put back what was there."""
     suffix = secrets.token_hex(4)
     drafts = {path: f"{path}.{suffix}.tmp" for path in writers}
@@ -51,9 +77,10 @@ def write_all(writers: Mapping[str, Writer]) -> None:
     try:
         for path, write in writers.items():
             with open(drafts[path], "xb") as file:
-                write(file)
+                write(file, on_bytes)
                 file.flush()
                 os.fsync(file.fileno())
+        before_renaming()
         for path, draft in drafts.items():
             touched.append(path)
             if path in backups:

@@ -123,12 +123,11 @@ def _unnamed_classes(blob: Blob) -> set[str]:
     """Python expressions for classes that are given state but never named. Raises on a blocker."""
     with ExitStack() as resources:
         checkpoint = open_checkpoint(blob, Budget(Limits(), blob.size()), resources)
-    assert checkpoint.machine is not None
-    if MODULE_SOURCE in checkpoint.machine.opcodes_seen:
+    if MODULE_SOURCE in checkpoint.opcodes:
         raise Refused(
             f"it is a whole module in the legacy format; save its `state_dict()`, {_CONVERT}"
         )
-    if odd := checkpoint.machine.opcodes_seen.difference(_OPCODES.split()):
+    if odd := set(checkpoint.opcodes).difference(_OPCODES.split()):
         raise Refused(
             f"torch's restricted loader lacks the opcode {'FRAME' if 'FRAME' in odd else min(odd)};"
             f" save it with the default `pickle_protocol=2`, {_CONVERT}"

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from picklegate.core.names import is_listable
-from picklegate.core.records import Finding
+from picklegate.core.records import Contents, Finding
 from picklegate.gate.files import Opened
 
 
 class Evidence(NamedTuple):
     sha256: str | None = None
-    converts_to: str | None = None  # "safetensors", "json" or "lightning", where conversion works
+    contents: Contents = Contents()
 
 
 def needs_trust(finding: Finding) -> bool:
@@ -20,9 +20,7 @@ def needs_trust(finding: Finding) -> bool:
 
 
 def gather(opened: Opened) -> Evidence:
-    from picklegate.convert.plan import would_convert_to
-
     result, blob, contents, sha256 = opened
     # Hashing reads all the weights, so it is done only where `trust` will be offered.
     sha256 = (sha256 or blob.sha256()) if any(map(needs_trust, result.findings)) else None
-    return Evidence(sha256, would_convert_to(blob, contents))
+    return Evidence(sha256, contents)

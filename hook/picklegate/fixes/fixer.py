@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from picklegate.convert.files import Files
+from picklegate.convert.offers import Adviser, Offer
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Entry, Trust, cite, days_left
 from picklegate.core.records import Finding
@@ -31,6 +33,8 @@ class Fixer:
         self._rules, self._project, self._view = rules, project, view
         self._evidence = defaultdict(Evidence, evidence)
         self._shell, self._origins = Shell(project), Origins(project)
+        self._files = Files(project.repository, project.root, view)
+        self._adviser = Adviser(self._files)
         self.presets: dict[str, None] = {}
         self._patterns: dict[str, dict[str, None]] = {}  # by global
 
@@ -41,7 +45,10 @@ class Fixer:
     def fix(self, file: FileResult) -> FileResult:
         unknown = [each.name for each in file.findings if each.rule == "not-allowed" and each.name]
         presets = choose_presets(unknown, file.globals)
-        findings = dict(self._fix_finding(file, each, presets) for each in file.findings)
+        contents = self._evidence[file.path].contents
+        sentences, offer = advice.advise(self._adviser, self._files, file, contents)
+        convert = list(self._convert(offer))
+        findings = dict(self._fix_finding(file, each, presets, convert) for each in file.findings)
         # A file with anything worse in it gets no part in what users paste without looking.
         if all(any(fix.kind in ("preset", "allow") for fix in each) for each in findings.values()):
             for name in unknown:
@@ -49,10 +56,7 @@ class Fixer:
                     self.presets[presets[name]] = None
                 else:
                     self._patterns.setdefault(name, {})[lasting_pattern(file.path)] = None
-        tips = (
-            *self._stale_trust(file),
-            *advice.advise(file, self._evidence[file.path].converts_to),
-        )
+        tips = (*self._stale_trust(file), *sentences)
         return file._replace(findings=tuple(findings), fixes=findings, advice=tips)
 
     def remedy(self) -> Remedy | None:
@@ -74,7 +78,7 @@ class Fixer:
         )
 
     def _fix_finding(
-        self, file: FileResult, finding: Finding, presets: dict[str, str]
+        self, file: FileResult, finding: Finding, presets: dict[str, str], convert: list[Fix]
     ) -> tuple[Finding, tuple[Fix, ...]]:
         if finding.rule == "content-missing":
             fetch = Fix(
@@ -84,7 +88,6 @@ class Fixer:
                 shell_line(file.fetch or self._lfs_fetch(file.path)),
             )
             return finding, (fetch,)
-        convert = list(self._convert(file))
         name = finding.name
         if finding.rule != "not-allowed" or name is None or needs_trust(finding):
             trust = self._trust(file) if needs_trust(finding) else ()
@@ -138,12 +141,11 @@ class Fixer:
                 self._shell.edit_policy("trust", *words),
             )
 
-    def _convert(self, file: FileResult) -> Iterator[Fix]:
-        if advice.can_replace(file, self._evidence[file.path].converts_to):
-            target = "JSON" if self._evidence[file.path].converts_to == "json" else "safetensors"
-            command = self._shell.picklegate("convert", self._shell.argument(file.path))
-            description = f"Convert it to {target}, which runs no code, and commit that instead."
-            yield Fix("convert", description, None, command)
+    def _convert(self, offer: Offer | None) -> Iterator[Fix]:
+        if offer and not offer.in_the_way:
+            command = self._shell.picklegate(*offer.words(self._shell.argument))
+            keep = " Keep the original, which holds more." * offer.is_lossy
+            yield Fix("convert", f"Convert it: {offer.why}.{keep}", None, command)
 
     def _remove(self, file: FileResult, finding: Finding) -> Fix:
         description = {

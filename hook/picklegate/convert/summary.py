@@ -1,0 +1,105 @@
+"""What to tell the user about a finished conversion."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from picklegate.convert import naming
+from picklegate.convert.job import Conversion, Settings
+from picklegate.convert.loaders import Loader
+from picklegate.convert.plan import Plan
+from picklegate.convert.rewrite import Rewrite
+from picklegate.convert.walk import Path
+
+_MOST_PLACES = 4
+
+
+def remarks(conversion: Conversion) -> Iterator[str]:
+    """Each way in which the outputs differ from the inputs."""
+    is_shared = conversion.settings.share_tied
+    stored = "stored once" if is_shared else "each has a copy; --share-tied stores one"
+    for key, first in conversion.tied.items():
+        yield f"tied: {key} is the same tensor as {first} ({stored})"
+    for path, walk in conversion.walks.items():
+        yield from (f"left out: {name}" for name in walk.dropped)
+        yield from (f"masked, as it may be a secret: {name}" for name in walk.masked)
+        if walk.masked:
+            yield f"warning: {path} still holds it; if that was shared, revoke the secret"
+        yield from (f"note: {note}" for note in walk.notes)
+        if isinstance(walk, Rewrite):
+            for (was, became), places in walk.changes.items():
+                yield f"changed: {_folded(places)}: {was} -> {became}"
+                if edit := walk.edits.get((was, became)):
+                    yield f"    in your code: {edit}"
+
+
+def _folded(places: Sequence[Path]) -> str:
+    names = [".".join(place) or "the whole file" for place in places]
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), []).append(name)
+    shown = [each[0] if len(set(each)) == 1 else pattern for pattern, each in alike.items()]
+    rest = f" and {len(shown) - _MOST_PLACES:,} more" if len(shown) > _MOST_PLACES else ""
+    return ", ".join(shown[:_MOST_PLACES]) + rest
+
+
+def is_read_by(loader: Loader, conversion: Conversion) -> bool:
+    """Whether a loader takes the outputs in place of the inputs, with no change to any code."""
+    if conversion.is_lossy or not loader.is_drop_in:
+        return False
+    if loader.reads == "json":
+        return all(path.endswith(".json") for path in conversion.outputs)
+    source = conversion.source.paths[0]
+    wanted = loader.output or os.path.basename(naming.single(source, None).tensors_file)
+    if os.path.basename(next(iter(conversion.outputs))) != wanted:
+        return False
+    if loader.reads == "torch":
+        return conversion.is_equivalent
+    return all(isinstance(walk, Plan) and walk.is_flat for walk in conversion.walks.values())
+
+
+def stands_in(loader: Loader, conversion: Conversion) -> bool:
+    """Whether the inputs can go, if need be after a change to the user's own code."""
+    is_usable = not loader.caveat or conversion.is_equivalent or is_read_by(loader, conversion)
+    return is_usable and not conversion.is_lossy
+
+
+def how_to_load(conversion: Conversion, loader: Loader) -> Iterator[str]:
+    first, walk = next(iter(conversion.outputs)), next(iter(conversion.walks.values()))
+    is_drop_in = is_read_by(loader, conversion)
+    if isinstance(walk, Rewrite):
+        yield (
+            "Code that reads it must change, as noted above."
+            if walk.needs_edits
+            else ("Code that reads it needs no change.")
+        )
+    if loader.caveat and not stands_in(loader, conversion):
+        yield f"warning: {loader.caveat}."
+    if isinstance(walk, Plan) and loader.key and not conversion.settings.key:
+        option = " ".join(Settings(key=loader.key).arguments())
+        yield f"Keys start with `{loader.key}.`; for `load_state_dict`, convert with `{option}`."
+    yield "Load it with:"
+    yield from (f"    {line}" for line in _python(conversion, loader if is_drop_in else None))
+    if is_drop_in and loader.loading:
+        folders = (os.path.dirname(path) for path in (first, conversion.source.paths[0]))
+        if len(set(map(os.path.realpath, folders))) > 1:
+            yield "That needs the model's config in the same folder."
+
+
+def _python(conversion: Conversion, loader: Loader | None) -> list[str]:
+    first, walk = next(iter(conversion.outputs)), next(iter(conversion.walks.values()))
+    if loader and loader.loading:
+        call = loader.loading.format(repr(os.path.dirname(first) or "."))
+        return [f"import {call.partition('.')[0]}", f"model = {call}"]
+    if not isinstance(walk, Plan):
+        return ["import torch", f"checkpoint = torch.load({first!r}, weights_only=True)"]
+    if walk.is_settings:
+        path = list(conversion.outputs)[-1]
+        return ["import json", f"settings = json.load(open({path!r}))"]
+    is_torch = not walk.tensors or any(each.is_torch for each in walk.tensors.values())
+    if walk.is_flat and walk.tensors and not conversion.settings.share_tied:
+        parts = (f"load_file({p!r})" for p in conversion.outputs if p.endswith(".safetensors"))
+        library = "torch" if is_torch else "numpy"
+        return [f"from safetensors.{library} import load_file", f"tensors = {' | '.join(parts)}"]
+    framework = "" if is_torch else ', framework="np"'
+    return ["import picklegate", f"checkpoint = picklegate.load({first!r}{framework})"]

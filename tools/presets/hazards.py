@@ -21,6 +21,7 @@ _SUSPECT = re.compile(
         open | loads? | load_(?!state_dict)\w+ | \w*_load | read_\w+ | from_pretrained | from_file
         | import_\w+ | \w*download\w* | urlopen | urlretrieve | system | Popen | check_output
         | rmtree | unlink | mkdir | makedirs | CDLL | instantiate | locate
+        | dmatri\w+ | get_matrices
     )$ | (subprocess|shutil)\. | requests\.(get|post) | os\.(?!getpid|fspath)""",
     re.VERBOSE,
 )
@@ -33,10 +34,10 @@ class Release:
         for name in facts:
             self._by_last_name[last(name)].append(name)
 
-    def hazards(self, name: str, called: bool) -> Iterator[tuple[str, str]]:
+    def hazards(self, name: str, methods: tuple[str, ...]) -> Iterator[tuple[str, str]]:
         """Each suspect method of a name, with the calls that lead from it to the suspect one."""
         family = self._family(name)
-        for method in HOOKS + CONSTRUCTORS * called:
+        for method in methods:
             for owner in family:
                 if trail := self._trail(owner, method, family, DEPTH):
                     yield f"{owner}.{method}".rstrip("."), trail
@@ -45,7 +46,8 @@ class Release:
         family = [name] if name in self._facts else []
         for member in family:
             for base in self._facts[member].traits:
-                family += [each for each in self._find(base, member) if each not in family]
+                found = (each for each in self._find(base, member) if each not in family)
+                family += [each for each in found if "class" in self._facts[each].traits]
         return family
 
     def _find(self, short: str, near: str) -> list[str]:

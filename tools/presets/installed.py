@@ -37,6 +37,7 @@ def traits(value: object) -> list[str]:
         return [base.__name__ for base in type(value).__mro__]
     own = {method for base in value.__mro__[:-1] for method in vars(base)}
     found = ["class", *(base.__name__ for base in value.__mro__), *own & (REDUCERS | ARGUMENTS)]
+    found += ["members"] * bool(getattr(value, "__members__", None))
     return found + ["rebuilder"] * (value in copyreg.dispatch_table)
 
 

@@ -10,12 +10,14 @@ from source import ARGUMENTS, REDUCERS
 
 Marked = dict[str, set[str]]
 
+ENUMS = {"Enum", "IntEnum", "StrEnum", "Flag", "IntFlag"}
 # Any of these traits, in any release, means that pickle calls the name. Subclasses of dict and
 # list are missing on purpose: they are created bare and filled.
 CALLED = {"compiled", "rebuilder", *REDUCERS, *ARGUMENTS}
-CALLED |= {"Enum", "IntEnum", "StrEnum", "Flag", "IntFlag", "NamedTuple", "namedtuple"}
+CALLED |= {*ENUMS, "NamedTuple", "namedtuple"}
 CALLED |= {"tuple", "str", "bytes", "int", "float", "set", "frozenset", "Exception"}
 CALLED |= {"OrderedDict", "defaultdict", "deque", "Counter", "MaskedArray"}
+CALLED |= {"SimpleNamespace", "PosixPath", "WindowsPath"}
 ORDER = ("called", "takes", "calls", "sealed", "effects")
 
 
@@ -28,6 +30,10 @@ def derive(recipe: dict[str, Any], names: Definitions, problems: list[str]) -> M
     for name, traits in names.items():
         if CALLED & kin[last(name)]:
             marked[name].add("called")
+        if ENUMS & kin[last(name)]:
+            marked[name].add("sealed")  # A member is shared by the whole process.
+        if ENUMS & traits and "members" not in traits:
+            problems.append(f"{name} is an enum without members, so calling it makes a class")
         if {"Enum", "named-members"} <= traits:
             marked[name].add("takes=0")  # It is called with its member's value.
     for name in select(recipe.get("uncalled", ""), names, problems):

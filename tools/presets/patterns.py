@@ -11,12 +11,12 @@ def expand(patterns: str) -> list[str]:
     patterns = re.sub(r"(?<=[,{])\s+|#.*", "", patterns)
     expanded = []
     for word in patterns.split():
-        if braces := re.fullmatch(r"(.*?)\{(.*?)\}(.*)", word):
+        if braces := re.fullmatch(r"(.*?)\{([^{}]*)\}(.*)", word):
             before, choices, after = braces.groups()
             expanded += expand(" ".join(before + each + after for each in choices.split(",")))
         else:
             expanded.append(word)
-    return expanded
+    return list(dict.fromkeys(expanded))
 
 
 def select(patterns: str, definitions: Definitions, problems: list[str]) -> set[str]:

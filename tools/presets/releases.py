@@ -67,7 +67,7 @@ def last(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def inherit(facts: dict[str, Facts]) -> Definitions:
+def inherit(facts: dict[str, Facts], outside: Definitions) -> Definitions:
     """Give each class its ancestors' traits. Bases are matched by their last name alone."""
     found = {name: set(each.traits) for name, each in facts.items()}
     rebuilders = {
@@ -76,9 +76,9 @@ def inherit(facts: dict[str, Facts]) -> Definitions:
         for callee in each.calls.get(source.RETURNED_BY_REDUCE, ())
     }
     classes: Definitions = defaultdict(set)
-    for name, traits in found.items():
+    for name, traits in (*found.items(), *outside.items()):
         if traits & {"class", "compiled"}:
-            classes[last(name)] |= traits - source.NOT_INHERITED
+            classes[last(name)] |= traits - {*source.NOT_INHERITED, "suspect"}
     for name, traits in found.items():
         while new := {more for trait in traits for more in classes.get(trait, ())} - traits:
             traits |= new

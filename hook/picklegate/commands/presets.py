@@ -10,10 +10,15 @@ def main(parser: Parser, arguments: list[str]) -> int:
     args = parser.parse(arguments)
     if args.name:
         rows = sorted(catalog.preset(args.name).globals.items())
-        say(*(name + " (state only)" * ("effects" in marks) for name, marks in rows))
+        say(*(name + _explain(marks) for name, marks in rows))
         return 0
     for name in catalog.names():
-        description, listed = catalog.preset(name)
+        preset = catalog.preset(name)
         default = "on by default" if name in catalog.DEFAULTS else ""
-        say(f"{name:20} {len(listed):4} names  {default:13}  {description}")
+        say(f"{name:21} {len(preset.globals):4} names  {default:13}  {preset.description}")
     return 0
+
+
+def _explain(marks: str) -> str:
+    words = ["state only" if word == "effects" else word for word in marks.split()]
+    return f" ({', '.join(words)})" if words else ""

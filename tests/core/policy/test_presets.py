@@ -1,16 +1,75 @@
+import re
+from collections import defaultdict
+
 import pytest
 
 from picklegate.core.danger import known_danger
-from picklegate.core.names import LOAD_FROM_BYTES as LOAD
-from picklegate.core.names import canonical, is_listable
+from picklegate.core.names import LOAD_FROM_BYTES, canonical, is_listable
 from picklegate.core.policy import catalog
+from tests.support import check, picklegate, policy, sample, write
+
+MARKS = re.compile(r"(called( takes=[\d,]+)?( calls=[\d,]+)?( sealed)?|sealed|effects)?")
 
 
 @pytest.mark.parametrize("preset", catalog.names())
 def test_presets_hold_only_exact_and_harmless_names(preset):
-    assert {name for name in catalog.preset(preset).globals if known_danger(name)} <= {
-        LOAD
-    }  # judged by its use
-    assert all(
-        is_listable(name) and canonical(name) == name for name in catalog.preset(preset).globals
-    )
+    listed = catalog.preset(preset).globals
+    assert {name for name in listed if known_danger(name)} <= {LOAD_FROM_BYTES}  # judged by its use
+    assert all(is_listable(name) and canonical(name) == name for name in listed)
+    assert all(map(MARKS.fullmatch, listed.values()))
+
+
+def test_a_name_has_the_same_marks_in_every_preset():
+    spellings = defaultdict(set)
+    for preset in catalog.names():
+        for name, marks in catalog.preset(preset).globals.items():
+            spellings[name].add(marks)
+    assert {name for name, found in spellings.items() if len(found) > 1} == set()
+
+
+@pytest.mark.parametrize("name", ["numpy.ndarray", "numpy.recarray", "numpy.matrix"])
+def test_array_classes_are_never_called(name):
+    assert not catalog.marks(name).called
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch.jit._pickle.restore_type_tag",
+        "torch.jit._pickle.build_intlist",
+        "numpy._core.multiarray.scalar",
+    ],
+)
+def test_a_helper_that_returns_its_argument_takes_no_global_and_gives_no_state(name):
+    marks = catalog.marks(name)
+    assert marks.sealed and not marks.takes and not marks.calls
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "statsmodels.base.data.ModelData",
+        "statsmodels.base.data.PandasData",
+        "flair.embeddings.token.TransformerWordEmbeddings",
+        "torch_geometric.data.batch.DynamicInheritanceGetter",
+        "torchmetrics.text.bert.BERTScore",
+        "mmengine.config.lazy.LazyObject",
+        "stable_baselines3.common.vec_env.base_vec_env.CloudpickleWrapper",
+        "sphinx.locale._TranslationProxy",
+    ],
+)
+def test_what_loads_or_evaluates_while_it_is_unpickled_is_in_no_preset(name):
+    assert catalog.presets_with(name) == []
+
+
+def test_a_real_agent_passes_on_its_preset():
+    write("agent.zip", sample("archives/sb3_ppo.zip"))
+    assert check("agent.zip").code == 1
+    policy("presets: [stable-baselines3]")
+    assert check("agent.zip").code == 0
+
+
+def test_the_listing_gives_each_name_with_its_marks():
+    lines = picklegate("presets", "python").out.splitlines()
+    assert [line.split()[0] for line in lines] == sorted(catalog.preset("python").globals)
+    assert {"uuid.UUID", "collections.defaultdict (called, takes=0)"} <= set(lines)

@@ -14,6 +14,8 @@ from picklegate.convert.writing import signals_as_interrupts
 from picklegate.core.errors import Refused, UserError
 from picklegate.fixes.shell import Shell, git_line
 from picklegate.gate.project import Project
+from picklegate.gate.scope import Scope
+from picklegate.results import Options
 from picklegate.sources import disk
 
 
@@ -30,6 +32,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("--drop", action="append", default=[], metavar="KEY", help="leave this out")
     parser.add_argument("--share-tied", action="store_true", help="store tied weights once")
     parser.add_argument("--force", action="store_true", help="overwrite existing outputs")
+    parser.add_policy_option()
     args = parser.parse(arguments)
     path, output = disk.as_typed(args.path), disk.as_typed(args.output) if args.output else None
     settings = Settings(args.to, output, args.key, tuple(args.drop), args.share_tied, args.force)
@@ -37,9 +40,29 @@ def main(parser: Parser, arguments: list[str]) -> int:
         raise UserError(f"{path}: no such file; name a checkpoint, a shard index or a folder")
     if settings.to == "torch" and naming.is_index(path):
         parser.error("--to torch takes one checkpoint; name a shard, not the index")
+    if os.path.isdir(path) and (output is None or settings != Settings(output=output)):
+        parser.error(
+            "a folder takes `-o OUT`, the new folder to write, and no other conversion option"
+        )
 
-    with Project() as project, signals_as_interrupts():
+    with Project(args.policy) as project, signals_as_interrupts():
+        if output and os.path.isdir(path):
+            return _convert_folder(project, path, output)
         return _convert_file(project, path, settings)
+
+
+def _convert_folder(project: Project, folder: str, output: str) -> int:
+    from picklegate.convert.folder import Export
+    from picklegate.gate.check import check
+
+    export = Export(folder, output, project.repository)
+    paths = {project.path_of(os.path.join(folder, path)): path for path in export.paths}
+    report = check(project, Scope(project.disk_view(), list(paths)), Options())
+    findings = {paths[file.path]: file.findings for file in report.failed if file.path in paths}
+    with progress("converting") as on_bytes:
+        export.write(findings, on_bytes)
+    say(*export.report(output))
+    return 1 if export.left_out else 0
 
 
 def _convert_file(project: Project, path: str, settings: Settings) -> int:
@@ -51,7 +74,7 @@ def _convert_file(project: Project, path: str, settings: Settings) -> int:
             conversion = Conversion(source, settings)
         except Blocked as blocked:
             raise Refused(
-                *blocked.args, *_ways_round(project, path, source, settings, blocked)
+                *blocked.args, _way_round(project, path, source, settings, blocked)
             ) from None
         except Refused as refusal:
             raise Refused(*refusal.args, "nothing was written") from None
@@ -66,17 +89,14 @@ def _convert_file(project: Project, path: str, settings: Settings) -> int:
     return 0
 
 
-def _ways_round(
+def _way_round(
     project: Project, path: str, source: Source, settings: Settings, blocked: Blocked
-) -> Iterator[str]:
+) -> str:
     trimmed = leaving_out(source, settings, blocked)
     if trimmed is None:
-        yield "nothing was written"
-        return
-    yield "nothing was written; to leave those keys out, run:"
-    yield "    " + Shell(project).picklegate(
-        "convert", *_operands([path]), *trimmed.settings.arguments()
-    )
+        return "nothing was written"
+    line = Shell(project).picklegate("convert", *_operands([path]), *trimmed.settings.arguments())
+    return f"nothing was written; to leave those keys out, run: {line}"
 
 
 def _require_free(conversion: Conversion) -> None:

@@ -173,11 +173,12 @@ class Conversion:
 
     def _add_outputs(self, part: naming.Part, plan: Plan) -> None:
         tensors = self._stored(plan)
-        aliases = {key: self.tied[key] for key in plan.tensors if key not in tensors}
+        ties = {key: self.tied[key] for key in plan.tensors if key in self.tied}
+        aliases = ties if self.settings.share_tied else {}
         if tensors:
             is_torch = any(tensor.is_torch for tensor in tensors.values())
-            # Aliases go in the metadata as safetensors' own `save_model` records them.
-            metadata = {**aliases, "format": "pt" if is_torch else "np"}
+            # Ties go in the metadata as safetensors' own `save_model` records them.
+            metadata = {**ties, "format": "pt" if is_torch else "np"}
             if not plan.is_flat:
                 metadata[pair.HEADER_KEY] = pair.fingerprint(plan.document(aliases))
             self.byte_count += sum(tensor.byte_count for tensor in tensors.values())

@@ -62,6 +62,7 @@ class Loader(NamedTuple):
     output: str | None = None  # the name that it looks for, if not the usual one
     loading: str = ""  # Python that loads the result, with `{}` for its folder
     bytecode: str = ""  # how to keep cloudpickle's bytecode out
+    why_kept: str = ""  # why such a file has to stay a pickle
     takes_plain: bool = True  # whether `--to torch` leaves anything that it can use
 
     @property
@@ -78,7 +79,8 @@ def _own_pickle(library: str, advice: str, **more: Any) -> Loader:
         f"{library} needs the original, so keep that. The result is only for code of your own"
         " that reads it as plain data"
     )
-    return Loader("itself", advice, caveat=caveat, **{"takes_plain": False, **more})
+    more = {"takes_plain": False, "why_kept": f"{library} reads only its own pickle", **more}
+    return Loader("itself", advice, caveat=caveat, **more)
 
 
 def _stable_baselines3(subject: Subject) -> Loader | None:
@@ -149,6 +151,7 @@ def _resume_state(subject: Subject) -> Loader | None:
         why="the trainer still resumes from it, and it names only what tensors need",
         caveat="a Trainer resumes only from a torch file of the original's name, so keep that",
         output=subject.name,
+        why_kept="the trainer resumes only from a torch file",
     )
 
 
@@ -161,6 +164,7 @@ def _training_arguments(subject: Subject) -> Loader | None:
         "Training arguments only record a run's settings; loading the model never needs them."
         " A model hub goes on flagging the file until you replace it with JSON or leave it out.",
         why="loading the model never needs the pickle",
+        takes_plain=False,
     )
 
 

@@ -35,6 +35,7 @@ class Offer(NamedTuple):
     in_the_way: tuple[str, ...]  # outputs that exist and may be someone's own: the command refuses
     is_drop_in: bool  # whatever read the inputs reads the outputs, with no change to any code
     is_lossy: bool  # the inputs hold something that the outputs lack
+    is_equivalent: bool  # it is a torch file that any code reads as it does the original
     why: str
 
     @property
@@ -57,6 +58,7 @@ class Adviser:
 
     def __init__(self, files: Files, *, is_thorough: bool = False) -> None:
         self._files, self._is_thorough = files, is_thorough
+        self.loaders: dict[str, Loader] = {}  # of the files that were looked into
         self._sets: dict[object, Advice] = {}  # all the shards of a model share one trial
 
     def consult(
@@ -74,7 +76,9 @@ class Adviser:
             loader, source = self._open(path, blob, contents, resources, bool(findings))
             value = source.checkpoints[path].value if source else None
             offer = _best(loader, source, contents, findings) if source else None
-            advice = Advice(tuple(_sentences(loader, value, blob, contents, offer)), offer)
+            sentences = tuple(_sentences(loader, value, blob, contents, offer))
+        advice = Advice(sentences, offer)
+        self.loaders[path] = loader
         if index:
             self._sets[key] = advice
         return advice
@@ -216,8 +220,17 @@ def _offer(conversion: Conversion, loader: Loader) -> Offer:
     else:
         why = "safetensors runs no code, but the line that loads the file must change"
     path = source.index.source if source.index else source.paths[0]
-    is_lossy = not summary.stands_in(loader, conversion)
-    return Offer(path, settings, source.paths, outputs, tuple(existing), is_drop_in, is_lossy, why)
+    return Offer(
+        path,
+        settings,
+        source.paths,
+        outputs,
+        in_the_way=tuple(existing),
+        is_drop_in=is_drop_in,
+        is_lossy=not summary.stands_in(loader, conversion),
+        is_equivalent=conversion.is_equivalent,
+        why=why,
+    )
 
 
 def _has_bytecode(contents: Contents) -> bool:

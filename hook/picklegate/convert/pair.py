@@ -6,6 +6,7 @@ import json
 VERSION = 1
 HEADER_KEY = "$picklegate"
 TENSOR_KEY = "$tensor"
+STATE_DICT = "state_dict"  # the type of a whole module, whose nested keys join with dots
 
 
 def fingerprint(document: object) -> str:

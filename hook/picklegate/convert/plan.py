@@ -9,7 +9,7 @@ from typing import Any
 from picklegate.convert import plain
 from picklegate.convert.loading import Checkpoint
 from picklegate.convert.masking import mask
-from picklegate.convert.pair import HEADER_KEY, TENSOR_KEY, VERSION
+from picklegate.convert.pair import HEADER_KEY, STATE_DICT, TENSOR_KEY, VERSION
 from picklegate.convert.tensors import DTYPES, NoEquivalent, Tensor
 from picklegate.convert.walk import DROPPED, Path, Walk, key_text, key_value
 from picklegate.core.errors import Refused
@@ -21,6 +21,7 @@ class Plan(Walk):
         self.tensors: dict[str, Tensor] = {}
         self.types: list[dict[str, object]] = []  # wherever JSON's type is not the original
         self.is_flat = True  # nothing but tensors, directly under their keys
+        self._modules: list[Path] = []  # the outermost
         super().__init__(checkpoint, key, drop)
         stored = sum(data.size for data in {tensor.data for tensor in self.tensors.values()})
         needed = sum(tensor.byte_count for tensor in self.tensors.values())
@@ -30,7 +31,8 @@ class Plan(Walk):
     def document(self, aliases: dict[str, str]) -> object:
         if self.is_settings:
             return self.tree
-        header = {"version": VERSION, "types": self.types, "aliases": aliases}
+        types = self.types + [{"path": path, "type": STATE_DICT} for path in self._modules]
+        header = {"version": VERSION, "types": types, "aliases": aliases}
         if isinstance(self.tree, dict) and not {HEADER_KEY, TENSOR_KEY} & self.tree.keys():
             return {**self.tree, HEADER_KEY: header}
         return {"value": self.tree, HEADER_KEY: {**header, "wrapped": True}}
@@ -41,7 +43,7 @@ class Plan(Walk):
             if tensor := self._recogniser.recognise(value):
                 return self._add_tensor(tensor, value, path)
             if plain.is_module(value):
-                return self._mapping(self._module_entries(value, path), path, "dict")
+                return self._module(value, path)
             if (pairs := plain.as_mapping(value)) is not None:
                 return self._object(value, pairs, path)
         self.is_flat = False
@@ -67,11 +69,19 @@ class Plan(Walk):
         self.tensors[key] = tensor
         return {TENSOR_KEY: key}
 
+    def _module(self, node: Node, path: Path) -> object:
+        known = len(self._modules)
+        converted = self._mapping(self._module_entries(node, path), path, "dict")
+        self._modules[known:] = [path]
+        return converted
+
     def _object(self, node: Node, pairs: plain.Pairs, path: Path) -> object:
         before = len(self.tensors)
         self.is_flat &= not path
         converted = self._mapping(pairs, path, node.kind)
         if plain.is_dict(node):
+            if node.pairs and not node.kind.startswith(("dict", "collections.", "builtins.")):
+                self.types.append({"path": path, "items": True})
             # A state dict carries its modules' versions in an attribute.
             if extra := plain.attributes(node):
                 values = {
@@ -91,7 +101,7 @@ class Plan(Walk):
 
     def _mapping(self, pairs: plain.Pairs, path: Path, kind: str) -> object:
         result: dict[str, object] = {}
-        keys = []
+        keys, key_types = [], {}
         for key, item in pairs:
             name = key_text(key)
             if (masked := mask(name)) != name:
@@ -102,9 +112,13 @@ class Plan(Walk):
                     self._refuse((*path, name), "two keys collide under this name")
                 result[name] = converted
                 keys.append(key_value(key))
+                if not isinstance(key, str | int | tuple):
+                    key_types[name] = plain.as_scalar(key)[1]
         self._note_type(path, None if kind in ("dict", "collections.OrderedDict") else kind)
         if keys != list(result):
             self.types.append({"path": path, "keys": keys})
+        if spelled := {name: of for name, of in key_types.items() if of in ("base64", "float")}:
+            self.types.append({"path": path, "key_types": spelled})
         return result
 
     def _note_type(self, path: Path, kind: str | None) -> None:

@@ -1,7 +1,6 @@
 """What to tell the user about a finished conversion."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 
 from picklegate.convert import naming
@@ -11,7 +10,7 @@ from picklegate.convert.plan import Plan
 from picklegate.convert.rewrite import Rewrite
 from picklegate.convert.walk import Path
 
-_MOST_PLACES = 4
+_MOST_NAMED = 8
 
 
 def remarks(conversion: Conversion) -> Iterator[str]:
@@ -34,13 +33,25 @@ def remarks(conversion: Conversion) -> Iterator[str]:
 
 
 def _folded(places: Sequence[Path]) -> str:
-    names = [".".join(place) or "the whole file" for place in places]
-    alike: dict[str, list[str]] = {}
-    for name in names:
-        alike.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), []).append(name)
-    shown = [each[0] if len(set(each)) == 1 else pattern for pattern, each in alike.items()]
-    rest = f" and {len(shown) - _MOST_PLACES:,} more" if len(shown) > _MOST_PLACES else ""
-    return ", ".join(shown[:_MOST_PLACES]) + rest
+    """Numbered places become one, with `*`, and neighbours share their parent's name."""
+    alike: dict[Path, set[Path]] = {}
+    for place in places:
+        alike.setdefault(tuple("*" if key.isdigit() else key for key in place), set()).add(place)
+    leaves: dict[Path, list[str]] = {}
+    for pattern, found in alike.items():
+        place = pattern if len(found) > 1 else found.pop()
+        leaves.setdefault(place[:-1], []).append(place[-1] if place else "the whole file")
+    return _few(
+        [
+            ".".join((*parent, f"{{{_few(names)}}}" if parent and names[1:] else _few(names)))
+            for parent, names in leaves.items()
+        ]
+    )
+
+
+def _few(names: list[str]) -> str:
+    rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + rest
 
 
 def is_read_by(loader: Loader, conversion: Conversion) -> bool:

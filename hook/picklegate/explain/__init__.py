@@ -1,9 +1,11 @@
 """One file in detail: its pickles, the verdict on each global, and how torch would take it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from picklegate.convert.files import Files
+from picklegate.convert.offers import Adviser, Offer
 from picklegate.core.blobs import Blob
-from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
 from picklegate.core.formats import read_contents
 from picklegate.core.formats.scan import Place
 from picklegate.core.judge import Verdict, decide
@@ -12,7 +14,7 @@ from picklegate.core.records import Sighting
 from picklegate.explain.decompile import Decompiled, python_source
 from picklegate.explain.weights_only import Answer, ask
 from picklegate.gate.project import Project
-from picklegate.gate.scope import Scope
+from picklegate.sources import NOT_OPENED, View
 from picklegate.sources.pointers import open_content
 
 _MOST_PICKLES = 200
@@ -27,39 +29,55 @@ class PickleInfo(NamedTuple):
     decompiled: Decompiled | None
 
 
+class Copy(NamedTuple):
+    """How to write a file that torch loads with no allowlist."""
+
+    command: str
+    why: str
+    is_equivalent: bool
+
+
 class Explanation(NamedTuple):
     format: str | None = None
     pickles: tuple[PickleInfo, ...] = ()
     verdicts: tuple[tuple[Sighting, Verdict], ...] = ()
     weights_only: Answer | None = None
+    copy: Copy | None = None
 
 
-def explain(project: Project, scope: Scope, with_source: bool) -> Explanation:
-    (path,) = scope.paths
-    rules = Policies(project.policy(scope.view))
-    pickles: list[PickleInfo] = []
+class Explainer:
+    def __init__(
+        self, project: Project, view: View, policies: Policies, command: Callable[[Offer], str]
+    ) -> None:
+        self._repository, self._view, self._policies = project.repository, view, policies
+        self._adviser = Adviser(Files(project.repository, project.root, view), is_thorough=True)
+        self._command = command
 
-    def observe(place: Place, blob: Blob, start: int, end: int) -> None:
-        if len(pickles) < _MOST_PICKLES:
-            mark, protocol = blob.read_at(start, 2)
-            source = python_source(blob, start, end, len(pickles)) if with_source else None
-            declared = protocol if mark == 0x80 else None
-            pickles.append(PickleInfo(place.member, start, end - start, declared, source))
+    def explain(self, path: str, with_source: bool) -> Explanation:
+        pickles: list[PickleInfo] = []
 
-    try:
-        with open_content(scope.view.open(path), path, project.repository) as blob:
-            # Otherwise a long pickle's other globals are all listed as called.
-            is_small = blob.size() < _EXACT_UP_TO
-            contents = read_contents(
-                blob,
-                rules.limits,
-                path=path,
-                observer=observe,
-                exact=is_small,
-            )
-            answer = ask(blob, contents)
-    except (OSError, Unreadable, NotAFile, ContentMissing):
-        return Explanation()  # the report already says why
-    sightings = sorted(contents.sightings, key=lambda each: each.dotted)
-    verdicts = tuple((each, decide(each, path, rules)) for each in sightings)
-    return Explanation(contents.format, tuple(pickles), verdicts, answer)
+        def observe(place: Place, blob: Blob, start: int, end: int) -> None:
+            if len(pickles) < _MOST_PICKLES:
+                mark, protocol = blob.read_at(start, 2)
+                source = python_source(blob, start, end, len(pickles)) if with_source else None
+                declared = protocol if mark == 0x80 else None
+                pickles.append(PickleInfo(place.member, start, end - start, declared, source))
+
+        try:
+            with open_content(self._view.open(path), path, self._repository) as blob:
+                # Otherwise a long pickle's other globals are all listed as called.
+                is_small = blob.size() < _EXACT_UP_TO
+                contents = read_contents(
+                    blob, self._policies.limits, path=path, observer=observe, exact=is_small
+                )
+                answer = ask(blob, contents)
+                is_refused = answer and answer.verdict != "loads"
+                offer = self._adviser.plain_copy(path, blob, contents) if is_refused else None
+        except NOT_OPENED:
+            return Explanation()  # the report already says why
+        sightings = sorted(contents.sightings, key=lambda each: each.dotted)
+        verdicts = tuple((each, decide(each, path, self._policies)) for each in sightings)
+        copy = None
+        if offer and not offer.in_the_way:
+            copy = Copy(self._command(offer), offer.why, offer.is_equivalent)
+        return Explanation(contents.format, tuple(pickles), verdicts, answer, copy)

@@ -1,15 +1,20 @@
 """What `inspect` prints, as text or JSON."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from picklegate.explain import Explanation, PickleInfo
 from picklegate.report import json, text
-from picklegate.results import Report
+from picklegate.results import FileResult, Report
 
 
-def document(report: Report, explained: Explanation) -> dict[str, object]:
-    record = json.file_record(report.files[0])
+def document(report: Report, explained: Mapping[str, Explanation]) -> dict[str, object]:
+    records = [_record(file, explained.get(file.path, Explanation())) for file in report.files]
+    return json.document(report, records)
+
+
+def _record(file: FileResult, explained: Explanation) -> dict[str, object]:
+    record = json.file_record(file)
     record["pickles"] = [
         {
             "member": each.member,
@@ -32,8 +37,14 @@ def document(report: Report, explained: Explanation) -> dict[str, object]:
         }
         for sighting, verdict in explained.verdicts
     ]
-    record["weights_only"] = explained.weights_only._asdict() if explained.weights_only else None
-    return json.document(report, [record])
+    answer = explained.weights_only
+    record["weights_only"] = answer and {
+        "verdict": answer.verdict,
+        "snippet": answer.snippet,
+        "reason": answer.reason,
+        "command": explained.copy and explained.copy.command,
+    }
+    return record
 
 
 def lines(report: Report, explained: Explanation) -> Iterator[str]:
@@ -58,6 +69,8 @@ def lines(report: Report, explained: Explanation) -> Iterator[str]:
         yield from textwrap.wrap(answer.reason, 96, initial_indent="  ", subsequent_indent="  ")
         if answer.snippet:
             yield from ("", *answer.snippet.splitlines())
+    if copy := explained.copy:
+        yield from ("", f"  Or convert it: {copy.why}.", f"      {copy.command}")
     if file.findings:
         yield ""
         not_listed = tuple(finding for finding in file.findings if not finding.name)

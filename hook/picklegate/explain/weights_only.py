@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
 
 from picklegate.convert.loading import open_checkpoint
+from picklegate.convert.plain import TORCH_CONSTANT
+from picklegate.convert.tensors import is_record_dtype
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Refused, Unreadable
@@ -29,7 +31,7 @@ BUILT_IN = re.compile(
     | torch\.(cuda\.)?(sparse\.)?({_TYPES})Tensor
     | torch\.(cuda\.)?({_TYPES}|Complex(Float|Double))Storage
     | torch\.(QInt8|QInt32|QUInt8|QUInt4x2|QUInt2x4|storage\.Typed|storage\.Untyped)Storage
-    | torch\.(bool|b?float\d\w*|complex\d+|q?u?int\d\w*|bits\d\w*|per_(tensor|channel)_\w+)
+    | {TORCH_CONSTANT.pattern}
     | torch\._tensor\._rebuild_from_type_v2
     | torch\._utils\._rebuild_(parameter(_with_state)?|q?tensor|tensor_v[23]|wrapper_subclass
         |(sparse|nested)_tensor|meta_tensor_no_storage|device_tensor_from_(numpy|cpu_tensor))
@@ -52,13 +54,23 @@ _OTHER_CLASSES = {
     "M": "DateTime64",
     "m": "TimeDelta64",
 }
-_CONVERT = "or use `picklegate convert`"
+
+
+class Needs(NamedTuple):
+    """What an allowlist must hold."""
+
+    named: dict[str, str]  # by the name that torch looks up, the name to import
+    unnamed: set[str]  # Python expressions
 
 
 class Answer(NamedTuple):
     verdict: Literal["loads", "needs-allowlist", "blocked"]
-    snippet: str | None
     reason: str
+    needs: Needs | None = None
+
+    @property
+    def snippet(self) -> str | None:
+        return self.needs and snippet(self.needs)
 
 
 def ask(blob: Blob, contents: Contents) -> Answer | None:
@@ -72,20 +84,20 @@ def ask(blob: Blob, contents: Contents) -> Answer | None:
             if contents.format == "pickle" and any(
                 s.module[:6] == "torch." for s in contents.sightings
             ):
-                raise Refused(f"`pickle.dump` wrote it; save it with `torch.save`, {_CONVERT}")
+                raise Refused("`pickle.dump` wrote it; save it with `torch.save`")
             return None
         if contents.problems:
             raise Damaged(contents.problems[0].detail)
         named = _named_classes(contents)
         unnamed = _unnamed_classes(blob)
     except Refused as blocker:
-        return Answer("blocked", None, f"No allowlist helps: {blocker.args[0]}.")
+        return Answer("blocked", f"No allowlist helps: {blocker.args[0]}.")
     except Unreadable as error:
-        return Answer("blocked", None, f"It cannot be read: {error}. Get a sound copy.")
+        return Answer("blocked", f"It cannot be read: {error}. Get a sound copy.")
     if not named and not unnamed:
-        return Answer("loads", None, "It names only what torch allows by default.")
+        return Answer("loads", "It names only what torch allows by default.")
     reason = "It loads once these are allowed. Running the snippet imports them, so read it first."
-    return Answer("needs-allowlist", _snippet(named, unnamed), reason)
+    return Answer("needs-allowlist", reason, Needs(named, unnamed))
 
 
 def _named_classes(contents: Contents) -> dict[str, str]:
@@ -104,7 +116,7 @@ def _named_classes(contents: Contents) -> dict[str, str]:
         ):
             raise Refused(
                 f"it needs {sighting.dotted}, and allowing that could run any code;"
-                f" save it again as tensors and plain values, {_CONVERT}"
+                " save it again as tensors and plain values"
             )
         needed[spelled] = name
     return needed
@@ -124,23 +136,22 @@ def _unnamed_classes(blob: Blob) -> set[str]:
     with ExitStack() as resources:
         checkpoint = open_checkpoint(blob, Budget(Limits(), blob.size()), resources)
     if MODULE_SOURCE in checkpoint.opcodes:
-        raise Refused(
-            f"it is a whole module in the legacy format; save its `state_dict()`, {_CONVERT}"
-        )
+        raise Refused("it is a whole module in the legacy format; save its `state_dict()`")
     if odd := set(checkpoint.opcodes).difference(_OPCODES.split()):
         raise Refused(
             f"torch's restricted loader lacks the opcode {'FRAME' if 'FRAME' in odd else min(odd)};"
-            f" save it with the default `pickle_protocol=2`, {_CONVERT}"
+            " save it with the default `pickle_protocol=2`"
         )
     found = set()
     for node in _nodes(checkpoint.value):
         if (node.pairs and node.kind not in _ACCEPTS_ITEMS) or (node.items and node.kind != "list"):
             raise Refused(
                 f"torch sets items only on plain dicts and lists, and this has a {node.kind};"
-                f" save that as a plain one, {_CONVERT}"
+                " save that as a plain one"
             )
         if node.states and node.kind == "numpy.dtype":
-            found.add(f"numpy.dtypes.{_dtype_class(pickled_dtype(node))}DType")
+            name = "Void" if is_record_dtype(node) else _dtype_class(pickled_dtype(node))
+            found.add(f"numpy.dtypes.{name}DType")
         elif node.states and node.kind in _RESULT_CLASSES:
             found.add(_RESULT_CLASSES[node.kind])
     return found
@@ -167,7 +178,8 @@ def _nodes(root: Any) -> Iterator[Node]:
                 pending += value
 
 
-def _snippet(named: dict[str, str], unnamed: set[str]) -> str:
+def snippet(needs: Needs) -> str:
+    named, unnamed = needs
     imports, items = ["import numpy"] * bool(unnamed) + ["import torch"], []
     taken = {"numpy", "torch"}
     for spelled, dotted in sorted(named.items()):

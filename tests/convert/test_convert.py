@@ -8,7 +8,7 @@ import os
 import pathlib
 import pickle
 import random
-import struct
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,71 +16,32 @@ import pytest
 from picklegate.convert import strided, writing
 from picklegate.convert.tensors import Tensor
 from picklegate.core.blobs import BytesBlob
+from tests.convert.making import (
+    VECTOR,
+    checkpoint,
+    convert,
+    data_of,
+    header_of,
+    mapping,
+    tensor,
+    values_in,
+)
 from tests.support import (
     BAD,
     GOOD,
     ROOT,
-    call,
     check,
     git,
     pickled,
     picklegate,
     posix_only,
     ref,
+    run,
     sample,
     shell,
     stage,
-    text,
-    torch_zip,
     write,
 )
-
-
-def convert(name, content, *options):
-    write(name, sample(content) if isinstance(content, str) else content)
-    return picklegate("convert", name, *options)
-
-
-def header_of(path):
-    data = Path(path).read_bytes()
-    return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-
-
-def data_of(path):
-    data = path.read_bytes()
-    return data[8 + int.from_bytes(data[:8], "little") :]
-
-
-def values_in(path):
-    def refuse(constant):
-        raise ValueError(f"{constant} is not JSON")
-
-    return json.loads(Path(path).read_text(), parse_constant=refuse)
-
-
-def number(value):
-    return b"\x8a\x09" + value.to_bytes(9, "little", signed=True)
-
-
-def tensor(shape, strides, offset=0):
-    storage = (
-        b"(" + text("storage") + ref("torch.FloatStorage") + text("0") + text("cpu") + b"K\x04tQ"
-    )
-    shape, strides = (b"(" + b"".join(map(number, each)) + b"t" for each in (shape, strides))
-    return call(
-        "torch._utils._rebuild_tensor_v2", storage, number(offset), shape, strides, b"\x89N"
-    )
-
-
-def mapping(**items):
-    return b"}(" + b"".join(text(key) + value for key, value in items.items()) + b"u"
-
-
-def checkpoint(opcodes):
-    return torch_zip(pickled(opcodes), [struct.pack("<4f", 1, 2, 3, 4)])
-
-
-VECTOR = tensor([4], [1])
 
 
 def test_any_view_is_copied_exactly_however_it_is_tiled(monkeypatch):
@@ -248,6 +209,68 @@ def test_outputs_appear_whole_or_not_at_all(monkeypatch, failure, step, calls_be
     assert convert("m.pt", "torch/state_dict.pt", "--force").code in (2, 130)
     assert sorted(os.listdir()) == ["m.pt", "m.safetensors"]
     assert Path("m.safetensors").read_text() == "earlier"
+
+
+def test_someones_own_json_is_never_offered_up_to_force():
+    write("m.json", '{"mine": 1}')
+    write("m.safetensors", "earlier")
+    refusal = convert("m.pt", "torch/state_dict.pt").err
+    assert "`-o`" in refusal and "--force" not in refusal
+    assert convert("n.pt", "torch/state_dict.pt").code == 0
+    assert "--force" in picklegate("convert", "n.pt").err
+
+
+@pytest.mark.parametrize("options", [(), ("--to", "torch")])
+def test_an_input_that_changes_while_it_is_read_is_an_error(monkeypatch, options):
+    def save_again(descriptor):
+        with open("m.pt", "r+b") as file:
+            file.write(b"PK")
+        os.utime("m.pt", (1, 1))
+
+    monkeypatch.setattr(writing.os, "fsync", save_again)
+    outcome = convert("m.pt", "torch/state_dict.pt", *options)
+    assert (outcome.code, os.listdir()) == (2, ["m.pt"])
+    assert "m.pt changed while it was being read" in outcome.err
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM"])
+@pytest.mark.parametrize("arguments", [("run/m.pt",), ("run", "-o", "out")])
+def test_a_signal_leaves_no_temporary_file(name, arguments):
+    write("run/m.pt", sample("torch/state_dict.pt"))
+    program = (
+        "import os, signal, sys; from picklegate.cli import main\n"
+        f"signal.signal(signal.{name}, signal.SIG_DFL)\n"
+        f"os.fsync = lambda _: signal.raise_signal(signal.{name})\n"
+        "sys.exit(main(sys.argv[1:]))"
+    )
+    assert run(sys.executable, "-c", program, "convert", *arguments).code == 130
+    assert (os.listdir(), os.listdir("run")) == (["run"], ["m.pt"])
+
+
+def test_a_quantized_dtype_is_kept_by_name():
+    assert convert("m.pt", checkpoint(mapping(dtype=ref("torch.qint8")))).code == 0
+    assert values_in("m.json")["dtype"] == "torch.qint8"
+
+
+@pytest.mark.parametrize(
+    ("shard", "index", "new_shard", "new_index"),
+    [
+        (".fp16-0000{}-of-00002", "index.fp16", ".fp16-00001-of-00002", "index.fp16"),
+        ("-0000{}-of-00002.fp16", "index.fp16", "-00001-of-00002.fp16", "index.fp16"),
+        ("-0000{}-of-00002.fp16", "fp16.index", "-00001-of-00002.fp16", "fp16.index"),
+    ],
+)
+def test_a_variant_converts_as_a_set(shard, index, new_shard, new_index):
+    shards = {key: f"pytorch_model{shard.format(n)}.bin" for n, key in enumerate("ab", 1)}
+    for key, name in shards.items():
+        write(name, checkpoint(mapping(**{key: VECTOR})))
+    write(f"pytorch_model.bin.{index}.json", json.dumps({"weight_map": shards}))
+    write("config.json", '{"architectures": ["GPT2LMHeadModel"]}')
+    printed = picklegate("convert", shards["b"]).out
+    assert "AutoModelForCausalLM.from_pretrained('.', variant=\"fp16\")" in printed
+    weight_map = values_in(f"model.safetensors.{new_index}.json")["weight_map"]
+    assert weight_map["a"] == f"model{new_shard}.safetensors"
 
 
 def test_shards_convert_as_a_set_and_stay_in_their_folder():

@@ -129,6 +129,20 @@ def test_deleting_the_policy_rechecks_everything(install):
     assert "--> net.pkl" in run("pre-commit", "run").out
 
 
+@pytest.mark.parametrize("settings", ["", "exclude: yaml$"])
+def test_a_stricter_policy_rechecks_once_when_the_names_are_split(install, settings):
+    install(settings=settings)
+    commit({"net.pkl": naming("a.Net"), ".picklegate.yaml": "allow: [a.Net]"})
+    for number in range(1500):
+        write(f"many/{number:0100}", "")
+    write(".picklegate.yaml", "allow: []")
+    git("add", ".")
+    for _ in range(2):
+        report = attempt().out
+        assert report.count("picklegate: ") > 1 and report.count("every tracked file") == 1
+        assert "net.pkl" in report
+
+
 @pytest.mark.parametrize("conflict", [False, True])
 def test_merges(install, conflict):
     install("pre-commit", "pre-merge-commit")

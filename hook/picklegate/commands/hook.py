@@ -3,7 +3,7 @@
 import os
 
 from picklegate.commands import Parser, check
-from picklegate.gate.pre_commit import hook_scope
+from picklegate.gate.pre_commit import hook_scope, once_per_run
 from picklegate.gate.project import Project
 
 
@@ -16,4 +16,5 @@ def main(parser: Parser, arguments: list[str]) -> int:
     )
     with Project(args.policy) as project:
         chosen = check.chosen_scope(parser, project, args) or hook_scope(project, args.names)
+        chosen = once_per_run(project, chosen, repr(vars(args) | {"names": None}), args.names)
         return check.check_and_print(project, chosen, args)

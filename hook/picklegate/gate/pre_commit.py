@@ -2,12 +2,15 @@
 
 import os
 import stat
+from contextlib import suppress
 
 from picklegate.gate import scope
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.sources.disk import is_inside
 from picklegate.sources.disk_view import DiskView
+
+_NEVER_SPLIT = 2000  # characters; pre-commit's lowest limit is twice that
 
 
 def hook_scope(project: Project, arguments: list[str]) -> Scope:
@@ -33,6 +36,32 @@ def hook_scope(project: Project, arguments: list[str]) -> Scope:
     changed = [name for name in filter(is_inside, project.policy_names) if git.is_staged(name)]
     view = DiskView(project.root, index, follow_links=False)
     return Scope(view, sorted(paths), git.commit("HEAD") if changed else None, changed)
+
+
+def once_per_run(project: Project, chosen: Scope, options: str, names: list[str]) -> Scope:
+    """Leave a change of policy to the first of the calls that pre-commit splits its names over.
+
+    No call can see the others, so the first leaves a note of its parent process and its task.
+    """
+    others = [path for path in chosen.changed if path not in project.policy_names]
+    if len(others) == len(chosen.changed) or not project.repository:
+        return chosen
+    import hashlib
+
+    task, caller = (
+        hashlib.sha256(ascii(each).encode()).hexdigest()
+        for each in ((os.getppid(), options, chosen.base, chosen.changed), names)
+    )
+    path = os.path.join(project.repository.git_dir, "picklegate-recheck")
+    with suppress(OSError), open(path, encoding="latin-1") as note:
+        noted_task, _, noted_caller = note.read().partition(" ")
+        # Process ids recur, so the same names again are a new run.
+        if noted_task == task and noted_caller != caller:
+            return chosen._replace(changed=others)
+    if "PRE_COMMIT" in os.environ and len(" ".join(names)) > _NEVER_SPLIT:
+        with suppress(OSError), open(path, "w", encoding="latin-1") as note:
+            note.write(f"{task} {caller}")
+    return chosen
 
 
 def _commit_scope(project: Project, names: set[str]) -> Scope:

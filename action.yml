@@ -5,8 +5,11 @@ branding:
   color: green
 
 inputs:
+  working-directory:
+    description: Where the checkout is, if actions/checkout was given a `path`.
+    default: "."
   policy:
-    description: The policy file. By default, .picklegate.yaml at the repository's root.
+    description: The policy file, in the checkout. By default, .picklegate.yaml at its root.
     default: ""
   base-policy:
     description: An organisation's policy file. Nothing overrides its `deny` and `no-pickle`.
@@ -54,11 +57,13 @@ runs:
         update-environment: false
 
     # `-I` and leaving the checkout keep its files from shadowing Python's own modules.
+    # In a container or on a self-hosted runner, that Python finds its library only if told where.
     - name: Install picklegate
       shell: bash
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
       run: |
+        [ -z "$PYTHON" ] || export LD_LIBRARY_PATH="${PYTHON%/*/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         cd "$RUNNER_TEMP"
         "${PYTHON:-python3}" -I -m venv --clear picklegate-venv
         python=picklegate-venv/bin/python
@@ -69,6 +74,8 @@ runs:
       name: Check the checkpoints
       shell: bash
       env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+        PICKLEGATE_WORKING_DIRECTORY: ${{ inputs.working-directory }}
         PICKLEGATE_POLICY: ${{ inputs.policy }}
         PICKLEGATE_BASE_POLICY: ${{ inputs.base-policy }}
         PICKLEGATE_SCOPE: ${{ inputs.scope }}
@@ -80,6 +87,7 @@ runs:
         # Windows would look for git.exe in the checkout first.
         NoDefaultCurrentDirectoryInExePath: "1"
       run: |
+        [ -z "$PYTHON" ] || export LD_LIBRARY_PATH="${PYTHON%/*/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         python="$RUNNER_TEMP/picklegate-venv/bin/python"
         [ -e "$python" ] || python="$RUNNER_TEMP/picklegate-venv/Scripts/python.exe"
         "$python" -I -X utf8 -m picklegate action

@@ -4,19 +4,28 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+MEDIA_TYPE = "application/vnd.git-lfs+json"
 
 
 class Server(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
         self.objects = {}
         self.requests = []  # method and Authorization header of each
-        self.bytes_sent = 0
+        self.bytes_sent = self.connections = 0
         self.honours_range = True
         self.authorization = None  # what the batch API requires
+        self.needed_headers = {}  # what every request requires
         self.only_git_lfs = False
+        self.errors = {}  # by object
+        self.pace = (1 << 16, 0)  # an object's bytes at a time, and the pause after them
+        self.is_downloading = threading.Event()
         self.failures = []  # status and headers of the next answers
         self.redirect_to = None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -38,6 +47,16 @@ class Server(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def setup(self):
+        super().setup()
+        self.server.connections += 1
+
+    def is_shut_out(self):
+        return any(self.headers[name] != each for name, each in self.server.needed_headers.items())
+
     def log_message(self, *_):
         pass
 
@@ -46,9 +65,11 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        for start in range(0, len(body), 1 << 16):
-            self.wfile.write(body[start : start + (1 << 16)])
-            self.server.bytes_sent += len(body[start : start + (1 << 16)])
+        step, pause = self.server.pace if self.command == "GET" else (1 << 16, 0)
+        for start in range(0, len(body), step):
+            self.wfile.write(body[start : start + step])
+            self.server.bytes_sent += len(body[start : start + step])
+            time.sleep(pause)
 
     def do_POST(self):
         server, given = self.server, self.headers["Authorization"]
@@ -56,24 +77,31 @@ class Handler(BaseHTTPRequestHandler):
         wanted = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["objects"]
         if server.failures:
             status, headers = server.failures.pop(0)
-            return self.answer(status, b"{}", headers)
+            return self.answer(
+                status, b'{"message": "over the quota"}', {"Content-Type": MEDIA_TYPE, **headers}
+            )
         is_shut_out = server.only_git_lfs and "picklegate" in self.headers["User-Agent"]
-        if is_shut_out or server.authorization not in (None, given):
-            return self.answer(401, json.dumps({"message": f"bad {given}"}).encode())
+        if is_shut_out or self.is_shut_out() or server.authorization not in (None, given):
+            return self.answer(
+                401, json.dumps({"message": f"bad {given}"}).encode(), {"Content-Type": MEDIA_TYPE}
+            )
         for each in wanted:
             if each["oid"] in server.objects:
                 each["actions"] = {"download": {"href": f"{server.url}/{each['oid']}"}}
             else:
-                each["error"] = {"code": 404, "message": "absent"}
+                each["error"] = server.errors.get(each["oid"], {"code": 404, "message": "absent"})
         body = json.dumps({"objects": wanted}).encode()
-        return self.answer(200, body, {"Content-Type": "application/vnd.git-lfs+json"})
+        return self.answer(200, body, {"Content-Type": MEDIA_TYPE})
 
     def do_GET(self):
         server = self.server
         server.requests.append(("GET", self.headers["Authorization"]))
+        server.is_downloading.set()
+        if self.is_shut_out():
+            return self.answer(401)
         if server.redirect_to:
             return self.answer(302, headers={"Location": server.redirect_to + self.path})
-        content = server.objects[self.path[1:]]
+        content = server.objects[self.path.rpartition("/")[2]]
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         if not wanted or not server.honours_range:
             return self.answer(200, content)

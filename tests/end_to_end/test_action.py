@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -46,13 +47,14 @@ class Job(NamedTuple):
 
 def run_step(step, workspace, environment, inputs):
     values = {f"inputs.{name}": each["default"] for name, each in ACTION["inputs"].items()}
-    values |= {"inputs.token": "s3cret", "steps.python.outputs.python-path": sys.executable}
+    values["inputs.token"] = "s3cret"
+    values["steps.python.outputs.python-path"] = environment.get("SETUP_PYTHON", sys.executable)
     values |= {f"inputs.{name.replace('_', '-')}": value for name, value in inputs.items()}
     filled = {
         name: re.sub(r"\$\{\{ (.+?) \}\}", lambda match: values[match[1]], value)
         for name, value in step["env"].items()
     }
-    bash = ("bash", "--noprofile", "--norc", "-e", "-o", "pipefail", "-c")
+    bash = (shutil.which("bash"), "--noprofile", "--norc", "-e", "-o", "pipefail", "-c")
     return run(*bash, step["run"], cwd=workspace, env={**environment, **filled})
 
 
@@ -78,16 +80,24 @@ def runner(release, tmp_path_factory):
 
 @pytest.fixture
 def job(repo, runner, tmp_path, server):
-    def job(event, payload, checkout="HEAD", sha=None, sets_lfs_url=True, **inputs):
+    def job(
+        event, payload, checkout="HEAD", sha=None, sets_lfs_url=True,
+        path=".", leave_out=None, sparse=None, variables=(), **inputs,
+    ):  # fmt: skip
         commit_id = git("rev-parse", checkout)
         files = Path(tempfile.mkdtemp(dir=tmp_path))
         workspace = files / "checkout"
-        git("init", "-q", workspace)
-        git("remote", "add", "origin", repo.as_uri(), cwd=workspace)
+        clone = workspace / path
+        git("init", "-q", clone)
+        git("remote", "add", "origin", repo.as_uri(), cwd=clone)
         if sets_lfs_url:
-            git("config", "lfs.url", server.url, cwd=workspace)
-        git("fetch", "-q", "--depth=1", "origin", commit_id, cwd=workspace)
-        git("checkout", "-q", commit_id, cwd=workspace)
+            git("config", "lfs.url", server.url, cwd=clone)
+        partial = [f"--filter={leave_out}"] if leave_out else []
+        git("fetch", "-q", "--depth=1", *partial, "origin", commit_id, cwd=clone)
+        if sparse:
+            git("config", "core.sparseCheckout", "true", cwd=clone)
+            write(clone / ".git/info/sparse-checkout", sparse)
+        git("checkout", "-q", commit_id, cwd=clone)
         plant_shadows(workspace)
         for name, content in (("event", json.dumps(payload)), ("output", ""), ("summary", "")):
             write(files / name, content)
@@ -98,12 +108,15 @@ def job(repo, runner, tmp_path, server):
             "GITHUB_EVENT_PATH": str(files / "event"),
             "GITHUB_OUTPUT": str(files / "output"),
             "GITHUB_STEP_SUMMARY": str(files / "summary"),
+            **dict(variables),
         }
         outcome = run_step(CHECK, workspace, environment, inputs)
         outputs = dict(line.split("=", 1) for line in (files / "output").read_text().splitlines())
         summary = (files / "summary").read_text()
         return Job(outcome.code, outcome.out + outcome.err, outputs, summary, workspace)
 
+    git("config", "uploadpack.allowFilter", "true")
+    git("config", "uploadpack.allowAnySHA1InWant", "true")
     commit({"old.pkl": BAD})
     return job
 
@@ -215,3 +228,61 @@ def test_the_other_inputs(job, server, tmp_path):
     assert outcome.annotated == ["good.pkl", "m.pt"]
     outcome = job("schedule", {}, scope="$(touch x)")
     assert outcome.code == 2 and "use `changed` or `all`" in outcome.log
+
+
+def test_a_container_job_whose_checkout_is_another_users(job, server, repo):
+    # Git's own switch for this. The remote, on the same disk, has to stay readable.
+    git("config", "--file", "../safe", "safe.directory", repo / ".git")
+    variables = {"GIT_TEST_ASSUME_DIFFERENT_OWNER": "1", "GIT_CONFIG_GLOBAL": str(repo / "../safe")}
+    server.only_git_lfs = bool(shutil.which("git-lfs"))
+    outcome = job("pull_request", pull_request({"m.pt": server.add(BAD)}), variables=variables)
+    assert outcome.annotated == ["m.pt"] and "os.system" in outcome.log
+
+
+def test_a_python_that_has_to_be_told_where_its_library_is(job, runner, tmp_path):
+    def python_at(path, then):
+        needs = f'[ "$LD_LIBRARY_PATH" = "{tmp_path}/x64/lib:/theirs" ] || exit 127'
+        write(path, f"#!/bin/sh\n{needs}\n{then}\n")
+        path.chmod(0o755)
+        return str(path)
+
+    variables = {
+        "SETUP_PYTHON": python_at(tmp_path / "x64/bin/python", "exit 0"),
+        "RUNNER_TEMP": str(tmp_path),
+        "LD_LIBRARY_PATH": "/theirs",
+    }
+    in_venv = "picklegate-venv/bin/python"
+    python_at(tmp_path / in_venv, "echo pip ran")
+    assert run_step(INSTALL, ".", runner | variables, {}).out == "pip ran\n"
+    python_at(tmp_path / in_venv, f'exec "{runner["RUNNER_TEMP"]}/{in_venv}" "$@"')
+    assert job("schedule", {}, variables=variables).annotated == ["old.pkl"]
+
+
+def test_an_image_without_git(job):
+    outcome = job("schedule", {}, variables={"PATH": "/nowhere"})
+    assert outcome.outputs["result"] == "error" and "git is not installed" in outcome.log
+
+
+def test_a_checkout_with_a_path(job):
+    commit({"ci/p.yaml": "exclude: [old.pkl]", "org.yaml": "deny: [a.Net]"})
+    payload = pull_request({"new.pkl": naming("a.Net")})
+    inputs = {"policy": "ci/p.yaml", "base_policy": "app/org.yaml", "sarif_file": "r.sarif"}
+    outcome = job("pull_request", payload, path="app", working_directory="app", **inputs)
+    assert outcome.annotated == ["new.pkl"] and (outcome.workspace / "r.sarif").exists()
+    for inputs in ({}, {"working_directory": "elsewhere"}):
+        outcome = job("pull_request", payload, path="app", **inputs)
+        assert outcome.outputs["result"] == "error" and "`working-directory`" in outcome.log
+
+
+@pytest.mark.parametrize("leave_out", ["tree:0", "blob:none"])
+def test_a_partial_and_sparse_checkout(job, server, leave_out):
+    commit({".lfsconfig": f"[lfs]\nurl = {server.url}\n", POLICY: "allow: [a.Net]", "src/x": ""})
+    files = {"a/bad.pkl": BAD, "a/net.pkl": naming("a.Net"), "a/lfs.pt": server.add(GOOD)}
+    payload = pull_request(files)
+    clone = {"leave_out": leave_out, "sparse": "/src/\n", "sets_lfs_url": False}
+    outcome = job("pull_request", payload, policy_from="base", **clone)
+    assert outcome.annotated == ["a/bad.pkl"] and "os.system" in outcome.log
+    server.requests.clear()
+    outcome = job("pull_request", payload, fetch_lfs="false", **clone)
+    assert (sorted(outcome.annotated), server.requests) == (["a/bad.pkl", "a/lfs.pt"], [])
+    assert "os.system" in outcome.log

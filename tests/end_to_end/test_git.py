@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import sys
 
 import pytest
@@ -27,6 +28,11 @@ POLICY = ".picklegate.yaml"
 @pytest.fixture(params=["sha1", "sha256"])
 def any_repo(request):
     git("init", "-q", f"--object-format={request.param}")
+
+
+def make_sparse(pattern):
+    git("sparse-checkout", "init", "--no-cone")
+    git("sparse-checkout", "set", pattern)
 
 
 def test_staged_bytes_are_judged_with_the_staged_policy(any_repo):
@@ -92,7 +98,7 @@ def test_linked_worktrees_and_sparse_checkouts(repo, monkeypatch):
     commit({"far/bad.pkl": BAD, "near/net.pkl": naming("a.Net"), POLICY: "allow: [a.Net]"})
     git("worktree", "add", "-q", "../linked")
     monkeypatch.chdir("../linked")
-    git("sparse-checkout", "set", "--no-cone", "/near")
+    make_sparse("/near")
     assert not os.path.exists("far") and not os.path.exists(POLICY)
     assert check("--all").failed == check("far").failed == ["far/bad.pkl"]
     stage({"near/new.pkl": BAD})
@@ -199,3 +205,47 @@ def test_attributes_cannot_turn_a_clean_blob_into_a_bad_checkout(repo, attribute
     commit()
     git("rm", "-q", ".gitattributes")
     assert check("--from-ref", "HEAD~").verdicts == {("dangerous", "os.system")}
+
+
+def test_attributes_apply_outside_a_sparse_checkout(repo):
+    commit({"far/m.pkl": REWRITES["text eol=crlf"], "near/x": ""})
+    git("sparse-checkout", "init", "--cone")
+    git("sparse-checkout", "set", "near")
+    stage({".gitattributes": "*.pkl text eol=crlf\n"})
+    assert check("--staged").failed == ["far/m.pkl"]
+    git("reset", "-q", "--hard")
+    git("sparse-checkout", "disable")
+    commit({"far/.gitattributes": "*.pkl text eol=crlf\n"})
+    git("sparse-checkout", "init", "--cone")
+    git("sparse-checkout", "set", "near")
+    assert check("--from-ref", "HEAD~").failed == ["far/m.pkl"]
+
+
+def test_a_treeless_clone_stays_off_the_network_unless_asked(repo, monkeypatch):
+    commit({"a/old.pkl": BAD})
+    commit({"a/new.pkl": BAD})
+    git("config", "uploadpack.allowFilter", "true")
+    git("clone", "-q", "--filter=tree:0", repo.as_uri(), "../partial")
+    monkeypatch.chdir("../partial")
+    objects = git("count-objects", "-v")
+    assert "run with `--fetch`" in picklegate("hook", "--from-ref", "HEAD~").err
+    assert git("count-objects", "-v") == objects
+    outcome = picklegate("hook", "--from-ref", "HEAD~", "--fetch", "--format", "json")
+    assert outcome.failed == ["a/new.pkl"]
+
+
+def test_gits_own_hint_is_kept_when_it_refuses(repo, monkeypatch):
+    monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
+    if run("git", "status").code == 0:
+        pytest.skip("this git does not check who owns a repository")
+    assert "git config --global --add safe.directory" in picklegate("check").err
+
+
+@posix_only
+def test_a_git_that_is_too_old_is_named_as_the_cause(repo, tmp_path, monkeypatch):
+    stage({"m.pkl": GOOD})
+    old = 'case "$*" in *version) echo git version 2.17.1;; *ls-files*) exit 129;;'
+    write(tmp_path / "bin/git", f'#!/bin/sh\n{old} *) exec "{shutil.which("git")}" "$@";; esac\n')
+    (tmp_path / "bin/git").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert "git 2.17 is too old; install git 2.30 or later" in picklegate("check").err

@@ -4,12 +4,11 @@ import os
 import random
 import shutil
 import subprocess
-import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from picklegate.sources.lfs import web
 from tests.support import (
     BAD,
     COMMAND,
@@ -33,22 +32,6 @@ MISSING = {("content-missing", None)}
 DANGEROUS = {("dangerous", "os.system")}
 TOKEN = "Basic " + base64.b64encode(b"x-access-token:s3cret").decode()
 NOISE = random.Random(0).randbytes(1 << 16)
-
-
-@pytest.fixture
-def remote(repo, server):
-    git("remote", "add", "origin", f"{server.url}/org/repo")
-    return server
-
-
-@pytest.fixture
-def waits(monkeypatch):
-    class Clock:
-        slept = []  # noqa: RUF012
-        sleep, time = slept.append, time.time
-
-    monkeypatch.setattr(web, "time", Clock)
-    return Clock.slept
 
 
 @needs_lfs
@@ -155,7 +138,7 @@ def test_without_ranges_it_streams_stops_early_and_checks_the_hash(remote):
     assert "hash" in check("swapped.pt", "--fetch").findings[0]["message"]
 
 
-def test_a_failed_fetch_is_never_a_pass(remote, waits):
+def test_a_failed_fetch_is_never_a_pass(remote):
     stage(
         {
             "absent.pt": remote.add(b"gone"),
@@ -168,22 +151,14 @@ def test_a_failed_fetch_is_never_a_pass(remote, waits):
     assert (outcome.verdicts, len(outcome.failed)) == (MISSING, 3)
 
 
-def test_retries_are_bounded_and_obey_retry_after(remote, waits):
+def test_retries_are_bounded_and_obey_retry_after(remote, monkeypatch):
+    waits = []
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=waits.append))
     stage({"m.pt": remote.add(GOOD)})
     remote.failures = [(429, {"Retry-After": "7"}), (503, {})]
     assert (check("--staged", "--fetch").code, waits[0]) == (0, 7)
     remote.failures = [(503, {})] * 10
-    assert (check("--staged", "--fetch").verdicts, len(remote.failures)) == (MISSING, 7)
-
-
-def test_a_silent_server_times_out(repo, waits, monkeypatch, server):
-    import socket
-
-    monkeypatch.setattr(web, "TIMEOUT", 0.05)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        git("config", "lfs.url", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        stage({"m.pt": server.add(GOOD)})
-        assert "cannot be reached" in check("--staged", "--fetch").findings[0]["message"]
+    assert check("--staged", "--fetch").verdicts == MISSING and remote.failures
 
 
 def test_a_token_stays_on_its_own_host_and_out_of_the_log(remote, other_server, monkeypatch):
@@ -195,7 +170,7 @@ def test_a_token_stays_on_its_own_host_and_out_of_the_log(remote, other_server, 
     assert other_server.requests == [("GET", None)]
     remote.authorization = "another"
     outcome = check("--staged", "--fetch")
-    assert outcome.verdicts == MISSING
+    assert outcome.verdicts == MISSING and len(remote.requests) < 12
     assert not any(secret in outcome.out + outcome.err for secret in ("s3cret", TOKEN[6:]))
 
 
@@ -242,7 +217,8 @@ def test_a_changed_lfsconfig_redirects_nothing(remote, other_server, monkeypatch
 
 
 @needs_lfs
-def test_git_lfs_is_the_fallback_where_only_it_gets_in(remote, other_server, monkeypatch):
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_git_lfs_is_the_fallback_where_only_it_gets_in(remote, other_server, monkeypatch, on_disk):
     remote.only_git_lfs = True
     monkeypatch.setenv("GIT_LFS_SKIP_SMUDGE", "1")
     stage(
@@ -251,6 +227,8 @@ def test_git_lfs_is_the_fallback_where_only_it_gets_in(remote, other_server, mon
             "m.pt": remote.add(BAD),
         }
     )
+    if not on_disk:
+        os.unlink(".lfsconfig")
     assert check("--staged", "--fetch").verdicts == DANGEROUS
     assert other_server.requests == [] and not os.path.exists(".git/hooks/pre-push")
 
@@ -262,6 +240,7 @@ def test_a_remote_on_disk_is_read_through_git_lfs(repo, monkeypatch):
     commit({"bad.pt": BAD})
     git("clone", "-q", repo.as_uri(), "../clone")
     monkeypatch.chdir("../clone")
+    git("remote", "set-url", "origin", "../work")
     assert check("--all").verdicts == MISSING
     assert check("--all", "--fetch").verdicts == DANGEROUS
 

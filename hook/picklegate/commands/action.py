@@ -1,6 +1,7 @@
 """`picklegate action`: the step of action.yml, which passes its inputs in the environment."""
 
 import os
+import shutil
 import sys
 
 from picklegate import report
@@ -18,10 +19,10 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.parse(arguments)
     try:
         should_fail = _choice("fail", "true", "false") == "true"
+        workspace, sarif_file = os.getcwd(), _input("sarif-file")
         outcome = _check()
-        sarif_file = _input("sarif-file")
         if sarif_file:
-            _write_sarif(sarif_file, outcome)
+            _write_sarif(os.path.join(workspace, sarif_file), outcome)
     except UserError as error:
         print(github.annotation("error", list(error.args), "nothing was checked"))
         _append("GITHUB_OUTPUT", "result=error\nfindings=0\nsarif-file=\n")
@@ -42,21 +43,44 @@ def _check() -> Report:
     policy_from_base = _choice("policy-from", "head", "base") == "base"
     should_fetch = _choice("fetch-lfs", "true", "false") == "true"
     token = _input("token") or None
+    base_policy = os.path.abspath(_input("base-policy")) if _input("base-policy") else None
+    _enter_checkout(_input("working-directory") or ".")
     with Project(_input("policy") or None) as project:
         if project.repository is None:
-            raise UserError("there is no git repository here; run actions/checkout first")
+            raise UserError(
+                "there is no git repository here; run actions/checkout first,"
+                " and if it has a `path`, give the same as `working-directory`"
+            )
         event = github_event.Event(project, token)
         scope, notices = event.scope(everything)
-        is_full_scan = everything or scope.base is None
-        access = Access(token=token)
+        access = Access(token=token, fetch_blobs=True)
         if should_fetch:
-            lfsconfig_from = event.lfsconfig_commit(scope)
-            access = Access("missing" if is_full_scan else "all", False, token, lfsconfig_from)
+            access = access._replace(
+                fetch="missing" if everything or scope.base is None else "all",
+                lfsconfig_from=event.lfsconfig_commit(scope),
+            )
         policy_ref = event.policy_base(scope) if policy_from_base else None
-        outcome = check_with_fixes(
-            project, scope, Options(policy_ref, _input("base-policy") or None, access)
-        )
+        options = Options(policy_ref, base_policy, access, with_changes=True)
+        outcome = check_with_fixes(project, scope, options)
     return outcome._replace(notices=(*notices, *outcome.notices))
+
+
+def _enter_checkout(folder: str) -> None:
+    if not shutil.which("git"):
+        raise UserError(
+            "git is not installed, so actions/checkout left files but no repository;"
+            " install git in the job's image, or in a step before actions/checkout"
+        )
+    try:
+        os.chdir(folder)
+    except OSError as error:
+        raise UserError(
+            f"`working-directory` is {folder}: {error.strerror}; give actions/checkout's `path`"
+        ) from None
+    # In a container the checkout is another user's, which git accepts of a repository that is
+    # named to it. Before 2.38, `safe.directory` would have to go into the job's own configuration.
+    if os.path.exists(".git"):
+        os.environ["GIT_DIR"] = os.path.abspath(".git")
 
 
 def _input(name: str) -> str:
@@ -71,7 +95,7 @@ def _choice(name: str, default: str, other: str) -> str:
 
 
 def _write_sarif(path: str, outcome: Report) -> None:
-    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
     # The change under review could have put a link here, to have another file overwritten.
     if os.path.islink(path):
         os.unlink(path)

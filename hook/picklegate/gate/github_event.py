@@ -10,13 +10,13 @@ from picklegate.gate import scope
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.results import Notice
-from picklegate.sources.lfs.endpoint import token_environment
 
 
 class Event:
     def __init__(self, project: Project, token: str | None) -> None:
-        self._project, self._token = project, token
+        self._project = project
         self._repository = project.git_view().repository
+        self._network = self._repository.go_online(token)
         self._name = os.environ.get("GITHUB_EVENT_NAME", "")
         self._payload = _read_payload()
 
@@ -51,11 +51,7 @@ class Event:
         """With no base, the default branch says where the LFS server is. It is rarely fetched."""
         if chosen.base or not chosen.view.find([".lfsconfig"]):
             return None
-        tip = self._repository.attempt(
-            *("ls-remote", "--", self._repository.remote, "HEAD"),
-            environment=token_environment(self._repository, self._token),
-            timeout=120,
-        )
+        tip = self._network.attempt("ls-remote", "--", self._repository.remote, "HEAD")
         return self._obtain(tip.stdout.decode(errors="replace").partition("\t")[0])
 
     def _commits(self, head: str) -> tuple[str, str | None]:
@@ -93,13 +89,7 @@ class Event:
         if repository.commit(commit) is None:
             # `--depth` would make a full clone shallow for the job's later steps.
             is_shallow = repository.ask("rev-parse", "--is-shallow-repository") == "true"
-            repository.attempt(
-                *("fetch", "--no-tags", "--no-write-fetch-head", "--recurse-submodules=no"),
-                *(["--depth=1"] if is_shallow else []),
-                *("--", repository.remote, commit),
-                environment=token_environment(repository, self._token),
-                timeout=600,
-            )
+            self._network.fetch(*["--depth=1"] * is_shallow, "--", repository.remote, commit)
         return repository.commit(commit)
 
     def _get(self, *keys: str) -> str:

@@ -6,11 +6,12 @@ import os
 
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable, UserError
 from picklegate.core.policy.model import FILE_NAMES, Policy
+from picklegate.results import Access
 from picklegate.sources import View, disk
 from picklegate.sources.disk_view import DiskView
 from picklegate.sources.git.objects import Objects
 from picklegate.sources.git.repository import Repository
-from picklegate.sources.git.view import GitView
+from picklegate.sources.git.view import GitView, may_fetch
 
 _LARGEST_POLICY = 8 << 20
 
@@ -29,6 +30,11 @@ class Project:
     def __exit__(self, *_: object) -> None:
         if self._objects:
             self._objects.close()
+
+    def grant(self, access: Access) -> None:
+        """Before the scope is worked out, since that takes trees which a partial clone may lack."""
+        if self.repository and may_fetch(access):
+            self.repository.go_online(access.token)
 
     def path_of(self, argument: str) -> str:
         return disk.relative_path(disk.as_typed(argument), self.root)

@@ -6,10 +6,10 @@ what a loader opens is not what git records.
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from picklegate.core.errors import ContentMissing, NotAFile, Unreadable, UserError
+from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
 from picklegate.sources.disk_view import DiskView
 from picklegate.sources.git.repository import SYMLINK
 from picklegate.sources.git.view import GitView
@@ -43,26 +43,28 @@ def rewritten(view: GitView, paths: Sequence[str]) -> Iterator[tuple[DiskView, l
         options = ["-C", folder, "-c", "core.splitIndex=false"]
         options += [w for each in drivers for off in settings for w in ("-c", f"{each}.{off}")]
 
-        def git(*arguments: str, names: Sequence[str] = ()) -> str:
+        def git(*arguments: str, names: Iterable[str] = ()) -> str:
             stdin = b"".join(os.fsencode(name) + b"\0" for name in names)
             done = repository.attempt(*options, *arguments, stdin=stdin, environment=environment)
-            if done.returncode:
-                raise UserError(
-                    f"git {arguments[0]} cannot apply .gitattributes to these files;"
-                    " in a partial clone, run with `--fetch`"
-                )
-            return os.fsdecode(done.stdout)
+            return repository.output_of(arguments[0], done)
+
+        def start_whole_index() -> None:
+            """A sparse checkout's index would hide files, and their attributes too."""
+            environment["GIT_INDEX_FILE"] = os.path.join(scratch, "index")
+            options.extend(["-c", "core.sparseCheckout=false"])
 
         if view.commit:
-            environment["GIT_INDEX_FILE"] = os.path.join(scratch, "index")
-            git("read-tree", "--no-sparse-checkout", view.commit)
+            start_whole_index()
+            git("read-tree", view.commit)
         values = git("check-attr", "--cached", "--stdin", "-z", *_ATTRIBUTES, names=paths)
         rows = zip(*[iter(values.split("\0")[2::3])] * len(_ATTRIBUTES), strict=True)
         chosen = [path for path, row in zip(paths, rows, strict=True) if _changes(view, path, *row)]
+        if chosen and not view.commit:
+            start_whole_index()
+            entries = (f"{' '.join(view.listing[path])}\t{path}" for path in view.tracked())
+            git("update-index", "-z", "--index-info", names=entries)
         if chosen:
-            is_sparse = "core.sparsecheckout" in repository.config  # older gits lack the option
-            whole = ["--ignore-skip-worktree-bits"] * is_sparse
-            git("checkout-index", *whole, "--stdin", "-z", names=chosen)
+            git("checkout-index", "--stdin", "-z", names=chosen)
         yield _Checkout(folder, view), chosen
 
 

@@ -16,6 +16,8 @@ from picklegate.sources.git.repository import Repository
 if TYPE_CHECKING:
     from subprocess import Popen
 
+    from picklegate.sources.git.network import Network
+
 _IN_MEMORY = 4 * CHUNK
 
 
@@ -38,21 +40,15 @@ class Objects:
             self.close()  # the rest of the blob is still in the pipe
             raise
 
-    def is_partial_clone(self) -> bool:
-        return self._promisor is not None
-
-    def fetch_absent(self, object_ids: Iterable[str], environment: dict[str, str]) -> None:
+    def fetch_absent(self, object_ids: Iterable[str], network: Network) -> None:
         """In a partial clone, get blobs in one go rather than one at a time."""
-        present, remote = self._present, self._promisor
+        present, remote = self._present, self._repository.promisor
         wanted = [each for each in object_ids if present is not None and each not in present]
         if wanted and remote:
-            self._repository.attempt(
-                *("-c", "fetch.negotiationAlgorithm=noop", "fetch", "--no-tags"),
-                *("--no-write-fetch-head", "--recurse-submodules=no", "--filter=blob:none"),
-                *("--stdin", "--", remote),
+            network.fetch(
+                *("--filter=blob:none", "--stdin", "--", remote),
                 stdin="\n".join(wanted).encode(),
-                environment=environment,
-                timeout=1800,
+                settings=("-c", "fetch.negotiationAlgorithm=noop"),
             )
             del self._present
 
@@ -64,17 +60,9 @@ class Objects:
         self._processes.clear()
 
     @cached_property
-    def _promisor(self) -> str | None:
-        config = self._repository.config
-        remotes = (
-            key[7:-9] for key in config if key.endswith(".promisor") and config[key] == "true"
-        )
-        return config.get("extensions.partialclone") or next(remotes, None)
-
-    @cached_property
     def _present(self) -> set[str] | None:
         """In a partial clone, what is here. Asking for anything else would use the network."""
-        if self._promisor is None:
+        if self._repository.promisor is None:
             return None
         listing = self._repository.run(
             "cat-file", "--batch-all-objects", "--unordered", "--batch-check=%(objectname)"

@@ -47,13 +47,12 @@ class GitView(View):
         return targets
 
     def prefetch(self, paths: Iterable[str], access: Access) -> None:
-        if (access.fetch != "none" or access.fetch_blobs) and self.objects.is_partial_clone():
-            from picklegate.sources.lfs.endpoint import token_environment
-
+        if may_fetch(access) and self.repository.promisor:
+            network = self.repository.go_online(access.token)
             links = [path for path in self.tracked() if self.listing[path].mode == SYMLINK]
             recorded = (self.listing[path] for path in (*paths, *links) if path in self.listing)
             object_ids = [each.id for each in recorded if each.mode != SUBMODULE]
-            self.objects.fetch_absent(object_ids, token_environment(self.repository, access.token))
+            self.objects.fetch_absent(object_ids, network)
 
     def checked_out(
         self, paths: Sequence[str], access: Access
@@ -78,6 +77,10 @@ class GitView(View):
         found = git.tree(self.commit, paths) if self.commit else git.index(paths)
         self.listing |= found
         return found
+
+
+def may_fetch(access: Access) -> bool:
+    return access.fetch != "none" or access.fetch_blobs
 
 
 def is_attributes_file(path: str) -> bool:

@@ -2,7 +2,8 @@
 
 import tempfile
 from collections.abc import Callable
-from http.client import HTTPResponse
+
+from urllib3 import BaseHTTPResponse
 
 from picklegate.core.blobs import CHUNK, Blob
 from picklegate.core.errors import FetchFailed
@@ -19,15 +20,15 @@ class RemoteBlob(Blob):
         self,
         sha256: str,
         size: int,
-        get: Callable[[dict[str, str]], HTTPResponse],
-        on_bytes: Callable[[int], object],
+        get: Callable[[dict[str, str]], BaseHTTPResponse],
+        session: web.Session,
     ) -> None:
-        self._sha256, self._get, self._on_bytes = sha256, get, on_bytes
+        self._sha256, self._get, self._session = sha256, get, session
         self._size = self.known_size = size
         self._block_count = -(-size // _BLOCK)
         self._cache = tempfile.TemporaryFile()  # noqa: SIM115
         self._slots: dict[int, int] = {}
-        self._response: HTTPResponse | None = None
+        self._response: BaseHTTPResponse | None = None
         self._next_block = self._last_block = 0  # what the open response has left
         self._ignores_range = False
         self._read_ahead = 1
@@ -69,7 +70,7 @@ class RemoteBlob(Blob):
             except web.NETWORK_ERRORS:
                 self._drop_response()
         else:
-            raise FetchFailed("the download from the LFS server broke off")
+            raise web.Unserved("the download from the LFS server broke off")
         if not self._ignores_range:
             self._drop_response()
         if len(self._slots) == self._block_count and self.sha256() != self._sha256:
@@ -96,13 +97,12 @@ class RemoteBlob(Blob):
 
     def _receive_block(self) -> None:
         assert self._response is not None
-        data = self._response.read(self._length(self._next_block))
+        data = self._session.read(self._response, self._length(self._next_block))
         if len(data) < self._length(self._next_block):
             raise ConnectionError
         self._cache.seek(self._slots.setdefault(self._next_block, len(self._slots)) * _BLOCK)
         self._cache.write(data)
         self._next_block += 1
-        self._on_bytes(len(data))
 
     def _drop_response(self) -> None:
         if self._response is not None:

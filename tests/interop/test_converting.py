@@ -3,8 +3,6 @@
 import json
 import pickle
 import random
-import sys
-import types
 from pathlib import Path
 
 import joblib
@@ -14,30 +12,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, load_model
 
-from picklegate.convert.tensors import DTYPES
+from tests.interop.comparing import add_project_code, bits, flatten, random_view
 from tests.support import ROOT, WRITTEN, manifest, picklegate, torch_zip, zipped
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def flatten(value, path=()):
-    if isinstance(value, torch.nn.Module):
-        value = value.state_dict()
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        value = value.tolist()
-    if isinstance(value, np.ndarray):
-        value = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
-    if isinstance(value, torch.Tensor):
-        return {".".join(path) or "tensor": value}
-    items = value.items() if hasattr(value, "items") else ()
-    items = enumerate(value) if isinstance(value, list | tuple) else items
-    return {k: t for key, item in items for k, t in flatten(item, (*path, str(key))).items()}
-
-
-def bits(tensor):
-    plain = tensor.detach().resolve_conj().resolve_neg()
-    packed = torch.empty(plain.shape, dtype=plain.dtype).copy_(plain)
-    return plain.dtype, tuple(plain.shape), packed.reshape(-1).view(torch.uint8).tolist()
 
 
 def assert_converts(path, loaded, *options):
@@ -46,13 +24,6 @@ def assert_converts(path, loaded, *options):
     expected = flatten(loaded)
     found = load_file("out.safetensors") if expected else {}
     assert {k: bits(t) for k, t in found.items()} == {k: bits(t) for k, t in expected.items()}
-
-
-@pytest.fixture
-def project_code(monkeypatch):
-    module = types.ModuleType("mymodels")
-    module.Net = type("Net", (torch.nn.Module,), {})
-    monkeypatch.setitem(sys.modules, "mymodels", module)
 
 
 REFUSED = (
@@ -73,7 +44,8 @@ SAMPLES = [
 
 
 @pytest.mark.parametrize("row", SAMPLES, ids=lambda row: row["path"])
-def test_samples(row, project_code):
+def test_samples(row, monkeypatch):
+    add_project_code(monkeypatch)
     path = WRITTEN / row["path"]
     if any(word in row["path"] for word in REFUSED):
         assert picklegate("convert", path, "-o", "out.safetensors").code == 1
@@ -83,25 +55,6 @@ def test_samples(row, project_code):
         assert_converts(path, joblib.load(path))
     else:
         assert_converts(path, np.load(path, allow_pickle=True))
-
-
-def random_view(generator):
-    dtype = getattr(torch, generator.choice([name for name in DTYPES if "float4" not in name]))
-    raw = torch.tensor(list(generator.randbytes(240 * dtype.itemsize)), dtype=torch.uint8)
-    tensor = (raw % 2 if dtype == torch.bool else raw).view(dtype).reshape(4, 6, 10)
-    changes = [
-        lambda t: t.permute(*generator.sample(range(t.ndim), t.ndim)),
-        lambda t: t[1::2] if t.ndim else t,
-        lambda t: t[..., -1] if t.ndim and t.numel() else t,
-        lambda t: t.unsqueeze(0).expand(3, *t.shape),
-        lambda t: t[:0] if t.ndim and generator.random() < 0.3 else t,
-        lambda t: t.conj(),
-        lambda t: t.conj().imag if t.is_complex() else t,
-        lambda t: t._neg_view() if t.dtype in (torch.int32, torch.float64) else t,
-    ]
-    for change in generator.choices(changes, k=generator.randrange(5)):
-        tensor = change(tensor)
-    return torch.nn.Parameter(tensor, requires_grad=False) if generator.random() < 0.2 else tensor
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -24,11 +24,11 @@ _OTHER_LAYOUTS = {
 }
 
 
-class Data(NamedTuple):
+class Bytes(NamedTuple):
     """Raw bytes, opened only when they are copied."""
 
     size: int
-    open: Callable[[], AbstractContextManager[Blob] | Blob]
+    open: Callable[[], AbstractContextManager[Blob]]
 
 
 class Checkpoint(NamedTuple):
@@ -40,14 +40,24 @@ class Checkpoint(NamedTuple):
     pickle_size: int = 0
 
 
-class _Member(NamedTuple):
-    """Opens a zip's member. A closure for each of 300,000 would weigh far more."""
+class _Member:
+    """A zip member's data, kept small: a file can have 300,000."""
 
-    archive: Blob
-    entry: zipdir.Entry
+    __slots__ = ("_archive", "_flags", "_method", "_offset", "_stored_size", "size")
+
+    def __init__(self, archive: Blob, entry: zipdir.Entry) -> None:
+        self._archive, self._flags, self._method = archive, entry.flags, entry.method
+        self._offset, self._stored_size = entry.header_offset, entry.stored_size
+        self.size = entry.size
 
     def open(self) -> Blob:
-        return zipdir.open_entry(self.archive, self.entry, Budget(Limits(), self.archive.size()))
+        entry = zipdir.Entry(
+            "", self._flags, self._method, self._stored_size, self.size, self._offset
+        )
+        return zipdir.open_entry(self._archive, entry, Budget(Limits(), self._archive.size()))
+
+
+Data = Bytes | _Member
 
 
 def open_checkpoint(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
@@ -82,7 +92,7 @@ def open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
         if machine.offset > start + 1:
             raise
         raise Refused("it is not a torch, pickle, joblib or numpy file") from damage
-    storages = {}
+    storages: dict[str, Data] = {}
     end = None
     if legacy.is_magic(value):
         value, places, end = legacy.read_after_magic(machine)
@@ -95,7 +105,7 @@ def open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
 
 
 def _stretch(blob: Blob, offset: int, size: int) -> Data:
-    return Data(size, lambda: nullcontext(Window(blob, offset, size)))
+    return Bytes(size, lambda: nullcontext(Window(blob, offset, size)))
 
 
 def _require_end(blob: Blob, end: int) -> None:
@@ -148,11 +158,12 @@ def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
     root = torch_root(list(by_name))
     prefix = f"{root}data/"
     byte_order = by_name.get(f"{root}byteorder")
-    return open_pickle(member(by_name[f"{root}data.pkl"]), 0, budget)._replace(
-        storages={
-            name[len(prefix) :]: Data(entry.size, _Member(blob, entry).open)
-            for name, entry in by_name.items()
-            if name.startswith(prefix)
-        },
-        big_endian=byte_order is not None and member(byte_order).read_at(0, 8) == b"big",
-    )
+    is_big = byte_order is not None and member(byte_order).read_at(0, 8) == b"big"
+    pickle = member(by_name[f"{root}data.pkl"])
+    storages: dict[str, Data] = {
+        name[len(prefix) :]: _Member(blob, entry)
+        for name, entry in by_name.items()
+        if name.startswith(prefix)
+    }
+    del entries, by_name  # their memory then serves the pickle's values
+    return open_pickle(pickle, 0, budget)._replace(storages=storages, big_endian=is_big)

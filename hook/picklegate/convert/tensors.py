@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from picklegate.convert.loading import Checkpoint, Data, open_checkpoint
+from picklegate.convert.loading import Bytes, Checkpoint, Data, open_checkpoint
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged
@@ -109,9 +109,13 @@ class Tensors:
             last = tensor.offset + sum((length - 1) * stride for length, stride in pairs)
             if (last + 1) * tensor.item_size > tensor.data.size:
                 raise Damaged("its shape and strides reach outside its storage")
+        if tensor and node.kind == REBUILD + "tensor_v2":
+            node.args = tensor  # which frees the arguments, half the memory of a large checkpoint
         return tensor
 
     def _from_torch(self, kind: str, args: Any, states: Sequence[Any]) -> Tensor | None:
+        if type(args) is Tensor:
+            return args
         if kind.startswith("torch._tensor._rebuild_from_type"):
             kind, args = args[0].canonical, args[2]
         if kind in (
@@ -190,7 +194,7 @@ class Tensors:
                 yield blob
 
         with opened(self._checkpoint.budget) as storage:
-            return storage._replace(data=Data(storage.data.size, open_data))
+            return storage._replace(data=Bytes(storage.data.size, open_data))
 
     def _from_numpy(self, node: Node) -> Tensor | None:
         axes = None
@@ -224,7 +228,7 @@ class Tensors:
             shape, strides = tuple(shape[n] for n in axes), [strides[n] for n in axes]
         if id(node) not in self._data:
             with open_bytes(raw) as blob:
-                self._data[id(node)] = Data(blob.size(), lambda: open_bytes(raw))
+                self._data[id(node)] = Bytes(blob.size(), lambda: open_bytes(raw))
         swap = dtype.size // (2 if dtype.code == "c" else 1) if dtype.big_endian else 0
         return Tensor(name, shape, tuple(strides), 0, self._data[id(node)], swap)
 

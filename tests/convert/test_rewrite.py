@@ -78,6 +78,13 @@ def test_objects_become_plain_and_each_change_is_said(protocol):
     assert '`args.lr` is now `args["lr"]`' in printed and "must change" in printed
 
 
+def test_a_key_or_a_tensors_part_is_never_dropped_on_its_own():
+    keyed = b"}" + call("a.f") + b"Ns"
+    broken = call("torch._utils._rebuild_parameter", call("a.f"))
+    refusal = to_torch(checkpoint(mapping(w=VECTOR, keyed=keyed, broken=broken))).err
+    assert refusal.endswith("--drop keyed --drop broken\n")
+
+
 def test_a_rewritten_rng_state_names_three_globals():
     assert "needs no change" in to_torch("trainer/sft_lora/checkpoint-2/rng_state.pth").out
     assert names_in(pathlib.Path("m.plain.pt").read_bytes()) == {

@@ -18,8 +18,8 @@ from picklegate.core.budget import EXACT_OPCODE, Budget
 from picklegate.core.errors import ContentMissing, NotAFile, Refused, Unreadable, UserError
 from picklegate.core.records import Limits
 
-# What a trial may read, so that advice never holds up a commit: about 3,000 tensors.
-_TRIAL_OPCODES = 100_000
+# What a trial may read, so that advice never holds up a commit: about 6,000 tensors.
+_TRIAL_OPCODES = 200_000
 _TRIAL_BYTES = 16 << 20
 
 

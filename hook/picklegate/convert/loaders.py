@@ -184,6 +184,9 @@ def _framework_checkpoint(subject: Subject) -> Loader | None:
     if "pytorch-lightning_version" in fields:
         advice = "Lightning's `load_from_checkpoint` reads only its own checkpoints."
         return _own_pickle("Lightning", advice + weights, key="state_dict", takes_plain=True)
+    if {"model", "optimizer_history"} <= fields.keys():
+        advice = "fairseq reads only its own checkpoints."
+        return _own_pickle("fairseq", advice, key="model", takes_plain=True)
     if {"meta", "state_dict", "message_hub"} <= fields.keys():
         return Loader(
             "any",

@@ -108,7 +108,7 @@ def _placed(name: str, source: str, folder: str | None) -> str:
 
 
 def _stays_inside(folder: str, name: str) -> bool:
-    if name in ("", ".", "..") or re.search(r"[/\\:\0]", name):
+    if name in ("", ".", "..") or re.search(r"[/\\:\0\ud800-\udfff]", name):
         return False
     real_folder = os.path.realpath(folder)
     # In Hugging Face's cache, each file of a snapshot is a link to a blob.

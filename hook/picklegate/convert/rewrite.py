@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,10 +22,11 @@ _KEPT_CALLS = {
     *(REBUILD + name for name in ("parameter", "parameter_with_state", *COMPOUND)),
     *("torch.Size", "torch.device", "torch.serialization._get_layout", "builtins.complex"),
 }
-_KEPT_DICTS = {"dict": "dict", "builtins.dict": "dict", _ORDERED: _ORDERED}
-_KEPT_DICTS["collections.Counter"] = "collections.Counter"
+_KEPT_DICTS = ("dict", _ORDERED, "collections.Counter")
 _SETS = ("set", "builtins.set", "builtins.frozenset")
 _BYTEARRAYS = ("bytearray", "builtins.bytearray")
+# With any other class goes the only record of what an object was.
+_FAMILIAR = {*sys.stdlib_module_names, "numpy"}
 _LONGEST_INTEGER = 255 * 8 - 1  # in bits; torch reads LONG1 alone
 _LONGEST_GENERATOR_KEY = 624
 
@@ -37,7 +39,7 @@ class Rewrite(Walk):
         self.changes: dict[Change, list[Path]] = {}
         self.edits: dict[Change, str] = {}  # what code must do about it, unless that is nothing
         self._shared: dict[int, object] = {}  # by identity: tensors, so that tied ones stay one
-        self._in_generator = False
+        self._generators: set[Path] = set()  # where a numpy generator's state is
         super().__init__(checkpoint, key, drop)
 
     @property
@@ -46,8 +48,7 @@ class Rewrite(Walk):
 
     def _convert(self, value: Any, path: Path) -> object:
         if type(value) is tuple:
-            is_generator = len(value) > 1 and value[0] == "MT19937"
-            return tuple(self._visit_state(value, path, is_generator))
+            return tuple(self._visit_items(value, path))
         if isinstance(value, Global):
             return self._reference(value, path)
         if not isinstance(value, Node):
@@ -75,13 +76,14 @@ class Rewrite(Walk):
     def _torch_value(self, node: Node, path: Path) -> object:
         found: object
         if node.kind in _KEPT_CALLS and type(node.args) is tuple and not node.states:
-            found = Made(node.kind, tuple(self._convert(each, path) for each in node.args))
+            args = self._visit_part(node.args, path, "(parts)")
+            found = Made(node.kind, args if isinstance(args, tuple) else ())
         elif node.kind in ("persistent", LOAD_FROM_BYTES):
             if node.args[5:] not in ((), (None,)):
                 raise NoEquivalent("a view of a storage, outside any tensor")
             found = self._recogniser.storage(node)
         elif found := self._recogniser.recognise(node):
-            if not found.is_torch and self._in_generator:
+            if not found.is_torch and not self._generators.isdisjoint((path[:-1], path[:-2])):
                 self._change(path, "a numpy generator's key", "list")
                 return Made("list", items=_integers(found))
             if not found.is_torch:
@@ -109,22 +111,19 @@ class Rewrite(Walk):
         return self._convert(state[0] if type(state) is tuple else state, path)
 
     def _mapping(self, node: Node, pairs: plain.Pairs, path: Path) -> Made:
-        kind = _KEPT_DICTS.get(node.kind)
-        if kind is None:
+        kind = node.kind if node.kind in _KEPT_DICTS else "dict"
+        if node.kind.removeprefix("builtins.") != kind:
             self._change(path, node.kind, "dict", _edit_for(node, pairs, path))
-        outer = self._in_generator
-        self._in_generator |= any(key == "bit_generator" for key, _ in pairs)
-        try:
-            entries = self._entries(pairs, path)
-        finally:
-            self._in_generator = outer
+        if any(key == "bit_generator" for key, _ in pairs):
+            self._generators.add(path)
+        entries = self._entries(pairs, path)
         extra = plain.attributes(node) if plain.is_dict(node) else {}
         if extra and kind == _ORDERED:  # a state dict's `_metadata`
             state = Made("dict", pairs=self._entries(list(extra.items()), path))
             return Made(kind, pairs=entries, state=state)
         if lost := extra.keys() - node.fields().keys() if extra else None:
             self._lose(f"{', '.join('.'.join((*path, n)) for n in sorted(lost))}: left out")
-        return Made(kind or "dict", pairs=entries)
+        return Made(kind, pairs=entries)
 
     def _entries(self, pairs: plain.Pairs, path: Path) -> plain.Pairs:
         entries, has_new_keys = [], False
@@ -135,7 +134,7 @@ class Rewrite(Walk):
                 self.masked.append(".".join((*path, name)))
             if (converted := self._visit(item, (*path, name))) is not DROPPED:
                 if type(key) not in (str, int):
-                    key, has_new_keys = self._member(key, (*path, name)), True
+                    key, has_new_keys = self._member(key, path), True
                 entries.append((key if type(key) is str else _sized(key), converted))
         if has_new_keys and len({_identity(key) for key, _ in entries}) < len(entries):
             self._refuse(path, "two of its keys would become the same")
@@ -143,7 +142,7 @@ class Rewrite(Walk):
 
     def _member(self, key: Any, path: Path) -> object:
         """A dict's key or a set's member."""
-        converted = self._visit(key, (*path[:-1], "(key)"))
+        converted = self._visit_part(key, path, "(key)")
         if not _is_hashable(converted):
             raise NoEquivalent("keyed by objects; use text or numbers as keys")
         return converted
@@ -152,10 +151,9 @@ class Rewrite(Walk):
         if kind in _SETS:
             if kind.endswith("frozenset"):
                 self._change(path, kind, "set")
-            members = [self._member(item, (*path, "")) for item in items]
+            members = [self._member(item, path) for item in items]
             return Made("builtins.set", (Made("list", items=members),))
-        is_generator = bool(items) and items[0] == "MT19937"
-        converted = self._visit_state(items, path, is_generator)
+        converted = self._visit_items(items, path)
         if kind == "builtins.tuple":
             return tuple(converted)
         if kind.startswith(("numpy.", "joblib.")):
@@ -164,13 +162,10 @@ class Rewrite(Walk):
             self._change(path, kind, "list", "make it again from the list")
         return Made("list", items=converted)
 
-    def _visit_state(self, items: Sequence[Any], path: Path, is_generator: bool) -> list[object]:
-        outer = self._in_generator
-        self._in_generator |= is_generator
-        try:
-            return self._visit_items(items, path)
-        finally:
-            self._in_generator = outer
+    def _visit_items(self, items: Sequence[Any], path: Path) -> list[object]:
+        if items and items[0] == "MT19937":
+            self._generators.add(path)
+        return super()._visit_items(items, path)
 
     def _other_object(self, node: Node, path: Path) -> object:
         if plain.is_plain_class(node) and type(node.args) is tuple and not node.states:
@@ -211,6 +206,8 @@ class Rewrite(Walk):
 
     def _change(self, path: Path, was: str, became: str, edit: str | None = None) -> None:
         self.changes.setdefault((was, became), []).append(path)
+        package, dot, _ = was.partition(".")
+        self.is_partial |= bool(dot) and package not in _FAMILIAR
         if edit:
             self.edits.setdefault((was, became), edit)
 

@@ -44,7 +44,7 @@ class Walk:
         self.notes: list[str] = []
         self.masked: list[str] = []
         self.dropped: list[str] = []
-        self.is_partial = False  # a module's code, or some attributes, are left behind
+        self.is_partial = False  # classes or attributes are left behind
         self._recogniser = Tensors(checkpoint)
         self._key, self._drop = key, drop
         self._refused: dict[Path, str] = {}
@@ -114,6 +114,16 @@ class Walk:
     def _visit_items(self, items: Sequence[Any], path: Path) -> list[object]:
         converted = (self._visit(item, (*path, str(n))) for n, item in enumerate(items))
         return [None if item is DROPPED else item for item in converted]
+
+    def _visit_part(self, value: Any, path: Path, name: str) -> object:
+        """Something that cannot be dropped from the value at `path`, so it is refused with it."""
+        known, drop, self._drop = len(self._refused), self._drop, ()
+        converted = self._visit(value, (*path, name))
+        self._drop = drop
+        reasons = [self._refused.popitem()[1] for _ in range(len(self._refused) - known)]
+        if reasons:
+            self._refuse(path, reasons[-1])
+        return converted
 
     def _module_entries(self, node: Node, path: Path) -> plain.Pairs:
         """What an `nn.Module`'s `state_dict()` would hold."""

@@ -21,6 +21,7 @@ from tests.support import (
     sample,
     shell,
     text,
+    torch_zip,
 )
 
 
@@ -37,7 +38,7 @@ def to_torch(content, *options):
 
 def rewritten(value, protocol):
     """Our own output, from values that this test made, so it is safe to load."""
-    outcome = to_torch(pickle.dumps(value, protocol))
+    outcome = to_torch(torch_zip(pickle.dumps(value, protocol)))
     assert outcome.code == 0, outcome.err
     with zipfile.ZipFile("m.plain.pt") as archive:
         return pickle.loads(archive.read("archive/data.pkl")), outcome.out
@@ -135,6 +136,7 @@ def test_what_cannot_be_kept_is_refused(content, message):
 def test_the_input_is_rewritten_in_place_only_if_nothing_is_lost():
     in_place = ("-o", "m.pt", "--force")
     assert to_torch("torch/checkpoint_namespace.pth.tar", *in_place).code == 2
+    assert to_torch("torch/tensor_plain_pickle.pkl", *in_place).code == 2
     assert to_torch("torch/state_dict_proto4.pt", "-o", "m.pt").code == 2
     assert to_torch("torch/state_dict_proto4.pt", *in_place).code == 0
     assert "(weights_only=True): loads" in picklegate("inspect", "m.pt").out

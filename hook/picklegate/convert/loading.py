@@ -35,6 +35,7 @@ class Checkpoint(NamedTuple):
     value: Any
     storages: dict[str, Data]  # torch's, by key
     budget: Budget
+    is_torch: bool = False  # `torch.load` opens it as it is
     big_endian: bool = False
     opcodes: Set[str] = frozenset()
     pickle_size: int = 0
@@ -68,7 +69,7 @@ def open_checkpoint(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpo
         checkpoint = _open_uncompressed(inflated, head, budget, resources)
         if inflated.size() and inflated.damage:
             raise Damaged(inflated.damage)
-        return checkpoint
+        return checkpoint._replace(is_torch=False)
     return _open_uncompressed(blob, head, budget, resources)
 
 
@@ -94,14 +95,14 @@ def open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
         raise Refused("it is not a torch, pickle, joblib or numpy file") from damage
     storages: dict[str, Data] = {}
     end = None
-    if legacy.is_magic(value):
+    if is_torch := legacy.is_magic(value):
         value, places, end = legacy.read_after_magic(machine)
         storages = {key: _stretch(blob, *place) for key, place in places.items()}
     if machine.cursor.broken_frame:
         raise Damaged("a frame ends in the wrong place")
     _require_end(blob, end or machine.cursor.position)
     size = machine.cursor.position - start
-    return Checkpoint(value, storages, budget, False, machine.opcodes_seen, size)
+    return Checkpoint(value, storages, budget, is_torch, False, machine.opcodes_seen, size)
 
 
 def _stretch(blob: Blob, offset: int, size: int) -> Data:
@@ -166,4 +167,5 @@ def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
         if name.startswith(prefix)
     }
     del entries, by_name  # their memory then serves the pickle's values
-    return open_pickle(pickle, 0, budget)._replace(storages=storages, big_endian=is_big)
+    checkpoint = open_pickle(pickle, 0, budget)
+    return checkpoint._replace(storages=storages, is_torch=True, big_endian=is_big)

@@ -246,10 +246,10 @@ def _sentences(
         is_sb3 = contents.format == "sb3-zip"
         fields = bytecode.fields_in_sb3(blob) if is_sb3 else bytecode.fields_in_value(value)
         listed = ", ".join(f"`{mask(each)}`" for each in list(dict.fromkeys(fields))[:_MOST_FIELDS])
-        if where := " ".join(
-            filter(None, [listed and f"The bytecode is in {listed}.", loader.bytecode])
-        ):
-            yield where
+        if listed:
+            yield f"The bytecode is in {listed}."
+        if loader.bytecode:
+            yield loader.bytecode
     if any(each.module == "__main__" for each in contents.sightings):
         yield _IN_MAIN
     if offer and offer.in_the_way:

@@ -41,6 +41,8 @@ class Rewrite(Walk):
         self._shared: dict[int, object] = {}  # by identity: tensors, so that tied ones stay one
         self._generators: set[Path] = set()  # where a numpy generator's state is
         super().__init__(checkpoint, key, drop)
+        if not checkpoint.is_torch:
+            self._change((), "its own format", "torch's", "open it with `torch.load`")
 
     @property
     def needs_edits(self) -> bool:

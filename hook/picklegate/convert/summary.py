@@ -78,12 +78,10 @@ def stands_in(loader: Loader, conversion: Conversion) -> bool:
 def how_to_load(conversion: Conversion, loader: Loader) -> Iterator[str]:
     first, walk = next(iter(conversion.outputs)), next(iter(conversion.walks.values()))
     is_drop_in = is_read_by(loader, conversion)
-    if isinstance(walk, Rewrite):
-        yield (
-            "Code that reads it must change, as noted above."
-            if walk.needs_edits
-            else ("Code that reads it needs no change.")
-        )
+    if isinstance(walk, Rewrite) and walk.needs_edits:
+        yield "Code that reads it must change, as noted above."
+    elif isinstance(walk, Rewrite) and not walk.dropped:
+        yield "Code that reads it needs no change."
     if loader.caveat and not stands_in(loader, conversion):
         yield f"warning: {loader.caveat}."
     if isinstance(walk, Plan) and loader.key and not conversion.settings.key:

@@ -50,7 +50,7 @@ def estimators() -> Iterator[object]:
         with suppress(TypeError, ValueError, AttributeError):  # It needs other data or arguments.
             yield kind().fit(X, Y)
     ridge = dict(utils.all_estimators())["RidgeClassifier"]()
-    yield model_selection.GridSearchCV(ridge, {"alpha": [1]}).fit(X, Y)
+    yield model_selection.GridSearchCV(ridge, {"alpha": [1]}, scoring="f1").fit(X, Y)
 
 
 def frames() -> Iterator[object]:

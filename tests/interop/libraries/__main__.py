@@ -1,4 +1,4 @@
-"""Have real libraries write fresh files, and check each library's files on its presets alone.
+"""Have real libraries write fresh files, and check each library's files on its preset alone.
 
     pip install -e . -r tests/interop/libraries/requirements.txt
     python tests/interop/libraries [--keep FOLDER] [PRESET...]
@@ -10,7 +10,6 @@ import argparse
 import json
 import multiprocessing
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -19,8 +18,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from writers import NEEDS_ENTRIES, WRITERS
-
-from picklegate.core.policy import catalog
 
 OFFLINE = {
     "YOLO_OFFLINE": "true",
@@ -47,14 +44,8 @@ def write(preset: str, folder: Path) -> None:
         WRITERS[preset](folder)
 
 
-def family(preset: str) -> list[str]:
-    """A preset, and those that its description says it goes with."""
-    _, _, others = catalog.preset(preset).description.partition(" Goes with ")
-    return [preset, *re.findall(r"[\w-]+", others)]
-
-
 def problems_in(preset: str, folder: Path) -> list[str]:
-    (folder / ".picklegate.yaml").write_text(f"presets: [{', '.join(family(preset))}]\n")
+    (folder / ".picklegate.yaml").write_text(f"presets: [{preset}]\n")
     command = [sys.executable, "-m", "picklegate", "check", "--format", "json", "."]
     report = json.loads(subprocess.run(command, cwd=folder, capture_output=True).stdout)
     problems = [] if any(file["globals"] for file in report["files"]) else ["no pickle was written"]

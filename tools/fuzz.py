@@ -1,53 +1,44 @@
-"""Coverage-guided fuzzing of the readers and the conversion planner. Needs atheris.
+"""Coverage-guided fuzzing: whatever passes is given to the real loaders, which must agree.
 
 usage: python tools/fuzz.py CORPUS_FOLDER [-max_total_time=600]
 
-The folder is seeded with the small sample files. Keep each input that it reports as a test.
+Needs atheris and tests/interop/requirements.txt. The folder is seeded with the differential tests'
+files. Keep each input that it reports as a test.
 """
 
-import shutil
 import sys
 from pathlib import Path
+from random import Random
 
 import atheris
 
+sys.path.insert(0, str(Path(__file__).parent.parent))
 with atheris.instrument_imports(include=["picklegate"]):
-    from picklegate.convert.plan import would_convert_to
-    from picklegate.core.blobs import BytesBlob
-    from picklegate.core.formats import (
-        npy,  # noqa: F401
-        read_contents,
-        sb3,  # noqa: F401
-        tars,  # noqa: F401
-    )
-    from picklegate.core.opcodes import (
-        machine,
-        skim,  # noqa: F401
-    )
-    from picklegate.core.records import Limits
-    from picklegate.explain.weights_only import ask
+    from picklegate.core.formats import nested, npy, sb3, tars  # noqa: F401
+    from picklegate.core.opcodes import machine, memory, quick, skim  # noqa: F401
+    from tests.interop import oracle, test_differential
 
-LIMITS = Limits(bytes=1 << 24)
+SUFFIXES = list(oracle.LOADERS)
 
 
-def read_every_way(data: bytes) -> None:
-    blob = BytesBlob(data)
-    machine.BATCH = 4000
-    exact = read_contents(blob, LIMITS, exact=True)
-    would_convert_to(blob, exact)
-    ask(blob, exact)
-    machine.BATCH = 7
-    fast = read_contents(blob, LIMITS)
-    missed = {each.dotted for each in exact.sightings} - {each.dotted for each in fast.sightings}
-    assert fast.problems or not missed, f"the fast path missed {missed}"
+def compare(given: bytes) -> None:
+    """The first byte chooses the loader, and whether the fast paths start at once."""
+    if given:
+        data, suffix = given[1:], SUFFIXES[given[0] % len(SUFFIXES)]
+        machine.BATCH = 4000 if given[0] < 128 else 5
+        listed = oracle.verdict(data, suffix)
+        # docs/guarantees.md: text that names a module, and then breaks off, is no pickle.
+        if listed:
+            unlisted = oracle.loaded_events(data, suffix) - listed
+            assert not unlisted, f"{suffix}: {unlisted}"
 
 
 if __name__ == "__main__":
     corpus = Path(sys.argv[1])
     corpus.mkdir(parents=True, exist_ok=True)
-    samples = (Path(__file__).parent.parent / "tests" / "data").glob("*/files/**/*")
-    for number, path in enumerate(sorted(samples)):
-        if path.is_file() and path.stat().st_size < 12_000:
-            shutil.copyfile(path, corpus / f"seed-{number}")
-    atheris.Setup([*sys.argv, "-timeout=20"], read_every_way)
+    random = Random(0)
+    makers = [each for name, each in vars(test_differential).items() if name.startswith("mutated_")]
+    for number, (data, suffix) in enumerate(make(random) for make in makers * 30):
+        (corpus / f"seed-{number}").write_bytes(bytes([SUFFIXES.index(suffix)]) + data)
+    atheris.Setup([*sys.argv, "-timeout=20"], compare)
     atheris.Fuzz()

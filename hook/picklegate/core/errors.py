@@ -13,6 +13,10 @@ class Damaged(Unreadable):
     """The bytes are not what their format requires."""
 
 
+class Irregular(Damaged):
+    """The bytes are not as ordinary writers write them, and loaders may read them differently."""
+
+
 class LimitExceeded(Unreadable):
     """Reading on would cost more than the limits allow."""
 

@@ -9,7 +9,7 @@ from picklegate.core.policy import catalog
 from picklegate.core.policy.match import Policies, denying_names, wildcard_allows, wildcards_over
 from picklegate.core.policy.model import Entry, Policy, cite, days_left
 from picklegate.core.records import Contents, Finding, Rule, Sighting
-from picklegate.core.uses import danger_of
+from picklegate.core.uses import danger_of, misuse_of
 
 # What `strict` keeps a repository's policy from letting through.
 _GRAVE = ("dangerous", "irregular", "unresolved", "unreadable", "embedded-code")
@@ -31,17 +31,28 @@ def judge(contents: Contents, path: str, policies: Policies, demand: Demand) -> 
     if demand == "nothing":
         return Judgement([], set())
     if demand == "no-pickle" and contents.has_pickle:
-        return Judgement([_forbidden(policies.own), *contents.problems], set())
+        return Judgement(
+            [
+                _forbidden(policies.own),
+                *(each for each in contents.problems if each.cause != "use"),
+            ],
+            set(),
+        )
     findings: dict[tuple[Rule, str], Finding] = {}
     entries = set()
     for sighting in contents.sightings:
         rule, detail, entry = decide(sighting, path, policies)
         if rule:
             finding = Finding(rule, detail, sighting.dotted, sighting.member, sighting.offset)
+            finding = finding._replace(cause="use" if rule == "irregular" else None)
             findings.setdefault((rule, sighting.dotted), finding)
         elif entry:
             entries.add(entry)
-    return Judgement([*(findings[key] for key in sorted(findings)), *contents.problems], entries)
+    found = [*(findings[key] for key in sorted(findings)), *contents.problems]
+    # A file with a dangerous name stands or falls by that, since it can do anything anyway.
+    if any(each.cause == "use" for each in found) and any(map(danger_of, contents.sightings)):
+        found = [each for each in found if each.cause != "use"]
+    return Judgement(found, entries)
 
 
 def judge_by_base(
@@ -74,7 +85,7 @@ def _forbidden(policy: Policy) -> Finding:
 def decide(sighting: Sighting, path: str, policies: Policies) -> Verdict:
     if not sighting.resolved:
         return Verdict("unresolved", "")
-    name, danger = sighting.canonical, danger_of(sighting)
+    name, danger = sighting.canonical, danger_of(sighting, policies.presets)
     denying = denying_names(sighting, is_dangerous=bool(danger)) if policies.deny.all else ()
     for entry in policies.deny.in_force(denying, path):
         reason = f": {entry.reason}" if entry.reason else ""
@@ -90,7 +101,8 @@ def decide(sighting: Sighting, path: str, policies: Policies) -> Verdict:
     if name == GETATTR:
         return Verdict(None, "each attribute that it fetches is judged by its own name")
     if presets := catalog.presets_with(name, policies.presets):
-        return Verdict(None, f"preset {presets[0]}")
+        misuse = misuse_of(sighting, policies.presets)
+        return Verdict("irregular", misuse) if misuse else Verdict(None, f"preset {presets[0]}")
     keys = [name, *wildcards_over(name), *wildcards_over(sighting.dotted)]
     for entry in policies.allow.in_force(keys, path):
         if entry.name[-1] != "*" or wildcard_allows(entry, sighting):

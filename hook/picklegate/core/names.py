@@ -32,6 +32,11 @@ def canonical(dotted: str, python2: bool = False) -> str:
     return _moved(dotted, _PYTHON2_MODULES if python2 else _MOVED_MODULES)
 
 
+def is_python2_name(module: str) -> bool:
+    """Whether a module is gone from Python 3, where its name is free for anyone's own."""
+    return module in _PYTHON2_MODULES and module[0] != "_" and module not in sys.stdlib_module_names
+
+
 def public_spelling(dotted: str) -> str:
     """`os.system` for `posix.system`, and `pickle.loads` for `_pickle.loads`."""
     return _moved(dotted, _PUBLIC_MODULES)

@@ -4,7 +4,11 @@ from typing import Literal, NamedTuple
 
 # How a pickle uses a global. "instantiated" is bare creation, which skips the constructor.
 # "held" is passed as an argument or stored. "irregular" is a call that could not be followed.
-Use = Literal["called", "instantiated", "held", "irregular"]
+# "filled" is an instance given state or appended to, and "hooked" the same after it was given
+# items that could pass for its methods.
+Use = Literal["called", "instantiated", "filled", "hooked", "held", "irregular"]
+# What some findings need to be told apart by. "use": what a pickle does with its globals.
+Cause = Literal["use", "line-ends"]
 
 Rule = Literal[
     "not-allowed",
@@ -17,6 +21,9 @@ Rule = Literal[
     "unreadable",
     "content-missing",
 ]
+
+
+MAX_DEPTH = 64
 
 
 class Limits(NamedTuple):
@@ -36,6 +43,8 @@ class Sighting(NamedTuple):
     uses: frozenset[Use]
     owner: str | None = None  # the global that `getattr` took it from
     resolved: bool = True
+    # Its arguments that are globals, by position. None stands for an object.
+    handed: frozenset[tuple[int, str | None]] = frozenset()
 
     @property
     def dotted(self) -> str:
@@ -49,6 +58,7 @@ class Finding(NamedTuple):
     member: str | None = None
     offset: int | None = None
     from_base: bool = False  # by the base policy, so nothing in the repository's can clear it
+    cause: Cause | None = None
 
 
 class Contents(NamedTuple):
@@ -58,3 +68,6 @@ class Contents(NamedTuple):
     has_pickle: bool = False
     sightings: tuple[Sighting, ...] = ()
     problems: tuple[Finding, ...] = ()
+    top: str | None = None  # what made the top-level object: a global, "dict", "list" or "tuple"
+    unopened: str | None = None  # a container in it that could hold pickles, and is not opened
+    has_converted_line_ends: bool = False

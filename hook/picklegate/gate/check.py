@@ -62,7 +62,7 @@ def _failing_once_checked_out(
     with view.checked_out(candidates, access) as (checkout, chosen):
         for result in gate.judge_all(gate.jobs(checkout, chosen)):
             # Line ends turn an honest text pickle's names into junk that nothing can import.
-            findings = [each for each in result.findings if "\r" not in (each.name or "")]
+            findings = [each for each in result.findings if each.cause != "line-ends"]
             note = "once checked out, as .gitattributes rewrites it"
             if findings:
                 yield result.path, _noted(result._replace(findings=tuple(findings)), note)

@@ -1,12 +1,13 @@
 """Take each file from its source, through the readers, to the judge."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
 from picklegate.core.exemption import Treatment, stance, treat
 from picklegate.core.formats import read_contents, sniff
+from picklegate.core.formats.pickles import LINE_ENDS
 from picklegate.core.judge import combine, judge, judge_by_base
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Trust, cite, days_left
@@ -17,6 +18,7 @@ from picklegate.sources import View, pointers
 from picklegate.sources.pointers import Pointer
 
 _NO_PICKLE = "holds no pickle"
+KEEP_LINE_ENDS = "give it `-text` in .gitattributes, and add it again as it was saved"
 _IN_FULL = Treatment("nothing", "names")
 
 
@@ -134,6 +136,11 @@ class Gate:
         path, policies = job.path, self._policies
         own, entries = judge(contents, path, policies, job.treatment.own)
         findings = combine(list(judge_by_base(for_base, path, policies, job.treatment.base)), own)
+        if not findings and not job.treatment.exemption:
+            self.notices += _warnings(path, contents)
+            if contents.unopened and not contents.has_pickle:
+                reason = f"not read: {contents.unopened} files are not opened"
+                return FileResult(path, "not_read", reason, contents.format)
         if not findings and (job.treatment.exemption or not contents.has_pickle):
             return self._unjudged(job, _NO_PICKLE, contents.format)
         names = tuple(sorted({s.dotted for s in contents.sightings if s.resolved and not s.owner}))
@@ -204,3 +211,10 @@ class Gate:
         if not is_excused:
             self.notices.append(Notice("content-missing", f"not read: {cause}", path))
         return FileResult(path, "not_read", f"not read: {cause}")
+
+
+def _warnings(path: str, contents: Contents) -> Iterator[Notice]:
+    if contents.has_converted_line_ends:
+        yield Notice("line-ends", f"{LINE_ENDS}; {KEEP_LINE_ENDS}", path)
+    if contents.unopened and contents.has_pickle:
+        yield Notice("content-missing", f"not read: the {contents.unopened} data in it", path)

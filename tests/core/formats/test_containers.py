@@ -1,6 +1,7 @@
 import base64
 import bz2
 import gzip
+import io
 import itertools
 import json
 import lzma
@@ -19,12 +20,14 @@ from tests.support import (
     CANARY,
     GOOD,
     GUARD,
+    check,
     names_in,
     problems_in,
     read,
     sample,
     tarred,
     torch_zip,
+    write,
     zipped,
 )
 
@@ -128,10 +131,11 @@ def test_every_archive_in_a_row_is_read_and_what_follows_them():
     assert problems_in(torch_zip(GOOD) + torch_zip(GOOD)[:-30])
 
 
-def test_a_directory_that_only_torch_would_find_is_read():
+def test_a_directory_that_only_torch_would_find_is_irregular():
     # The end record's offset leads torch to one directory, while its size leads zipfile to another.
     bad, good = zipped({"a/data.pkl": GUARD.ljust(60)}), zipped({"a/data.pkl": GOOD.ljust(60)})
-    assert CANARY in names_in(bad[:-22] + good)
+    assert "different directories" in problems_in(bad[:-22] + good)[-1]
+    assert problems_in(good + good + good) == []
 
 
 def test_a_zip_behind_a_prefix_is_found_by_its_name():
@@ -191,6 +195,7 @@ def test_a_five_gibibyte_zip64_checkpoint_costs_only_its_pickle():
     tail_start = len(head) + weights
     body = local(b"a/data.pkl") + GUARD
     listing = central(b"a/data/0", weights, 0) + central(b"a/data.pkl", len(GUARD), tail_start)
+    listing += central(b"a/version", 0, 0)
     end = tail_start + len(body) + len(listing)
     tail = (
         body
@@ -212,3 +217,93 @@ def test_a_five_gibibyte_zip64_checkpoint_costs_only_its_pickle():
     contents = read_contents(blob)
     assert ([each.dotted for each in contents.sightings], contents.problems) == ([CANARY], ())
     assert blob.bytes_read < 100_000
+
+
+def test_storages_are_read_unless_the_zip_is_torchs():
+    data = torch_zip(GOOD, [GUARD, b"\x80\x02\xff\xff"])
+    assert names_in(data, path="m.pt") == names_in(tarred({"m.pt": data})) == set()
+    unversioned = zipped({"a/data.pkl": GOOD, "a/data/0": GUARD})
+    for contents in (
+        read(data, path="m.npz"),
+        read(data, path="m.ZIP"),
+        read(tarred({"m.npz": data})),
+        read(unversioned),
+    ):
+        assert ([each.dotted for each in contents.sightings], contents.problems) == ([CANARY], ())
+
+
+def with_extra(name, extra):
+    member = zipfile.ZipInfo(name)
+    member.extra = extra
+    return zipped([(member, b"text")])
+
+
+def unicode_path(name):
+    return struct.pack("<HHB4x", 0x7075, len(name) + 5, 1) + name
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        zipped({"data?x": "{}"}).replace(b"?", b"\0"),
+        with_extra("notes", unicode_path(b"data")),
+        with_extra("m", struct.pack("<HHQ", 1, 8, 0) * 2),
+        zipped({"m": b"text"}).replace(struct.pack("<II", 4, 4), struct.pack("<II", 4, 3)),
+    ],
+    ids=["nul", "two-names", "two-zip64-fields", "two-sizes"],
+)
+def test_a_member_that_loaders_could_read_in_two_ways_is_irregular(data):
+    assert [each.rule for each in read(data).problems] == ["irregular"]
+
+
+def test_ordinary_oddities_of_zips_stay_quiet():
+    plain = zipped({"classes.dex": b"dex", "a": b"1", "A": b"2"})
+    (directory,) = struct.unpack("<I", plain[-6:-2])
+    block = b"APK Sig Block 42"
+    signed = plain[:directory] + block + plain[directory:-6] + struct.pack("<IH", directory + 16, 0)
+    for data in (signed, b"MZ" * 300 + plain, with_extra("_.txt", unicode_path("é.txt".encode()))):
+        assert problems_in(data, path="m.zip") == []
+
+
+@pytest.mark.parametrize(
+    "checksum", [b"\x1c%06o\0", b"+%06o ", b"0o%05o\0", b" %o\0junk"], ids=range(4)
+)
+def test_a_tar_is_whatever_tarfile_opens(checksum):
+    data = bytearray(tarred({"m": GUARD}, format=tarfile.USTAR_FORMAT))
+    data[257:265], data[148:156] = bytes(8), b" " * 8
+    data[148:156] = (checksum % sum(data[:512]))[:8].ljust(8, b"\0")
+    assert tarfile.open(fileobj=io.BytesIO(data)).getnames() == ["m"]  # noqa: SIM115
+    assert names_in(bytes(data)) == {CANARY}
+
+
+@pytest.mark.parametrize("before", [b"", bytes(18), bytes(1800), b"\x01" + bytes(17)], ids=range(4))
+@pytest.mark.parametrize("properties", [{}, {"lc": 0, "pb": 0}, {"lc": 1, "lp": 2}], ids=range(3))
+def test_lzma_is_whatever_the_lzma_module_opens(before, properties):
+    filters = [{"id": lzma.FILTER_LZMA1, **properties}]
+    stream = lzma.compress(GUARD, lzma.FORMAT_ALONE, filters=filters)
+    for data in (before + stream, before + lzma.compress(GUARD)):
+        assert lzma.open(io.BytesIO(data)).read() == GUARD  # noqa: SIM115
+        assert names_in(data) == {CANARY}
+
+
+def test_numbers_that_start_like_lzma_are_no_archive():
+    for numbers in ([0] * 5000, range(5000), [1, 2, 0, 0, 3] * 1000):
+        assert read(struct.pack("<5000q", *numbers)) == read(b"")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"7z\xbc\xaf\x27\x1c\0\4",
+        b"Rar!\x1a\x07\x01\0",
+        b"MATLAB 7.3".ljust(512) + b"\x89HDF\r\n\x1a\n",
+        zipped({"config.json": "{}", "model.weights.h5": b"\x89HDF\r\n\x1a\n"}),
+    ],
+    ids=["7z", "rar", "matlab", "keras"],
+)
+def test_what_is_not_opened_is_counted_as_not_read(data):
+    write("m", data)
+    outcome = check("m")
+    assert (outcome.code, outcome.json["summary"]["not_read"]) == (0, 1)
+    write("m", tarred({"a": data, "b": GOOD}))
+    assert "not read" in check("m").json["warnings"][0]["message"]

@@ -1,11 +1,16 @@
+import collections
 import gzip
 import os
+import pickle
+import re
 import sys
 import zipfile
 
 import pytest
 
 from picklegate.core.blobs import CHUNK, Sequential
+from picklegate.core.budget import Budget
+from picklegate.core.errors import LimitExceeded
 from picklegate.core.records import Limits
 from tests.support import (
     CANARY,
@@ -63,7 +68,7 @@ def test_nothing_is_allocated_from_a_declared_length():
 
 
 def repeated(unit, count):
-    # `getattr` keeps the exact machine running.
+    # With a name in it, a pickle is not skimmed.
     return gzip.compress(pickled(ref("builtins.getattr"))[:-1]) + gzip.compress(unit * count) * 50
 
 
@@ -120,3 +125,35 @@ def test_odd_files_fail_by_name_and_the_run_goes_on():
     outcome = check(".")
     assert outcome.failed == ["loop", "pipe"]
     assert outcome.files["good.pkl"]["status"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("data", "limits"),
+    [
+        (nested(11), ""),
+        (nested(3), "depth: 1"),
+        (tarred(dict.fromkeys("abcdefghijk", b"x")), "members: 2"),
+        (gzip.compress(pickled(binary(bytes(5_000_000)))), "bytes: 1000"),
+    ],
+    ids=["depth", "lowered-depth", "members", "bytes"],
+)
+def test_a_limits_message_gives_a_value_that_does(data, limits):
+    write("m", data)
+    policy(f"limits: {{{limits}}}")
+    policy(re.search("`(limits: .*)`", check("m").findings[0]["message"])[1])
+    assert ("unreadable", None) not in check("m").verdicts
+
+
+def test_the_work_limit_is_raised_far_enough_for_the_part_not_yet_read():
+    budget = Budget(Limits(), 100_000)
+    budget.note_progress(100_000, 10_000)
+    with pytest.raises(LimitExceeded) as raised:
+        budget.spend_work(110_000_000)
+    Budget(Limits(bytes=int(re.search(r"bytes: (\d+)", str(raised.value))[1])), 100_000).spend_work(
+        1_100_000_000
+    )
+
+
+def test_a_file_that_passes_uncompressed_passes_compressed():
+    table = pickle.dumps(collections.OrderedDict(ids=[f"user_{n}" for n in range(2_200_000)]), 4)
+    assert problems_in(table) == problems_in(gzip.compress(table, 1)) == []

@@ -1,6 +1,7 @@
 """Seeded inputs for the property tests and the fuzzer, and Python's own answer for each."""
 
 import collections
+import contextlib
 import datetime
 import decimal
 import fractions
@@ -83,3 +84,53 @@ def asked_for(data, one_unpickler=False):
             (kept if one_unpickler else Recorder(stream)).load()
     except Exception:
         return names
+
+
+def random_uses(random):
+    """A few values, and opcodes that combine them in every way."""
+    values = [b"ca\nB\n", b"ca\nB\n)\x81", b"ca\nB\n)R", b"h\0", b"h\1", b"N", b"}", b")", b"2"]
+    values += [b"N}" + text("x") + b"Ns\x86"]
+    values += [b"}" + text(key) + b"ca\nB\n)\x81s" for key in ("x", "__setstate__", "extend")]
+    uses = [
+        b"b",
+        b"}b",
+        b"Na",
+        b"NNs",
+        b")R",
+        b")\x81",
+        b"q\0",
+        b"q\1",
+        b"0",
+        b"\x85",
+        b"R",
+        b"(Ne",
+    ]
+    body = b"".join(
+        random.choice(random.choice([values, uses])) for _ in range(random.randint(2, 8))
+    )
+    return b"\x80\x02ca\nB\nq\0)\x81q\1" + body + b"."
+
+
+def misdeeds(data):
+    """What Python's unpickler does that no ordinary pickle makes it do."""
+    done = []
+
+    class Watched(type):
+        def __setattr__(cls, name, value):
+            done.append("changed a class")
+
+        __setitem__ = __setattr__
+
+    class StandIn(metaclass=Watched):
+        __init__ = __setitem__ = append = lambda self, *_: None
+
+        def __call__(self, *arguments):
+            done.append("called an object")
+
+    class Loader(pickle.Unpickler):
+        def find_class(self, module, name):
+            return StandIn
+
+    with contextlib.suppress(Exception):
+        Loader(io.BytesIO(data)).load()
+    return done

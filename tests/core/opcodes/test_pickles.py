@@ -178,10 +178,35 @@ def test_a_legacy_file_whose_end_is_unknown_is_refused():
     assert "storages" in problems_in(header + pickle.dumps((), 2))[0]
 
 
-def test_the_fast_path_does_not_skim_into_a_joblib_array():
+def wrapper(**fields):
     state = b"(K\x03" + text("|") + b"NNN" + b"J\xff\xff\xff\xff" * 2 + b"K\x00tb"
-    dtype = call("numpy.dtype", text("u1"), b"\x89\x88") + state
-    fields = b"}(" + text("shape") + b"K\x06\x85" + text("dtype") + dtype + b"ub"
-    wrapper = b"cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81" + fields
-    data = pickled(b"N0" * 5000, wrapper, b"ci\n\x03\n\x07")
-    assert names_in(data) == {"joblib.numpy_pickle.NumpyArrayWrapper", "numpy.dtype"}
+    usual = {
+        "subclass": ref("numpy.ndarray"),
+        "shape": b"K\x06\x85",
+        "order": text("C"),
+        "dtype": call("numpy.dtype", text("u1"), b"\x89\x88") + state,
+        "allow_mmap": b"\x88",
+    }
+    pairs = b"".join(text(key) + value for key, value in (usual | fields).items() if value)
+    return b"cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81}(" + pairs + b"ub"
+
+
+@pytest.mark.parametrize("padding", [0, 5000])
+def test_joblibs_arrays_are_not_taken_for_opcodes(padding):
+    data = pickled(b"N0" * padding, wrapper(), b"ci\n\x03\n\x07", b"N0" * 20)
+    assert problems_in(data) == [] and not any(name.startswith("i") for name in names_in(data))
+
+
+@pytest.mark.parametrize(
+    "opcodes",
+    [
+        wrapper(extra=b"N") + bytes(6),
+        wrapper(order=None) + bytes(6),
+        wrapper(shape=call("builtins.tuple", b"]")) + bytes(6),
+        wrapper(numpy_array_alignment_bytes=call("builtins.int")) + bytes(7),
+        call("sklearn.neighbors._kd_tree.newObj", ref("joblib.numpy_pickle.NumpyArrayWrapper")),
+    ],
+    ids=range(5),
+)
+def test_a_wrapper_has_exactly_joblibs_form(opcodes):
+    assert [each.rule for each in read(pickled(opcodes)).problems] == ["irregular"]

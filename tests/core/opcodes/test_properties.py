@@ -4,8 +4,14 @@ from random import Random
 import pytest
 from fickling.fickle import Pickled
 
-from picklegate.core.opcodes import machine
-from tests.core.opcodes.generators import asked_for, random_object, random_opcodes
+from picklegate.core.opcodes import machine, memory
+from tests.core.opcodes.generators import (
+    asked_for,
+    misdeeds,
+    random_object,
+    random_opcodes,
+    random_uses,
+)
 from tests.support import (
     CANARY,
     GUARDS,
@@ -54,33 +60,54 @@ def test_generated_opcodes_hide_no_name():
     assert sound_with_names > 500
 
 
-@pytest.mark.parametrize("batch", [1, 3, 10])
-def test_the_fast_path_agrees_with_the_exact_one(batch, monkeypatch):
+def summary(data):
+    contents = read(data)
+    return set(contents.sightings), {each.rule for each in contents.problems}
+
+
+@pytest.mark.parametrize("batch", [1, 7])
+def test_the_fast_paths_agree_with_the_plain_machine(batch, monkeypatch):
     random = Random(batch)
-    inputs = [pickle.dumps(random_object(random), random.randrange(6)) for _ in range(700)]
-    inputs += [random_opcodes(random) for _ in range(4000)]
+    inputs = [pickle.dumps(random_object(random), random.randrange(6)) for _ in range(500)]
+    inputs += [random_opcodes(random) + bytes(12) for _ in range(4000)]
     inputs += [path.read_bytes() for path in SMALL_FILES]
-    exact = [read(data, exact=True) for data in inputs]
+    monkeypatch.setattr(machine, "BATCH", 10**9)
+    plain = [summary(data) for data in inputs]
     monkeypatch.setattr(machine, "BATCH", batch)
-    for data, expected in zip(inputs, exact, strict=True):
-        names = {sighting.dotted for sighting in expected.sightings if sighting.resolved}
-        fast = read(data)
-        if expected.problems:
-            assert fast.problems or names <= names_in(data), data
-        else:
-            assert (fast.problems, fast.has_pickle) == ((), expected.has_pickle), data
-            assert names <= names_in(data), data
-            if data.count(b".") == 1:
-                assert names_in(data) == {each.dotted for each in expected.sightings}, data
+    monkeypatch.setattr(memory, "_NEVER_FORGOTTEN", 0)
+    for data, (sightings, problems) in zip(inputs, plain, strict=True):
+        fast = summary(data)
+        # What names nothing is skimmed, and so can pass although it would not load.
+        assert fast == (sightings, problems) or (
+            not sightings and not problems - fast[1] - {"unreadable"}
+        ), data
 
 
-def test_a_watched_name_late_in_a_long_pickle_gets_its_true_uses():
+def test_no_generated_pickle_that_passes_changes_a_class_or_calls_an_object():
+    random = Random(4)
+    caught = 0
+    for _ in range(30_000):
+        data = random_uses(random)
+        if misdeeds(data):
+            caught += 1
+            assert read(data).problems, data
+    assert caught > 1000
+
+
+def test_names_and_uses_are_exact_late_in_a_long_pickle():
     padding = b"K\x010" * 20_000
     late = pickled(padding, call("builtins.getattr", ref("a.B"), text("c")), padding)
     uses = {each.dotted: set(each.uses) for each in read(late).sightings}
     assert uses == {"builtins.getattr": {"called"}, "a.B": {"held"}, "a.B.c": {"held"}}
-    from_memo = pickled(text("canary_pkg"), b"\x940", padding, b"h\x00", text("touch"), b"\x93")
-    assert names_in(from_memo) == {CANARY}
+
+
+def test_a_name_made_of_strings_that_were_dropped_is_still_found():
+    words = [f"word{number}" for number in range(120_000)]
+    words[100_000:100_002] = CANARY.split(".")
+    fetches = b"".join(b"j" + slot.to_bytes(4, "little") for slot in (100_001, 100_002))
+    listed = b"".join(b"\x8c%c%s\x94" % (len(word), word.encode()) for word in words)
+    data = pickled(b"]\x94(", listed, b"e", fetches, b"\x93")
+    assert names_in(data) == asked_for(data) == {CANARY}
 
 
 def test_fickling_agrees_wherever_it_can_read_the_pickle():

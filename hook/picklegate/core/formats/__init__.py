@@ -7,7 +7,6 @@ from picklegate.core.formats import compression, sniff, zipdir
 from picklegate.core.formats.pickles import read_pickles
 from picklegate.core.formats.scan import Expect, Observer, Place, Scan
 from picklegate.core.formats.zips import read_zip
-from picklegate.core.policy import catalog
 from picklegate.core.records import Contents, Limits
 
 _DEFAULT_LIMITS = Limits()
@@ -19,16 +18,17 @@ def read_contents(
     *,
     path: str = "",
     observer: Observer | None = None,
-    exact: bool = False,
 ) -> Contents:
-    """Read a file. Unless `exact` is set, the uses of globals not `watched` may be overstated."""
-    scan = Scan(Budget(limits, blob.size()), catalog.state_only(), _read_layer, observer, exact)
+    """Read a file. Its path can only cause more of it to be read."""
+    scan = Scan(Budget(limits, blob.size()), _read_layer, observer)
     try:
-        scan.read(blob, Place())
+        scan.read(blob, Place(file_name=path))
         starts_as_zip = not sniff.is_named_zip(path) or blob.read_at(0, 4) in zipdir.MAGIC
         if not starts_as_zip and zipdir.find_archive(blob, blob.size()):
-            read_zip(scan, blob, Place())
-    except (LimitExceeded, Damaged) as error:
+            read_zip(scan, blob, Place(file_name=path))
+    except Damaged as damage:
+        scan.damaged(damage, scan.place)
+    except LimitExceeded as error:
         scan.unreadable(str(error), scan.place)
     except (MemoryError, RecursionError):
         scan.unreadable("reading it is past this machine's memory limit", scan.place)
@@ -42,13 +42,15 @@ def _read_layer(scan: Scan, blob: Blob, place: Place, expect: Expect) -> None:
     head = blob.read_at(0, sniff.HEAD_SIZE)
     if expect != "pickle" and not sniff.may_hold_pickle(head):
         return
+    if expect == "anything":
+        scan.unopened = scan.unopened or sniff.unopened_format(head)
     if expect == "anything" and sniff.is_safetensors(head, blob.known_size):
         expect = "raw"
     for read in (_read_as_zip, _read_as_tar, _read_as_compressed, _read_as_sequence):
         try:
             read(scan, blob, head, place, expect)
         except Damaged as damage:
-            scan.unreadable(str(damage), place)
+            scan.damaged(damage, place)
 
 
 def _read_as_zip(scan: Scan, blob: Blob, head: bytes, place: Place, expect: Expect) -> None:
@@ -57,18 +59,23 @@ def _read_as_zip(scan: Scan, blob: Blob, head: bytes, place: Place, expect: Expe
 
 
 def _read_as_tar(scan: Scan, blob: Blob, head: bytes, place: Place, expect: Expect) -> None:
-    if sniff.may_be_tar(head):
-        from picklegate.core.formats import tars
+    if sniff.is_tar(head):
+        from picklegate.core.formats.tars import read_tar
 
-        if sniff.has_tar_magic(head) or tars.is_header(head[:512]):
-            tars.read_tar(scan, blob, place)
+        read_tar(scan, blob, place)
 
 
 def _read_as_compressed(scan: Scan, blob: Blob, head: bytes, place: Place, expect: Expect) -> None:
-    match = compression.MAGIC.match(head)
-    if match is None or match.lastgroup is None:
+    codec, before = compression.codec_of(head), scan.pickles
+    if codec is None:
+        # Many files start as lzma could. In decompressed bytes there may be no end to the zeros.
+        may_be_lzma = compression.ANY_LZMA.match(head) and (blob.known_size or any(head[:18]))
+        if may_be_lzma and expect != "raw":
+            with compression.inflate(blob, "lzma", scan.budget) as inflated:
+                scan.read(inflated, place.inside("lzma"), "raw")
+                if inflated.damage and scan.pickles > before:
+                    raise Damaged(inflated.damage)
         return
-    codec, before = match.lastgroup, scan.pickles
     with compression.inflate(blob, codec, scan.budget) as inflated:
         is_compressed = (expect != "raw" and codec not in compression.WEAK) or inflated.reaches(512)
         if is_compressed:
@@ -93,7 +100,7 @@ def _read_as_sequence(scan: Scan, blob: Blob, head: bytes, place: Place, expect:
             head = blob.read_at(position, 16)
             if header.data_size is not None:
                 continue
-        elif position and (head.startswith(zipdir.MAGIC) or compression.MAGIC.match(head)):
+        elif position and (head.startswith(zipdir.MAGIC) or compression.codec_of(head)):
             scan.read(Window(blob, position), place.inside("bytes", f"bytes@{position}"))
             return
         before = scan.pickles
@@ -105,6 +112,6 @@ def _read_as_sequence(scan: Scan, blob: Blob, head: bytes, place: Place, expect:
         is_padded = scan.pickles > before and blob.read_at(end, padding) == bytes(padding)
         position = end + padding * is_padded
         head = blob.read_at(position, 16)
-        is_other_format = head.startswith(sniff.MAGICS) or compression.MAGIC.match(head)
+        is_other_format = head.startswith(sniff.MAGICS) or compression.codec_of(head)
         if not head or not (is_other_format or position > end):
             return

@@ -9,7 +9,7 @@ from typing import Any
 
 from picklegate.core.blobs import CHUNK, Blob, Sequential
 from picklegate.core.budget import PICKLE, Budget
-from picklegate.core.errors import Damaged, LimitExceeded
+from picklegate.core.errors import Damaged
 
 MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ)"
@@ -17,9 +17,12 @@ MAGIC = re.compile(
     rb"|(?P<zlib>\x78[\x01\x5e\x9c\xda])|(?P<lzma>\x5d\x00|[\0-\xe0]\0...\xff{8}\0)|(?P<zfile>ZF)",
     re.DOTALL,
 )
+# All else that liblzma takes: lzip, and any properties with a size under 256 GiB.
+ANY_LZMA = re.compile(rb"LZIP|[\0-\xe0]....(\xff{8}|....[\0-\x3f]\0\0\0)\0", re.DOTALL)
 # Other files start with these magic numbers too, so failing to decompress proves nothing.
 WEAK = ("zlib", "lzma", "zfile")
 
+_LZMA_FAMILY = {"xz", "lzma"}
 _ZFILE_HEADER = 21
 _DICTIONARY_LIMIT = 1 << 28
 _SALVAGE = 1 << 16
@@ -41,7 +44,12 @@ class _Zlib:
         return output
 
 
-def _decompressor(codec: str, header: bytes) -> Any:
+def codec_of(head: bytes) -> str | None:
+    match = MAGIC.match(head)
+    return match and match.lastgroup
+
+
+def _decompressor(codec: str) -> Any:
     if codec in ("gzip", "zlib", "zfile", "deflate"):
         return _Zlib({"gzip": 31, "deflate": -15}.get(codec, 15))
     if codec == "bz2":
@@ -60,11 +68,7 @@ def _decompressor(codec: str, header: bytes) -> Any:
         return zstd.ZstdDecompressor()
     import lzma
 
-    decompressor = lzma.LZMADecompressor(memlimit=_DICTIONARY_LIMIT)
-    if codec == "zip-lzma":
-        # A zip keeps the five property bytes of an .lzma header, and leaves out its size.
-        decompressor.decompress(header[4:9] + b"\xff" * 8)
-    return decompressor
+    return lzma.LZMADecompressor(memlimit=_DICTIONARY_LIMIT)
 
 
 def inflate(blob: Blob, codec: str, budget: Budget) -> Sequential:
@@ -105,43 +109,59 @@ def _decompress(
     blob: Blob, codec: str, budget: Budget, step: Callable[[int], int]
 ) -> Iterator[bytes]:
     header = blob.read_at(0, _ZFILE_HEADER + 1) if codec in ("zfile", "zip-lzma") else b""
-    start = 9 if codec == "zip-lzma" else _ZFILE_HEADER + header.endswith(b" ") if header else 0
-    decoder, done = None, 0
-    for chunk in blob.chunks(start):
-        for index in range(0, len(chunk), 1 << 16):
-            data = chunk[index : index + (1 << 16)]
-            while data or (decoder and not decoder.eof and not decoder.needs_input):
-                if decoder and decoder.eof:
-                    # Streams can be joined, with padding between them. Anything else is ignored.
-                    if codec in ("deflate", "zip-lzma"):
-                        return
-                    if not (data := data.lstrip(b"\0")):
-                        break
-                    if len(data) >= 10 and not _starts_stream(data, codec):
-                        return
-                    budget.spend_work(10 * PICKLE)
-                    decoder = None
-                try:
-                    decoder = decoder or _decompressor(codec, header)
-                    output = decoder.decompress(data, step(done))
-                except (ImportError, MemoryError):
-                    raise
-                except Exception as error:  # each codec has its own type; lz4's is RuntimeError
-                    raise _failure(codec, error) from None
-                data = (decoder.unused_data or b"") if decoder.eof else b""
-                done += len(output)
-                yield output
-    if codec != "zip-lzma" and not (decoder and decoder.eof):
-        raise Damaged(f"the {codec} stream breaks off before its end")
+    position = 9 if codec == "zip-lzma" else _ZFILE_HEADER + header.endswith(b" ") if header else 0
+    start = _next_stream(blob, 0, codec) if codec == "lzma" else position
+    done = 0
+    while start is not None:
+        position, decoder = start, _decompressor(codec)
+        # A zip keeps the five property bytes of an .lzma header, and leaves out its size.
+        data = _bounded(header[4:9] + b"\xff" * 8) if codec == "zip-lzma" else b""
+        while not decoder.eof:
+            if decoder.needs_input and not data:
+                data = blob.read_at(position, min(4096 + position, 1 << 15))
+                if not data and codec == "zip-lzma":
+                    return
+                if not data:
+                    raise Damaged(f"the {codec} stream breaks off before its end")
+                if position == start and codec in _LZMA_FAMILY and data[0] <= 0xE0:
+                    data = data if data.startswith(b"LZIP") else _bounded(data)
+                position += len(data)
+                budget.note_progress(blob.known_size or 0, min(position, blob.known_size or 0))
+            try:
+                output, data = decoder.decompress(data, step(done)), b""
+            except MemoryError:
+                raise
+            except Exception:  # each codec has its own type; lz4's is RuntimeError
+                too_large = ", or needs over 256 MiB of memory" * (codec == "xz")
+                raise _Corrupt(f"the {codec} stream is corrupt{too_large}") from None
+            done += len(output)
+            yield output
+        if codec in ("deflate", "zip-lzma"):
+            return
+        start = _next_stream(blob, position - len(decoder.unused_data or b""), codec)
+        budget.spend_work(10 * PICKLE * (start is not None))
 
 
-def _starts_stream(data: bytes, codec: str) -> bool:
-    match = MAGIC.match(data)
-    families = ({codec}, {"xz", "lzma"}, {"lz4", "zstd"})  # the last two share skippable frames
-    return match is not None and any({codec, match.lastgroup} <= family for family in families)
+def _bounded(header: bytes) -> bytes:
+    """An .lzma header with a smaller dictionary, which decodes the same as far as that reaches."""
+    size = min(int.from_bytes(header[1:5], "little"), _DICTIONARY_LIMIT // 2)
+    return header[:1] + size.to_bytes(4, "little") + header[5:] if len(header) > 5 else header
 
 
-def _failure(codec: str, error: Exception) -> Exception:
-    if "memory" in str(error).lower():
-        return LimitExceeded(f"its {codec} dictionary is past the memory limit")
-    return _Corrupt(f"the {codec} stream is corrupt")
+def _next_stream(blob: Blob, position: int, codec: str) -> int | None:
+    """Streams can be joined, with zeros between them. Loaders ignore anything else."""
+    zeros = 0
+    for chunk in blob.chunks(position):
+        if chunk != bytes(len(chunk)):
+            zeros += len(chunk) - len(chunk.lstrip(b"\0"))
+            break
+        zeros += len(chunk)
+    else:
+        return None
+    following = codec_of(blob.read_at(position + zeros, 16))
+    if codec in _LZMA_FAMILY and following != "xz":
+        position += zeros - zeros % 18  # to Python's lzma, 18 zeros are an empty stream
+        head = blob.read_at(position, 16)
+        return position if codec_of(head) == "lzma" or ANY_LZMA.match(head) else None
+    families = ({codec}, _LZMA_FAMILY, {"lz4", "zstd"})  # the last two share skippable frames
+    return position + zeros if any({codec, following} <= each for each in families) else None

@@ -1,11 +1,12 @@
 """Legacy torch files: five pickles, then each storage's element count and raw bytes."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
-from picklegate.core.errors import Damaged
+from picklegate.core.errors import Damaged, Irregular
 from picklegate.core.opcodes.dtypes import TORCH_STORAGES
 from picklegate.core.opcodes.machine import Machine
-from picklegate.core.opcodes.values import Global, is_kind
+from picklegate.core.opcodes.values import Global, is_kind, require_kept
 
 MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 
@@ -24,18 +25,19 @@ def read_after_magic(machine: Machine) -> Legacy:
     """Read the other four pickles, and work out where the storages lie without touching them."""
     machine.load()  # format version
     machine.load()  # system information
-    machine.exact, machine.persistent_ids = True, []
+    sizes: dict[str, int] = {}
+    machine.on_persistent_id = partial(_note_size, sizes)
     value = machine.load()
-    sizes = _storage_sizes(machine.persistent_ids)
     keep_values = machine.keep_values
-    machine.keep_values, machine.persistent_ids = True, None
+    machine.keep_values, machine.on_persistent_id = True, None
+    top = machine.top_container
     keys = machine.load()
-    machine.keep_values = keep_values
+    machine.keep_values, machine.top_container = keep_values, top
 
     storages: dict[str, tuple[int, int]] = {}
     end = machine.cursor.position
     if not is_kind(keys, "list") or not all(isinstance(key, str) for key in keys.items):
-        raise Damaged("the list of storages is not as torch writes it")
+        raise Irregular("the list of storages is not as torch writes it")
     for key in keys.items:
         if key not in sizes:
             return Legacy(value, storages, None)
@@ -46,16 +48,14 @@ def read_after_magic(machine: Machine) -> Legacy:
     return Legacy(value, storages, end)
 
 
-def _storage_sizes(persistent_ids: list[Any]) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    for identity in persistent_ids:
-        match identity:
-            case ("storage", Global() as kind, str(key), _, int(count), *_) if (
-                count >= 0 and kind.name in TORCH_STORAGES
-            ):
-                sizes.setdefault(key, count * TORCH_STORAGES[kind.name][1])
-            case ("module", *_):
-                pass
-            case _:
-                raise Damaged("a storage is not as torch writes it, so its size is unknown")
-    return sizes
+def _note_size(sizes: dict[str, int], identity: Any) -> None:
+    require_kept(*identity if type(identity) is tuple else [identity])
+    match identity:
+        case ("storage", Global() as kind, str(key), _, int(count), *_) if (
+            count >= 0 and kind.name in TORCH_STORAGES
+        ):
+            sizes.setdefault(key, count * TORCH_STORAGES[kind.name][1])
+        case ("module", *_):
+            pass
+        case _:
+            raise Irregular("a storage is not as torch writes it, so its size is unknown")

@@ -1,42 +1,35 @@
 """Every way that a run of pickles loads, and what is recorded of each."""
 
+import re
 from collections.abc import Iterator
 
-from picklegate.core.blobs import Blob, Sequential, Window
-from picklegate.core.budget import MAX_NAME_LENGTH, MEMBER
+from picklegate.core.blobs import Blob, Window
+from picklegate.core.budget import MAX_NAME_LENGTH
 from picklegate.core.danger import known_danger
-from picklegate.core.errors import Damaged
-from picklegate.core.formats.reading import Reading, is_well_formed
+from picklegate.core.formats.reading import Reading, is_well_formed, read
 from picklegate.core.formats.scan import Expect, Place, Scan
-from picklegate.core.opcodes.values import Global, open_bytes
+from picklegate.core.opcodes.values import Global
+from picklegate.core.uses import depends_on_use
+
+LINE_ENDS = (
+    "it is a text pickle (protocol 0) whose line ends were converted to CRLF, so it does not load"
+    " as it was saved"
+)
 
 
 def read_pickles(scan: Scan, blob: Blob, start: int, place: Place, expect: Expect) -> int:
     """Record the pickles from `start` on. Returns where the sound ones end."""
-    usual = Reading(scan, blob, start, expect)
+    usual = read(blob, start, scan.budget, expect, "usual")
     readings = [usual]
     if usual.memo_matters:
-        # An Unpickler that is asked again keeps its memo, where `pickle.load` starts afresh.
-        shared = Reading(scan, blob, start, expect, shared_memo=True)
-        readings.insert(0 if shared.end > usual.end else 1, shared)
+        kept = read(blob, start, scan.budget, expect, "kept-memo")
+        readings.insert(0 if kept.end > usual.end else 1, kept)
+    if usual.machine.first_array:
+        readings.append(read(blob, start, scan.budget, expect, "no-arrays"))
     main = readings[0]
-    first_holds_objects = usual.first_array_holds_objects()
-    if first_holds_objects is not None:
-        # `pickle.load` takes the bytes of joblib's arrays for opcodes.
-        readings.append(Reading(scan, blob, start, expect, inline_arrays=False))
-
     if any(reading.is_pickle() for reading in readings):
-        _record_outcome(scan, main, place)
-        nested: dict[int, object] = {}
-        for reading in readings:
-            invents_names = bool(first_holds_objects) and reading is readings[-1]
-            counted = _counted_beside(main, reading, invents_names)
-            for found in main.calls.globals.values() if reading is main else counted:
-                scan.add(found.sighting(place.member))
-            if not invents_names:
-                nested = dict(reading.calls.nested_files.values()) | nested
-        for offset, value in sorted(nested.items()):
-            _read_nested_file(scan, value, place.inside("bytes", f"bytes@{offset}"))
+        _record_outcome(scan, main, start, place)
+        _record_names(scan, readings, usual.machine.first_array or (-1, False), place)
         for offset in main.storage_starts:
             # One `pickle.load` too many would take the tensor data for a sixth pickle.
             scan.read(Window(blob, offset), place.inside("bytes", f"bytes@{offset}"), "raw")
@@ -47,44 +40,64 @@ def read_pickles(scan: Scan, blob: Blob, start: int, place: Place, expect: Expec
     return main.end
 
 
-def _record_outcome(scan: Scan, main: Reading, place: Place) -> None:
-    scan.found_pickle(place, main.kind())
-    if main.damage:
-        scan.unreadable(main.damage, place, main.machine.offset)
+def _record_outcome(scan: Scan, main: Reading, start: int, place: Place) -> None:
+    scan.found_pickle(place, main.kind(), main.top)
     if main.calls.overlong_name:
         scan.unreadable(f"a name is past the length limit of {MAX_NAME_LENGTH} characters", place)
+    head = main.blob.read_at(start, 512)
+    if head[:1] != b"\x80" and b"\r\n" in head and not re.search(rb"(?<!\r)\n", head):
+        scan.has_converted_line_ends = True
+        # Nothing can be imported by these names, but a loader would import their packages.
+        named = main.calls.globals
+        main.calls.globals = {key: each for key, each in named.items() if "\r" not in each.dotted}
+        if main.damage or len(main.calls.globals) < len(named):
+            scan.problem("unreadable", LINE_ENDS, place, cause="line-ends")
+    elif main.damage:
+        scan.damaged(main.damage, place, main.machine.offset)
     if scan.observer:
-        for start, end in main.extents:
-            scan.observer(place, main.blob, start, end)
+        for begin, end in main.extents:
+            scan.observer(place, main.blob, begin, end)
 
 
-def _counted_beside(main: Reading, other: Reading, invents_names: bool) -> Iterator[Global]:
+def _record_names(
+    scan: Scan, readings: list[Reading], first_array: tuple[int, bool], place: Place
+) -> None:
+    main, (array_offset, holds_objects) = readings[0], first_array
+    nested: dict[int, object] = {}
+    for reading in readings:
+        # `pickle.load` takes an object array's own pickle with the outer memo.
+        is_jumbled = reading.loader == "no-arrays" and holds_objects
+        counted = _counted_beside(main, reading, is_jumbled)
+        for found in main.calls.globals.values() if reading is main else counted:
+            scan.add(found.sighting(place.member))
+        if not is_jumbled:
+            nested = dict(reading.calls.nested_files.values()) | nested
+        if reading is main or not (is_jumbled or reading.loader == "kept-memo"):
+            for offset, oddity in reading.calls.oddities.items():
+                # An array's first byte is some opcode by chance, and finds the wrapper on top.
+                if reading is main or offset != array_offset:
+                    scan.odd_use(oddity, place, offset)
+    if nested:
+        from picklegate.core.formats.nested import read_nested_file
+
+        for offset, value in sorted(nested.items()):
+            read_nested_file(scan, value, offset, place)
+
+
+def _counted_beside(main: Reading, other: Reading, is_jumbled: bool) -> Iterator[Global]:
     """The globals to report from a reading that the file's writer probably did not mean."""
     known = {found.dotted for found in main.calls.globals.values()}
     names = {found.name for found in main.calls.globals.values()}
+    kept_memo = other.loader == "kept-memo"
     for found in other.calls.globals.values():
         # Picklers take a module's name from the memo where they can. In ordinary files a kept
         # memo then pairs the class with some other value: an accident, not a second meaning.
-        is_accident = other.shared_memo and found.name in names
+        is_accident = kept_memo and found.name in names
         if found.dotted in known:
-            counts = main.calls.is_watched(found) and not invents_names
-        elif invents_names or is_accident:
+            counts = not is_jumbled and (not kept_memo or depends_on_use(found.canonical))
+        elif is_jumbled or is_accident:
             counts = known_danger(found.canonical) is not None
         else:
             counts = bool(found.uses) or is_well_formed(found)
         if counts:
             yield found
-
-
-def _read_nested_file(scan: Scan, value: object, place: Place) -> None:
-    scan.budget.spend_work(MEMBER)
-    before = scan.pickles
-    try:
-        with open_bytes(value) as nested:
-            scan.read(nested, place)
-            if isinstance(nested, Sequential) and nested.damage:
-                raise Damaged(nested.damage)
-        if scan.pickles == before:
-            raise Damaged("the bytes given to `_load_from_bytes` are no torch file")
-    except Damaged as damage:
-        scan.unreadable(str(damage), place)

@@ -1,17 +1,27 @@
-"""Pickles laid end to end, as one kind of loader goes through them, and whether they are any."""
+"""Pickles laid end to end, as one kind of loader goes through them, and whether they are any.
+
+Contract: `read` returns every global that such a loader would look up, even where the bytes break
+off later. It costs one pass, or two if the first drops a value that turns out to matter.
+"""
 
 import re
+from typing import Literal
 
 from picklegate.core.blobs import Blob
+from picklegate.core.budget import Budget
 from picklegate.core.danger import known_danger
 from picklegate.core.errors import Damaged, LimitExceeded
 from picklegate.core.formats import legacy
-from picklegate.core.formats.scan import Expect, Scan
+from picklegate.core.formats.scan import Expect
 from picklegate.core.names import is_identifier_path
 from picklegate.core.opcodes.calls import Calls
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.table import FIRST_BYTES
-from picklegate.core.opcodes.values import Global
+from picklegate.core.opcodes.values import Global, Node, NotKept
+
+# "usual": `pickle.load` again and again, or joblib once there is an array.
+# "kept-memo": one Unpickler, asked again. "no-arrays": `pickle.load` on joblib's file.
+Loader = Literal["usual", "kept-memo", "no-arrays"]
 
 _PROTOCOL_MARKS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _MEMO_GETS = b"ghj"
@@ -22,42 +32,54 @@ def is_well_formed(found: Global) -> bool:
     return found.resolved and is_identifier_path(found.dotted)
 
 
+def read(blob: Blob, start: int, budget: Budget, expect: Expect, loader: Loader) -> "Reading":
+    def attempt(keep_values: bool) -> Reading:
+        machine = Machine(
+            blob,
+            start,
+            budget,
+            Calls(),
+            keep_values=keep_values,
+            inline_arrays=loader != "no-arrays",
+        )
+        return Reading(machine, expect, loader).to_the_end()
+
+    try:
+        return attempt(False)
+    except NotKept:
+        pass  # leaving the handler frees the first attempt
+    return attempt(True)
+
+
 class Reading:
-    def __init__(
-        self,
-        scan: Scan,
-        blob: Blob,
-        start: int,
-        expect: Expect,
-        *,
-        shared_memo: bool = False,
-        inline_arrays: bool = True,
-    ) -> None:
-        self.blob = blob
-        self.calls = Calls(scan.watched)
-        self.machine = Machine(blob, start, scan.budget, self.calls, inline_arrays=inline_arrays)
-        self.machine.exact = shared_memo or scan.exact
-        self.end = start  # of the last sound pickle
+    def __init__(self, machine: Machine, expect: Expect, loader: Loader) -> None:
+        self.machine, self.calls, self.loader = machine, machine.calls, loader
+        self.blob, self._expect = machine.cursor.blob, expect
+        self._start = self.end = machine.cursor.position  # `end` is that of the last sound pickle
         self.extents: list[tuple[int, int]] = []
         self.storage_starts: list[int] = []
-        self.memo_matters = False
-        self.damage: str | None = None
+        self.top: str | None = None
+        self.memo_matters = False  # a later pickle could mean something else with a kept memo
+        self.damage: Damaged | None = None
         self.limit: LimitExceeded | None = None
-        self._start, self._expect, self.shared_memo = start, expect, shared_memo
-        self._certain = self._is_legacy = self._must_load = False
+        self._certain = False  # these bytes are pickles, whatever follows
+        self._is_legacy = False
+        self._must_load = False  # the current one is a pickle, so breaking off is damage
+
+    def to_the_end(self) -> "Reading":
         while self._read_next():
             pass
         if self.machine.cursor.broken_frame:
             self._certain = True
-            self.damage = "a frame ends in the wrong place, and loaders read on in different ways"
-
-    def first_array_holds_objects(self) -> bool | None:
-        return self.machine.arrays.first_holds_objects if self.machine.arrays else None
+            self.damage = Damaged(
+                "a frame ends in the wrong place, and loaders read on in different ways"
+            )
+        return self
 
     def kind(self) -> str:
         if self._is_legacy:
             return "torch-legacy"
-        return "pickle" if self.first_array_holds_objects() is None else "joblib"
+        return "joblib" if self.machine.first_array else "pickle"
 
     def is_pickle(self) -> bool:
         """Protocols 0 and 1 have no magic number, so text can read as one for a while."""
@@ -81,7 +103,7 @@ class Reading:
         if not self._must_load and (not head or head[0] not in starts):
             return False
         self._must_load |= head in _PROTOCOL_MARKS and (self._certain or self._expect != "raw")
-        known = len(self.calls.globals)
+        known, oddities = len(self.calls.globals), dict(self.calls.oddities)
         self.calls.touched.clear()
         begin = self.end
         try:
@@ -91,9 +113,10 @@ class Reading:
             if isinstance(error, LimitExceeded):
                 self.limit = error
             if self._must_load or any(map(self._shows_a_pickle, self.calls.touched)):
-                self._certain, self.damage = True, None if self.limit else str(error)
+                self._certain, self.damage = True, error if isinstance(error, Damaged) else None
             else:
                 self.calls.globals = dict(list(self.calls.globals.items())[:known])
+                self.calls.oddities = oddities
             goes_on = False
         self.memo_matters |= self.machine.memo_matters and begin > self._start
         self._certain |= self._must_load
@@ -101,9 +124,14 @@ class Reading:
 
     def _load(self) -> bool:
         layout = None
-        if legacy.is_magic(self.machine.load(fresh_memo=not self.shared_memo)):
+        value = self.machine.load(fresh_memo=self.loader != "kept-memo")
+        if legacy.is_magic(value):
             self._is_legacy = self._must_load = True
             layout = legacy.read_after_magic(self.machine)
+            value = layout.value
+        if self.end == self._start:
+            top = value.kind if type(value) is Node else self.machine.top_container
+            self.top = "tuple" if type(value) is tuple else top
         cursor = self.machine.cursor
         if len(self.extents) < _MAX_EXTENTS:
             self.extents.append((self.end, cursor.position))

@@ -1,18 +1,18 @@
 """The state of reading one file, shared by the readers of every layer in it."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import MAX_GLOBALS, Budget
-from picklegate.core.errors import LimitExceeded
-from picklegate.core.records import Contents, Finding, Rule, Sighting
+from picklegate.core.errors import Damaged, Irregular, LimitExceeded
+from picklegate.core.records import Cause, Contents, Finding, Rule, Sighting
 
 # What the layout says of some bytes. "raw": they may be tensor data, which starts like a pickle
 # by chance, so only a well-formed name makes them one.
 Expect = Literal["pickle", "anything", "raw"]
 
-_MAX_PROBLEMS = 20  # of each rule
+_MAX_PROBLEMS = 20
 # Layers whose name already says that a pickle is inside.
 _SELF_DESCRIBING = (
     "torch-zip",
@@ -31,10 +31,11 @@ class Place(NamedTuple):
 
     member: str | None = None
     layers: tuple[str, ...] = ()
+    file_name: str = ""  # of the file or member that they are in
 
     def inside(self, layer: str, name: str | None = None) -> "Place":
         member = f"{self.member}!{name}" if self.member and name else name or self.member
-        return Place(member, (*self.layers, layer))
+        return Place(member, (*self.layers, layer), name or self.file_name)
 
 
 Observer = Callable[[Place, Blob, int, int], None]  # told each sound pickle's start and end
@@ -44,24 +45,24 @@ class Scan:
     def __init__(
         self,
         budget: Budget,
-        watched: Container[str],
         read_layer: Callable[["Scan", Blob, Place, Expect], None],
         observer: Observer | None,
-        exact: bool,
     ) -> None:
-        self.budget, self.watched, self.observer, self.exact = budget, watched, observer, exact
-        self._read_layer = read_layer
+        self.budget, self.observer, self._read_layer = budget, observer, read_layer
         self.place = Place()  # the last one entered, to say where a limit was hit
         self.pickles = 0
+        self.forms_read: set[bytes] = set()  # of nested files
+        self.unopened: str | None = None
+        self.has_converted_line_ends = False
         self._format: str | None = None
+        self._top: str | None = None
         self._sightings: dict[tuple[object, ...], Sighting] = {}
-        self._problems: dict[tuple[Rule, str | None], Finding] = {}
+        self._problems: dict[tuple[Rule, Cause | None], dict[str | None, Finding]] = {}
 
     def read(self, blob: Blob, place: Place, expect: Expect = "anything") -> None:
         """Read some bytes as everything that they could be."""
         if len(place.layers) > self.budget.limits.depth:
-            limit = self.budget.limits.depth
-            self.unreadable(f"it is nested past the depth limit of {limit} (`limits.depth`)", place)
+            self.unreadable(self.budget.too_deep(), place)
             return
         self.place = place
         self._read_layer(self, blob, place, expect)
@@ -69,11 +70,11 @@ class Scan:
     def found_container(self, layer: str) -> None:
         self._format = self._format or layer
 
-    def found_pickle(self, place: Place, kind: str) -> None:
+    def found_pickle(self, place: Place, kind: str, top: str | None) -> None:
         if not self.pickles:
             layers = [*place.layers, kind]
             ends = (n for n, layer in enumerate(layers, 1) if layer in _SELF_DESCRIBING)
-            self._format = ">".join(layers[: next(ends, None)])
+            self._format, self._top = ">".join(layers[: next(ends, None)]), top
         self.pickles += 1
 
     def add(self, sighting: Sighting) -> None:
@@ -81,14 +82,37 @@ class Scan:
         if len(self._sightings) > MAX_GLOBALS:
             raise LimitExceeded(f"it names more than the limit of {MAX_GLOBALS:,} globals")
 
-    def problem(self, rule: Rule, message: str, place: Place, offset: int | None = None) -> None:
-        # A later cause comes from an outer layer, and explains the earlier one.
-        if sum(each == rule for each, _ in self._problems) < _MAX_PROBLEMS:
-            self._problems[rule, place.member] = Finding(rule, message, None, place.member, offset)
+    def problem(
+        self,
+        rule: Rule,
+        message: str,
+        place: Place,
+        offset: int | None = None,
+        cause: Cause | None = None,
+    ) -> None:
+        # Each kind has its own room, so that one which may be excused crowds out no other.
+        alike = self._problems.setdefault((rule, cause), {})
+        # A later message comes from an outer layer, and explains the earlier one.
+        if len(alike) < _MAX_PROBLEMS:
+            alike[place.member] = Finding(rule, message, None, place.member, offset, cause=cause)
 
-    def unreadable(self, cause: str, place: Place, offset: int | None = None) -> None:
-        self.problem("unreadable", cause, place, offset)
+    def odd_use(self, message: str, place: Place, offset: int) -> None:
+        self.problem("irregular", message, place, offset, "use")
+
+    def unreadable(self, cause: str, place: Place) -> None:
+        self.problem("unreadable", cause, place)
+
+    def damaged(self, damage: Damaged, place: Place, offset: int | None = None) -> None:
+        rule: Rule = "irregular" if isinstance(damage, Irregular) else "unreadable"
+        self.problem(rule, str(damage), place, offset)
 
     def contents(self) -> Contents:
-        sightings, problems = self._sightings.values(), self._problems.values()
-        return Contents(self._format, self.pickles > 0, tuple(sightings), tuple(problems))
+        return Contents(
+            self._format,
+            self.pickles > 0,
+            tuple(self._sightings.values()),
+            tuple(each for alike in self._problems.values() for each in alike.values()),
+            self._top,
+            self.unopened,
+            self.has_converted_line_ends,
+        )

@@ -2,6 +2,7 @@
 
 import re
 
+from picklegate.core.formats.compression import ANY_LZMA
 from picklegate.core.formats.compression import MAGIC as COMPRESSION_MAGIC
 from picklegate.core.formats.zipdir import MAGIC as ZIP_MAGIC
 from picklegate.core.opcodes.table import FIRST_BYTES, OPCODES
@@ -12,23 +13,52 @@ NPY_MAGIC = b"\x93NUMPY"
 MAGICS = (NPY_MAGIC, *ZIP_MAGIC)
 # Text that opens like GLOBAL, UNICODE or PERSID, and has no opcode after that.
 _TEXT_OPENING = re.compile(rb"(c.*\n|[VP]).*\n[^%s]" % re.escape(bytes(OPCODES)))
-# The oldest tars have no magic number, only a checksum, in octal or in base 256.
-_TAR_CHECKSUM = re.compile(rb"[\s+]*[0-7][0-7oO_]*\s*(\0|\Z)|\x80\0\0\0\0")
+_UNOPENED = {b"7z\xbc\xaf\x27\x1c": "7z", b"Rar!\x1a\x07": "RAR", b"\x89HDF\r\n\x1a\n": "HDF5"}
+_UNOPENED_MAGICS = tuple(_UNOPENED)
+_NO_NUMBER = re.compile(rb"[^\0]{0,7}?[!-*,./8-NP-^`-np-~]")
 
 
 def may_hold_pickle(head: bytes) -> bool:
     """False for most ordinary files, which then cost nothing more."""
     if not head or (head[0] in FIRST_BYTES and not _TEXT_OPENING.match(head)):
         return bool(head)
-    return bool(head.startswith(MAGICS) or COMPRESSION_MAGIC.match(head) or may_be_tar(head))
+    return bool(
+        head.startswith(MAGICS)
+        or COMPRESSION_MAGIC.match(head)
+        or ANY_LZMA.match(head)
+        or unopened_format(head)
+        or is_tar(head)
+    )
+
+
+def unopened_format(head: bytes) -> str | None:
+    """A container that can hold pickles, and that is not looked into."""
+    if head.startswith(_UNOPENED_MAGICS):
+        return next(name for magic, name in _UNOPENED.items() if head.startswith(magic))
+    return "HDF5" if head.startswith(b"\x89HDF\r\n", 512) else None  # after MATLAB's header
 
 
 def has_tar_magic(head: bytes) -> bool:
     return head[257:265] in (b"ustar\x0000", b"ustar  \0")
 
 
-def may_be_tar(head: bytes) -> bool:
-    return has_tar_magic(head) or (len(head) >= 512 and bool(_TAR_CHECKSUM.match(head, 148, 156)))
+def is_tar(head: bytes) -> bool:
+    """The oldest tars have no magic number, so this is tarfile's own test: the checksum."""
+    if has_tar_magic(head):
+        return True
+    field, block = head[148:156], head[:148] + head[156:512]
+    if len(head) < 512 or (field[0] < 0x80 and _NO_NUMBER.match(field)):
+        return False
+    if field[0] in (0x80, 0xFF):
+        stated = int.from_bytes(field[1:], "big") - (field[0] == 0xFF) * 256**7
+    else:
+        try:
+            stated = int(field.partition(b"\0")[0].decode("ascii").strip() or "0", 8)
+        except ValueError:
+            return False
+    if stated < 256 and block.isascii():
+        return False
+    return stated - 256 in (sum(block), sum(memoryview(block).cast("b")))
 
 
 def is_safetensors(head: bytes, size: int | None) -> bool:

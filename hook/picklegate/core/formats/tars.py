@@ -9,6 +9,7 @@ from picklegate.core.blobs import CHUNK, Blob, Sequential, Window
 from picklegate.core.budget import MEMBER, Budget
 from picklegate.core.errors import Damaged, LimitExceeded
 from picklegate.core.formats.scan import Place, Scan
+from picklegate.core.formats.sniff import is_tar
 
 
 class _Stream(io.RawIOBase):
@@ -21,7 +22,7 @@ class _Stream(io.RawIOBase):
         # tarfile reads an extended header whole, at whatever size it declares.
         if not 0 <= size <= 4 * CHUNK:
             raise LimitExceeded("a tar header is past the limit of 4 MiB")
-        self._budget.spend_work(size)
+        self._budget.spend_work(size // 4)
         data = self._blob.read_at(self._position, size)
         self._position += len(data)
         return data
@@ -34,14 +35,6 @@ class _Stream(io.RawIOBase):
 
     def tell(self) -> int:
         return self._position
-
-
-def is_header(block: bytes) -> bool:
-    try:
-        tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
-    except tarfile.HeaderError:
-        return False
-    return True
 
 
 def read_tar(scan: Scan, blob: Blob, place: Place) -> None:
@@ -87,7 +80,7 @@ def _next_archive(blob: Blob, end: int) -> int | None:
     for chunk in blob.chunks(end):
         if chunk != bytes(len(chunk)):
             end += len(chunk) - len(chunk.lstrip(b"\0"))
-            return end if is_header(blob.read_at(end, tarfile.BLOCKSIZE)) else None
+            return end if is_tar(blob.read_at(end, tarfile.BLOCKSIZE)) else None
         end += len(chunk)
     return None
 

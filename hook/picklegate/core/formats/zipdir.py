@@ -4,12 +4,14 @@
 only the last of several archives, and is slow on 30,000 members.
 """
 
+import contextlib
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from picklegate.core.blobs import Blob, Window
 from picklegate.core.budget import Budget
-from picklegate.core.errors import Damaged
+from picklegate.core.errors import Damaged, Irregular
 from picklegate.core.formats.compression import inflate
 
 MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
@@ -21,6 +23,10 @@ _ENTRY = struct.Struct("<4s4xHH8xIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
 _CODECS = {8: "deflate", 12: "bz2", 14: "zip-lzma", 93: "zstd"}
 _IN_ZIP64 = 0xFFFFFFFF
+
+
+class _Corrupt(Damaged):
+    """What should be an entry of the directory is none."""
 
 
 class Entry(NamedTuple):
@@ -36,8 +42,8 @@ class Archive(NamedTuple):
     start: int
     end: int
     directory: tuple[int, int]  # offset in the file, and size
-    # Loaders that do not allow for bytes before the archive look for the directory here instead.
-    unshifted_directory: tuple[int, int] | None
+    # Where a loader that does not allow for bytes before the archive may look for the directory.
+    as_stated: tuple[tuple[int, int], ...]
 
 
 def find_archive(blob: Blob, before: int) -> Archive | None:
@@ -53,30 +59,50 @@ def find_archive(blob: Blob, before: int) -> Archive | None:
     size, offset, comment_length = _END.unpack_from(tail, index)
     directory_end = tail_start + index
     end = min(directory_end + _END.size + comment_length, before)
-    unshifted = offset, size
+    as_stated = [(offset, size)]
 
     zip64_length = _END64.size + _LOCATOR.size
     zip64 = blob.read_at(directory_end - zip64_length, zip64_length) if directory_end > 76 else b""
     if zip64[_END64.size :].startswith(b"PK\x06\x07"):
         if not zip64.startswith(b"PK\x06\x06"):
-            raise Damaged("the zip64 end record is missing")
+            raise Irregular("the zip64 end record is not where writers put it")
         size, offset = _END64.unpack_from(zip64)
         directory_end -= zip64_length
         located = blob.read_at(_LOCATOR.unpack_from(zip64, _END64.size)[0], _END64.size)
         if located.startswith(b"PK\x06\x06") and len(located) == _END64.size:
-            unshifted = _END64.unpack(located)[::-1]
+            as_stated = [_END64.unpack(located)[::-1]]
+        else:
+            as_stated.append((offset, size))
 
     start = directory_end - size - offset
     if start < 0:
         raise Damaged("the zip directory lies outside the file")
-    directory = (start + offset, size)
-    if unshifted == directory or blob.read_at(unshifted[0], 4) != b"PK\x01\x02":
-        return Archive(start, end, directory, None)
-    return Archive(start, end, directory, unshifted)
+    return Archive(start, end, (start + offset, size), tuple(as_stated))
+
+
+def require_one_reading(blob: Blob, archives: list[Archive], budget: Budget) -> None:
+    """Loaders start from the last end record. Wherever that leads one, it must be to what is read.
+
+    In joined archives it can lead to the first one's directory, which is read as it stands.
+    """
+    first = archives[0]
+    for offset, size in archives[-1].as_stated:
+        if (offset, size) == first.directory and first.start == 0:
+            continue
+        if blob.read_at(offset, 4) != b"PK\x01\x02":
+            continue
+        listed = set(read_entries(blob, first.directory, 0, budget)) if first.start == 0 else set()
+        # torch stops after the stated number of entries, so it does not mind what follows them.
+        with contextlib.suppress(_Corrupt):
+            if any(each not in listed for each in _entries(blob, (offset, size), 0, budget)):
+                raise Irregular("loaders would find different directories in this zip")
 
 
 def read_entries(blob: Blob, directory: tuple[int, int], shift: int, budget: Budget) -> list[Entry]:
-    entries = []
+    return list(_entries(blob, directory, shift, budget))
+
+
+def _entries(blob: Blob, directory: tuple[int, int], shift: int, budget: Budget) -> Iterator[Entry]:
     listing = Window(blob, *directory)
     buffer, base, index = b"", 0, 0
     longest_entry = _ENTRY.size + 3 * 0xFFFF
@@ -94,26 +120,34 @@ def read_entries(blob: Blob, directory: tuple[int, int], shift: int, budget: Bud
             if magic != b"PK\x01\x02":
                 raise struct.error
             name_end = index + _ENTRY.size + name_size
-            if _IN_ZIP64 in (size, stored, offset):
+            name = buffer[index + _ENTRY.size : name_end]
+            if extra_size:
                 extra = buffer[name_end : name_end + extra_size]
-                size, stored, offset = _widen(extra, (size, stored, offset))
+                size, stored, offset = _apply_extra(extra, name, (size, stored, offset))
         except struct.error:
-            raise Damaged("the zip directory is corrupt") from None
-        name = buffer[index + _ENTRY.size : name_end].decode("utf-8", "replace")
-        entries.append(Entry(name, flags, method, stored, size, offset + shift))
+            raise _Corrupt("the zip directory is corrupt") from None
+        if 0 in name:
+            raise Irregular("a member's name has a NUL, at which only some loaders end it")
+        yield Entry(name.decode("utf-8", "replace"), flags, method, stored, size, offset + shift)
         index = name_end + extra_size + comment_size
         budget.spend_member(100 + name_size)
-    return entries
 
 
-def _widen(extra: bytes, values: tuple[int, ...]) -> tuple[int, ...]:
-    """Replace each placeholder with its value from the zip64 extra field."""
-    index = 0
+def _apply_extra(extra: bytes, name: bytes, values: tuple[int, ...]) -> tuple[int, ...]:
+    """Replace each placeholder with its value from the zip64 field."""
+    index, is_widened = 0, False
     while index + 4 <= len(extra):
         tag, length = struct.unpack_from("<HH", extra, index)
+        body = extra[index + 4 : index + 4 + length]
+        if tag == 1 and is_widened:
+            raise Irregular("a member has two zip64 fields, and loaders choose differently")
         if tag == 1:
-            wide = iter(struct.unpack_from(f"<{values.count(_IN_ZIP64)}Q", extra, index + 4))
-            return tuple(next(wide) if value == _IN_ZIP64 else value for value in values)
+            wide = iter(struct.unpack_from(f"<{values.count(_IN_ZIP64)}Q", body))
+            values = tuple(next(wide) if value == _IN_ZIP64 else value for value in values)
+            is_widened = True
+        # This field is for names that are not ASCII, and only some loaders read it.
+        elif tag == 0x7075 and body[5:].isascii() and body[5:] not in (b"", name):
+            raise Irregular("a member has two names, and loaders choose differently")
         index += 4 + length
     return values
 
@@ -128,7 +162,9 @@ def open_entry(blob: Blob, entry: Entry, budget: Budget) -> Blob:
     if magic != MAGIC[0] or start + entry.stored_size > blob.size():
         raise Damaged("the member is not where the zip directory says")
     if entry.method == 0:
-        return Window(blob, start, min(entry.size, entry.stored_size))
+        if entry.size != entry.stored_size:
+            raise Irregular("the member is stored as it is, and yet has two sizes")
+        return Window(blob, start, entry.size)
     if entry.method not in _CODECS:
         raise Damaged(f"the member uses zip compression method {entry.method}, which is unknown")
     return inflate(Window(blob, start, entry.stored_size), _CODECS[entry.method], budget)

@@ -31,21 +31,19 @@ def read_zip(scan: Scan, blob: Blob, place: Place) -> None:
         scan.found_container("zip")
         scan.unreadable("the zip archive has no directory: it was probably cut off", place)
     archives.reverse()
-    directories = {archive.directory for archive in archives}
     for number, archive in enumerate(archives, 1):
-        _read_members(scan, blob, archive.directory, archive.start, place, len(archives) > 1)
-        if archive.unshifted_directory and archive.unshifted_directory not in directories:
-            directories.add(archive.unshifted_directory)
-            _read_members(scan, blob, archive.unshifted_directory, 0, place, False)
+        _read_members(scan, blob, archive, place, len(archives) > 1)
         gap = (archives[number].start if number < len(archives) else blob.size()) - archive.end
         if gap > 0:
             scan.read(Window(blob, archive.end, gap), place.inside("zip", f"bytes@{archive.end}"))
+    if archives:
+        zipdir.require_one_reading(blob, archives, scan.budget)
 
 
 def _read_members(
-    scan: Scan, blob: Blob, directory: tuple[int, int], shift: int, place: Place, is_joined: bool
+    scan: Scan, blob: Blob, archive: zipdir.Archive, place: Place, is_joined: bool
 ) -> None:
-    entries = zipdir.read_entries(blob, directory, shift, scan.budget)
+    entries = zipdir.read_entries(blob, archive.directory, archive.start, scan.budget)
     # Torch matches names without case.
     names = [entry.name.lower() for entry in entries]
     layout = recognise(names)
@@ -53,9 +51,16 @@ def _read_members(
     scan.found_container(layer)
     wanted = []
     pickles = _torch_pickles(names)
+    # To other loaders, a member that is named like a storage is a file like any other.
+    is_torchs = (
+        pickles
+        and blob.read_at(0, 4) == zipdir.MAGIC[0]
+        and not place.file_name.lower().endswith((".npz", ".zip"))
+    )
     for entry, name in zip(entries, names, strict=True):
-        if expect := "pickle" if name in pickles else layout.expect(name):
-            wanted.append((entry, expect))
+        expect = "pickle" if name in pickles else layout.expect(name)
+        if expect or not is_torchs:
+            wanted.append((entry, expect or "raw"))
     # In the file's order, so that a compressed archive is decompressed once.
     for entry, expect in sorted(wanted, key=lambda pair: pair[0].header_offset):
         inside = place.inside(layer, entry.name)
@@ -81,7 +86,7 @@ def _read_member(scan: Scan, blob: Blob, entry: zipdir.Entry, place: Place, expe
             if stream.known_size is not None and stream.known_size < entry.size:
                 raise Damaged("the member is shorter than the zip directory says")
     except Damaged as damage:
-        scan.unreadable(str(damage), place)
+        scan.damaged(damage, place)
 
 
 def torch_root(names: list[str]) -> str:

@@ -1,67 +1,118 @@
 """The globals that a reading has met, and what each call of one amounts to."""
 
-from collections.abc import Container
 from typing import Any
 
 from picklegate.core.budget import MAX_GLOBALS, MAX_NAME_LENGTH
-from picklegate.core.errors import Damaged, LimitExceeded
+from picklegate.core.errors import Damaged, Irregular, LimitExceeded
 from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, is_dunder
 from picklegate.core.opcodes.joblib import WRAPPERS
-from picklegate.core.opcodes.values import COMPUTED, Global, Node, Span, is_constant_bytes
+from picklegate.core.opcodes.values import (
+    COMPUTED,
+    Global,
+    Node,
+    Span,
+    is_constant_bytes,
+    require_kept,
+)
 
 # The results of these decide where the next opcode is, or what a nested file holds.
-_ALWAYS_KEPT = {"numpy.dtype", "_codecs.encode", *WRAPPERS}
-_ALWAYS_WATCHED = {GETATTR, LOAD_FROM_BYTES, *WRAPPERS}
+_KEPT = {"numpy.dtype", "_codecs.encode", *WRAPPERS}
+_CREATORS = ("copyreg.__newobj__", "copyreg.__newobj_ex__", "copyreg._reconstructor")
+_FORWARDERS = (
+    "torch._tensor._rebuild_from_type",
+    "torch._tensor._rebuild_from_type_v2",
+    "torch.tensor._rebuild_from_type",
+)
+_SPECIAL = {GETATTR, LOAD_FROM_BYTES, "numpy.ndarray", *_KEPT, *_CREATORS, *_FORWARDERS}
 
 
 class Calls:
-    def __init__(self, watched: Container[str] = ()) -> None:
-        self._watched = watched
-        self.globals: dict[tuple[str, str, bool, bool], Global] = {}
+    def __init__(self) -> None:
+        self.globals: dict[tuple[object, ...], Global] = {}
         self.touched: set[Global] = set()  # since the caller last cleared it
         self.nested_files: dict[int, tuple[int, Any]] = {}  # by identity: offset and bytes
+        self.oddities: dict[int, str] = {}  # by offset: what no ordinary pickle does
+        self.words: set[str] = set()  # the strings that names were made of
         self.overlong_name = False
-
-    def is_watched(self, found: Global) -> bool:
-        """Whether the verdict on a global depends on how it is used."""
-        return found.canonical in _ALWAYS_WATCHED or found.canonical in self._watched
+        self.protocol = 0
 
     def name(self, module: object, name: object, offset: int) -> Global:
         module_text, name_text = self._spelling(module), self._spelling(name)
         if module_text is None or name_text is None:
             return self._register(module_text or "?", name_text or "?", offset, resolved=False)
+        self.words.update((module_text, name_text))
         return self._register(module_text, name_text, offset)
 
     def extension(self, number: int, offset: int) -> Global:
         return self._register("?", f"extension {number}", offset, resolved=False)
 
-    def assume_called(self) -> None:
-        """Part of the pickle was skimmed, so the worst is assumed of what it names."""
-        for found in self.touched:
-            if not self.is_watched(found):
-                found.uses.add("called")
+    def note(self, oddity: str, offset: int) -> None:
+        if len(self.oddities) < 8:
+            self.oddities[offset] = oddity
 
     def call(self, callee: Any, args: Any, offset: int, bare: bool, keep: bool) -> Any:
-        if type(callee) is not Global:
+        """A `bare` call makes an instance without running its constructor."""
+        if type(callee) is not Global or type(args) is not tuple:
+            require_kept(callee, args)
+            if type(callee) not in (Global, Node) or type(args) is not tuple:
+                raise Irregular("it makes a call that is no function with a tuple of arguments")
+            self.note("it calls an object, where ordinary pickles call only globals", offset)
             return Node((callee,), args) if keep else COMPUTED
+        callee.use("instantiated" if bare else "called")
+        for position, argument in enumerate(args):
+            if type(argument) is Global:
+                callee.handed.add((position, argument.canonical))
+            elif type(argument) is Node and position < 2:
+                callee.handed.add((position, None))
+        if callee.is_special:
+            return self._special(callee, args, offset, bare, keep)
+        return Node(callee, args) if keep else callee.new_instance
+
+    def _special(
+        self, callee: Global, args: tuple[Any, ...], offset: int, bare: bool, keep: bool
+    ) -> Any:
         name = callee.canonical
+        require_kept(*args[:3])
         if name == GETATTR:
             return self._get_attribute(callee, args, offset)
-        if name == LOAD_FROM_BYTES:
-            certain = type(args) is tuple and len(args) == 1 and is_constant_bytes(args[0])
-            callee.use("called" if certain else "irregular")
-            if certain:
-                self.nested_files[id(args[0])] = (offset, args[0])
-        else:
-            callee.use("instantiated" if bare else "called")
-        if created := _created_by_helper(name, args):
-            callee, args = created, ()
-            callee.use("instantiated")
-        kept = keep or callee.canonical in _ALWAYS_KEPT
-        return Node(callee, args) if kept else callee.any_instance
+        if name == LOAD_FROM_BYTES and len(args) == 1 and is_constant_bytes(args[0]):
+            self.nested_files[id(args[0])] = (offset, args[0])
+        elif name == LOAD_FROM_BYTES:
+            callee.uses.add("irregular")
+        elif name == "numpy.ndarray":
+            self.note("it calls numpy.ndarray, which can read and write any memory", offset)
+        elif name in _FORWARDERS and len(args) > 2:
+            self._call_for_helper(args[0], args[2], offset)
+        elif name in _CREATORS and args:
+            return self._create(name, args, offset, keep)
+        return Node(callee, args) if keep or name in _KEPT else callee.new_instance
 
-    def _get_attribute(self, getter: Global, args: Any, offset: int) -> object:
-        owner, attribute = args if type(args) is tuple and len(args) == 2 else (None, None)
+    def _create(self, helper: str, args: tuple[Any, ...], offset: int, keep: bool) -> Any:
+        """An instance made through copyreg, as the oldest protocols make them."""
+        kind, rest = args[0], args[1:]
+        if helper == "copyreg.__newobj__":
+            return self.call(kind, rest, offset, not rest, keep)
+        if helper == "copyreg.__newobj_ex__" or len(rest) != 2:
+            return self.call(kind, rest[0] if rest else (), offset, False, keep)
+        base, state = rest
+        if type(base) is Global and base.canonical == "builtins.object":
+            return self.call(kind, (), offset, True, keep)
+        self._call_for_helper(base, (state,), offset)
+        if type(kind) is not Global:
+            return self.call(kind, (), offset, True, keep)
+        kind.uses.add("instantiated")
+        is_dict = type(base) is Global and base.canonical == "builtins.dict"
+        return (
+            Node(kind, (state,)) if keep else kind.hooked_instance if is_dict else kind.new_instance
+        )
+
+    def _call_for_helper(self, callee: Any, args: Any, offset: int) -> None:
+        if type(callee) is Global:
+            callee.loose += 1  # it was passed, too
+        self.call(callee, args, offset, False, False)
+
+    def _get_attribute(self, getter: Global, args: tuple[Any, ...], offset: int) -> object:
+        owner, attribute = args if len(args) == 2 else (None, None)
         if type(owner) is Node:
             owner = owner.maker
         if (
@@ -72,9 +123,9 @@ class Calls:
             or not attribute.isidentifier()
             or is_dunder(attribute)
         ):
-            getter.use("irregular")
+            getter.uses.add("irregular")
             return COMPUTED
-        getter.use("called")
+        self.words.add(attribute)
         found = self._register(owner.module, f"{owner.name}.{attribute}", offset, owner)
         found.loose += 1
         return found
@@ -87,17 +138,20 @@ class Calls:
         owner: Global | None = None,
         resolved: bool = True,
     ) -> Global:
-        key = (module, name, owner is None, resolved)
+        python2 = owner.python2 if owner else self.protocol < 3
+        key = (module, name, owner is None, resolved, python2)
         found = self.globals.get(key)
         if found is None:
             if len(self.globals) >= MAX_GLOBALS:
                 raise LimitExceeded(f"it names more than the limit of {MAX_GLOBALS:,} globals")
-            found = self.globals[key] = Global(module, name, offset, owner, resolved)
+            found = self.globals[key] = Global(module, name, offset, owner, resolved, python2)
+            found.is_special = found.canonical in _SPECIAL
         self.touched.add(found)
         return found
 
     def _spelling(self, operand: object) -> str | None:
         """A name's text, or None if only the loader could know it."""
+        require_kept(operand)
         if isinstance(operand, Span):
             operand = operand.text(MAX_NAME_LENGTH + 1)
         elif isinstance(operand, bytes):
@@ -112,14 +166,3 @@ class Calls:
         # Not an error yet: any long line of text that starts with `c` comes here.
         self.overlong_name |= len(operand) > MAX_NAME_LENGTH
         return str(operand[:MAX_NAME_LENGTH])
-
-
-def _created_by_helper(helper: str, args: Any) -> Global | None:
-    """The class of a bare instance made as protocols 0 and 1 make them, through copyreg."""
-    if type(args) is not tuple or not args or type(args[0]) is not Global:
-        return None
-    if helper == "copyreg.__newobj__" and len(args) == 1:
-        return args[0]
-    if helper == "copyreg._reconstructor" and len(args) == 3 and type(args[1]) is Global:
-        return args[0] if args[1].canonical == "builtins.object" else None
-    return None

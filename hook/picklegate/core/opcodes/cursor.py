@@ -86,26 +86,39 @@ class Cursor:
             raise Damaged("a persistent id is not ASCII")
         return opcode, self._line() if width == 1 else (self._line(), self._line())
 
-    def skip_run(self, run: re.Pattern[bytes]) -> bytes:
-        """Step over the opcodes that `run` matches here, within the frame, and return them."""
+    def window(self) -> tuple[bytes, int, int, int]:
+        """A buffer, the stretch of it that is opcodes from here on, and its offset in the blob."""
+        self.peek(_SMALLEST_READ)
         self._prepare()
-        match = run.match(self._buffer, self._index, self._safe_end)
-        assert match is not None
-        self._index = match.end()
-        return match.group()
+        return self._buffer, self._index, self._safe_end, self._base
+
+    def skip(self, run: re.Pattern[bytes]) -> int:
+        """Step over the opcodes that `run` matches here, within the frame. Returns their size."""
+        self._prepare()
+        start = self._index
+        if match := run.match(self._buffer, start, self._safe_end):
+            self._index = match.end()
+        return self._index - start
+
+    def skip_repeats(self, unit: re.Pattern[bytes]) -> int:
+        """Step over all but the last of the matches in a row here, and return how many."""
+        data, start, end, _ = self.window()
+        count, match = 0, unit.match(data, start, end)
+        while match and (following := unit.match(data, match.end(), end)):
+            count, self._index, match = count + 1, match.end(), following
+        return count
 
     def enter_frame(self, length: bytes) -> None:
         self.leave_frame()
         self._frame_end = self.position + int.from_bytes(length, "little")
 
-    def leave_frame(self) -> None:
-        """The pickle ends or raw bytes follow, so an open frame must end exactly here."""
-        if self._frame_end is not None and self._frame_end != self.position:
-            self.broken_frame |= self._frame_end < self.position or self.blob.reaches(
-                self._frame_end + 1
-            )
-        self._frame_end = None
-        self._safe_end = 0
+    def leave_frame(self) -> bool:
+        """The pickle ends or raw bytes follow. Returns whether a frame says otherwise."""
+        end, self._frame_end, self._safe_end = self._frame_end, None, 0
+        if end is None or end == self.position:
+            return False
+        self.broken_frame |= end < self.position or self.blob.reaches(end + 1)
+        return True
 
     def _prepare(self) -> None:
         """Make the next opcode readable, and note how far that holds for those after it."""

@@ -3,10 +3,10 @@
 import re
 from typing import Any, NamedTuple
 
-from picklegate.core.errors import Damaged
+from picklegate.core.errors import Irregular
 from picklegate.core.opcodes.values import is_kind
 
-_TYPE_CODE = re.compile(r"[<>|=]?([biufcSUVMmaO])(\d{0,18})(\[\w+\])?", re.ASCII)
+_TYPE_CODE = re.compile(r"[<>|=]?([biufcSUVMmO])(\d{0,18})(\[\w+\])?", re.ASCII)
 _HOLDS_OBJECTS = 1  # a bit of a pickled dtype's flags
 
 
@@ -33,22 +33,22 @@ def pickled_dtype(value: Any) -> NumpyType:
     if type(args) is tuple and len(args) == 3 and args[2] == 1 and len(value.states) == 1:
         state = value.states[0]
         plain = parse_type_code(args[0]) if isinstance(args[0], str) else None
-        if plain and type(state) is tuple and len(state) >= 8:
+        if plain and type(state) is tuple and len(state) >= 8 and state[0] in (3, 4):
             size, flags = state[5] if plain.code in "SUV" else plain.size, state[7]
             if type(size) is int and size >= 0 and type(flags) is int:
                 has_objects = bool(flags & _HOLDS_OBJECTS)
                 if plain.code == "V" or has_objects == plain.has_objects:
                     return NumpyType(plain.code, size, has_objects, state[1] == ">")
-    raise Damaged("an array's dtype is not one that numpy writes")
+    raise Irregular("an array's dtype is not one that numpy writes")
 
 
 def element_count(shape: Any) -> int:
     if type(shape) is not tuple or len(shape) > 64:
-        raise Damaged("an array's shape is malformed")
+        raise Irregular("an array's shape is malformed")
     count = 1
     for length in shape:
         if type(length) is not int or not 0 <= length < 1 << 63:
-            raise Damaged("an array's shape is malformed")
+            raise Irregular("an array's shape is malformed")
         count *= length
     return count
 

@@ -1,54 +1,63 @@
-"""joblib's inline arrays: raw bytes that follow a wrapper's BUILD, in the middle of the opcodes."""
+"""joblib's inline arrays: raw bytes that follow a wrapper's BUILD, in the middle of the opcodes.
 
-from collections.abc import Callable
+Where those bytes end decides what the next opcode is, so only joblib's own form is accepted.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from picklegate.core.errors import Damaged
+from picklegate.core.errors import Irregular
 from picklegate.core.opcodes.cursor import Cursor
 from picklegate.core.opcodes.dtypes import element_count, pickled_dtype
-from picklegate.core.opcodes.values import Global, Node, is_kind
+from picklegate.core.opcodes.values import Global, Node, is_kind, require_kept
 
 WRAPPERS = (
     "joblib.numpy_pickle.NumpyArrayWrapper",
     "sklearn.externals.joblib.numpy_pickle.NumpyArrayWrapper",
 )
-_ODD_WRAPPER = "an array wrapper is not used as joblib writes it"
+ODD_WRAPPER = "an array wrapper is not as joblib writes it"
+
+_ALIGNMENT = "numpy_array_alignment_bytes"
+_FIELDS = {"subclass", "shape", "order", "dtype", "allow_mmap"}
 
 
 def is_wrapper(value: object) -> bool:
     return type(value) is Node and type(value.maker) is Global and value.maker.canonical in WRAPPERS
 
 
-class InlineArrays:
-    def __init__(self, load_inner_pickle: Callable[[], Any]) -> None:
-        self._load_inner_pickle = load_inner_pickle
-        self._wrappers: list[Node] = []
-        self.first_holds_objects: bool | None = None  # None until an array is met
+def read_array(wrapper: Node, cursor: Cursor, load_inner_pickle: Callable[[], Any]) -> Any:
+    """Step over the array that follows a wrapper, and return its content."""
+    state = _state(wrapper)
+    if cursor.leave_frame():
+        raise Irregular(f"{ODD_WRAPPER}: a frame is open at its array")
+    dtype = pickled_dtype(state["dtype"])
+    if dtype.has_objects:
+        return load_inner_pickle()
+    if state.get(_ALIGNMENT) is not None:
+        cursor.take(cursor.take(1)[0])
+    return cursor.step_over(element_count(state["shape"]) * dtype.size)
 
-    def expect(self, wrapper: Node) -> None:
-        self._wrappers.append(wrapper)
 
-    def read(self, wrapper: Node, cursor: Cursor) -> None:
-        """Step over the array, leaving its content as the wrapper's one item."""
-        is_first = self.first_holds_objects is None
-        self.first_holds_objects = bool(self.first_holds_objects)
-        if wrapper.args != () or len(wrapper.states) != 1 or not is_kind(wrapper.states[0], "dict"):
-            raise Damaged(_ODD_WRAPPER)
-        state = wrapper.states[0].fields()
-        dtype = pickled_dtype(state.get("dtype"))
-        if is_first:
-            self.first_holds_objects = dtype.has_objects
-        cursor.leave_frame()
-        if dtype.has_objects:
-            wrapper.items = [self._load_inner_pickle()]
-            return
-        if state.get("numpy_array_alignment_bytes") is not None:
-            cursor.take(cursor.take(1)[0])
-        wrapper.items = [cursor.step_over(element_count(state.get("shape")) * dtype.size)]
+def holds_objects(wrapper: Node) -> bool:
+    return pickled_dtype(_state(wrapper)["dtype"]).has_objects
 
-    def check_all_read(self) -> None:
-        """A wrapper that got away could be built elsewhere, and make joblib skip other bytes."""
-        for wrapper in self._wrappers:
-            if wrapper.loose or not wrapper.states:
-                raise Damaged(_ODD_WRAPPER)
-        self._wrappers.clear()
+
+def _state(wrapper: Node) -> dict[str, Any]:
+    if wrapper.args != () or len(wrapper.states) != 1 or not is_kind(wrapper.states[0], "dict"):
+        raise Irregular(ODD_WRAPPER)
+    pairs = wrapper.states[0].pairs
+    require_kept(*pairs)
+    state: dict[str, Any] = wrapper.states[0].fields()
+    if (
+        2 * len(state) != len(pairs)
+        or state.keys() - {_ALIGNMENT} != _FIELDS
+        or type(state["subclass"]) is not Global
+        or type(state.get(_ALIGNMENT)) not in (int, type(None))
+    ):
+        raise Irregular(ODD_WRAPPER)
+    return state
+
+
+def has_escaped(named: Iterable[Global]) -> bool:
+    """Whether a helper or an object got hold of the class, and so could make a wrapper unseen."""
+    return any(each.loose > 0 for each in named if each.canonical in WRAPPERS)

@@ -1,7 +1,8 @@
-"""The exact reader: an unpickler's stack, marks and memo, over inert values.
+"""An unpickler's stack, marks and memo, over inert values. It imports and calls nothing.
 
-It imports and calls nothing. Time is linear in the opcodes, and the budget bounds memory.
-Unless `keep_values` is set, it keeps only the values that a name or a layout can depend on.
+Contract: after `load`, `calls` holds every name that a loader would look up and each use of it, at
+any length. Time is linear in the opcodes, and the budget bounds memory. Unless `keep_values` is
+set, plain data is dropped; if some of it turns out to matter, `load` raises NotKept.
 """
 
 from __future__ import annotations
@@ -11,19 +12,27 @@ from collections.abc import Callable
 from typing import Any
 
 from picklegate.core.blobs import Blob
-from picklegate.core.budget import EXACT_OPCODE, PICKLE, Budget
-from picklegate.core.errors import Damaged
+from picklegate.core.budget import EXACT_OPCODE, PICKLE, QUICK_OPCODE, Budget
+from picklegate.core.errors import Damaged, Irregular
 from picklegate.core.opcodes import joblib
 from picklegate.core.opcodes.calls import Calls
+from picklegate.core.opcodes.changes import has_hook, stand_in, target_of
 from picklegate.core.opcodes.cursor import Cursor
 from picklegate.core.opcodes.literals import DECODERS, integer_line
 from picklegate.core.opcodes.table import LINES, OPCODES, Opcode
-from picklegate.core.opcodes.values import COMPUTED, OPAQUE, Global, Node
+from picklegate.core.opcodes.values import (
+    FORGOTTEN,
+    LONG_BATCH,
+    OPAQUE,
+    PERSISTENT,
+    Global,
+    Node,
+    require_kept,
+)
 
-# A pickle shorter than this is always read exactly; it is not worth compiling the fast path.
+# A pickle shorter than this is read opcode by opcode; it is not worth loading the fast paths.
 BATCH = 4000
 MODULE_SOURCE = "BINPERSID of a module's source"
-_LONGEST_KEPT_TUPLE = 64  # an array's shape, at most
 _CONTAINERS = {"EMPTY_LIST": "list", "LIST": "list", "EMPTY_DICT": "dict", "DICT": "dict"}
 
 
@@ -38,50 +47,51 @@ class Machine:
         keep_values: bool = False,
         inline_arrays: bool = True,
     ) -> None:
-        self.cursor = Cursor(blob, start, 4096 if keep_values else 128)
+        self.cursor = Cursor(blob, start, 4096 if keep_values else 255)
         self.budget, self.calls = budget, calls
-        self.keep_values = keep_values
-        self.exact = keep_values  # no skimming
-        self.arrays = joblib.InlineArrays(self._load_inner) if inline_arrays else None
-        self.persistent_ids: list[Any] | None = None  # collected only when a list is put here
-        self.opcodes_seen: set[str] = set()
-        self.offset = start  # of the current opcode
-        self.memo_matters = False  # another memo could have changed a name or its use
-        self._stack: list[Any] = []
-        self._marked: list[list[Any]] = []
-        self._memo: list[Any] = []
+        self.keep_values, self._inline_arrays = keep_values, inline_arrays
+        self.stack: list[Any] = []
+        self.marked: list[list[Any]] = []
+        self.memo: list[Any] = []
         self._sparse_memo: dict[int, Any] = {}
-        self._fetched = False
+        self.offset = start  # of the current opcode
+        self.on_persistent_id: Callable[[Any], object] | None = None
+        self.opcodes_seen: set[str] = set()  # but for those of the fast paths
+        self.memo_matters = False  # another memo could have changed a name or its use
+        self.open_wrappers = 0  # joblib's, made and not yet given their state
+        self.first_array: tuple[int, bool] | None = None  # its offset; whether it holds objects
+        self.expects_a_run = False  # the last batch of items was long
+        self.checked: dict[object, Node] = {}
+        self.top_container: str | None = None
 
     def load(self, *, fresh_memo: bool = True) -> Any:
         """Read one pickle and return its value, or OPAQUE where that was not kept."""
         self.budget.spend_work(PICKLE)
-        self._stack, self._marked = [], []
-        self._fetched = self.memo_matters = False
+        self.stack, self.marked, self.top_container = [], [], None
+        self.calls.protocol = 0
+        self.memo_matters = False
         if fresh_memo:
-            self._memo, self._sparse_memo = [], {}
-        stopped = self._run_batch()
-        if not stopped and not self.exact:
-            stopped = self._skim_ahead()
-        while not stopped:
-            stopped = self._run_batch()
+            self.memo, self._sparse_memo = [], {}
+        if not self._step(BATCH) and not (fresh_memo and self._skim_to_the_end()):
+            self._run_to_the_end()
         self.cursor.leave_frame()
-        if self.arrays:
-            self.arrays.check_all_read()
-        return self._stack[-1]
+        if self.open_wrappers or (self._inline_arrays and joblib.has_escaped(self.calls.touched)):
+            raise Irregular(joblib.ODD_WRAPPER)
+        return self.stack[-1]
 
     def abandon(self) -> None:
         """The reading broke off. A global that still waited on the stack was never used."""
-        for stack in (*self._marked, self._stack):
+        for stack in (*self.marked, self.stack):
             for value in stack:
                 if type(value) is Global:
                     value.loose -= 1
 
-    def _run_batch(self) -> bool:
+    def _step(self, count: int) -> bool:
+        """Carry out some opcodes, and say whether STOP was among them."""
         cursor, seen = self.cursor, self.opcodes_seen
         done = 0
         try:
-            while done < BATCH:
+            while done < count:
                 done += 1
                 self.offset = cursor.position
                 opcode, argument = cursor.next()
@@ -94,27 +104,66 @@ class Machine:
             raise Damaged(f"{opcode.name} has a malformed argument") from None
         finally:
             self.budget.spend_work(done * EXACT_OPCODE)
-        slots = len(self._memo) + len(self._stack) + sum(map(len, self._marked[-64:]))
-        self.budget.check_values(slots)
         return False
 
-    def _skim_ahead(self) -> bool:
+    def act(self, code: int, offset: int) -> None:
+        """Carry out an opcode that has no argument, for the quick loop."""
+        self.offset = offset
+        try:
+            _ACTIONS[code](self, OPCODES[code], None)
+        except IndexError:
+            raise Damaged(f"{OPCODES[code].name} finds too little on the stack") from None
+
+    def _skim_to_the_end(self) -> bool:
+        """A pickle that names nothing can do nothing, so its stack need not be followed."""
+        if self.calls.touched or self.keep_values:
+            return False
         from picklegate.core.opcodes.skim import skim
 
         ahead = copy.copy(self.cursor)
-        skimmed = skim(ahead, self.budget, lambda *name: self.calls.is_watched(self._name(*name)))
-        while self.cursor.position <= skimmed.exact_until:
-            if self._run_batch():
-                return True
-        if self.exact:
-            return False
-        self.calls.assume_called()
-        self.cursor, self.offset, self._stack = ahead, ahead.position, [OPAQUE]
-        if skimmed.damage:
-            raise skimmed.damage
+        try:
+            if not skim(ahead, self.budget):
+                return False
+        except Damaged:
+            self.offset = ahead.position
+            raise
+        self.cursor, self.stack = ahead, [OPAQUE]
         return True
 
+    def _run_to_the_end(self) -> None:
+        from picklegate.core.opcodes import memory, quick, skim
+
+        self.memo_matters = True
+        recent, remembered, since_count, start = 0, 0, 0, self.cursor.position
+        steps = 1
+        while not self._step(steps):
+            done, count = steps, 0
+            if self.expects_a_run and not self._sparse_memo and not self.keep_values:
+                pushed, memoized = skim.skip_literals(self.cursor)
+                self.budget.spend_work(2 * pushed)
+                remembered = memory.forget(self.memo, remembered, self.calls.words) + memoized
+                self.stack += [FORGOTTEN] * pushed
+                self.memo += [FORGOTTEN] * memoized
+                done += pushed // 8
+            self.expects_a_run = False
+            if not self._sparse_memo:
+                count = quick.run(self, BATCH)
+                self.budget.spend_work(count * QUICK_OPCODE)
+            # The quick loop has none of protocol 0's opcodes, so do not keep trying it.
+            steps = 1 if count or self.calls.protocol else 64
+            if (recent := recent + done + count) < 4 * BATCH:
+                continue
+            if not self.keep_values:
+                remembered = memory.forget(self.memo, remembered, self.calls.words)
+            since_count, recent = since_count + recent, 0
+            limit = self.budget.value_limit
+            if since_count + (self.cursor.position - start) // 64 > limit // 2:
+                holders = [self.memo, self._sparse_memo.values(), self.stack, *self.marked]
+                self.budget.check_values(memory.count_values(holders, limit))
+                since_count, start = 0, self.cursor.position
+
     def _load_inner(self) -> Any:
+        protocol = self.calls.protocol
         inner = Machine(
             self.cursor.blob,
             self.cursor.position,
@@ -124,49 +173,39 @@ class Machine:
             inline_arrays=False,
         )
         value = inner.load()
+        self.calls.protocol = protocol
         self.cursor.broken_frame |= inner.cursor.broken_frame
         self.cursor.seek(inner.cursor.position)
         return value
 
-    def _name(self, module: object, name: object, offset: int) -> Global:
-        found = self.calls.name(module, name, offset)
-        self.exact |= self.calls.is_watched(found)
-        return found
-
-    def _push_again(self, value: Any) -> None:
-        if type(value) is Global or type(value) is Node:
+    def push_again(self, value: Any) -> None:
+        if type(value) is Global:
             value.loose += 1
+        elif type(value) is Node:
+            value = stand_in(value, "old")
         elif type(value) is tuple and len(value) <= 3:
             # Calls account for the globals in such argument tuples, so a second use must count.
             for item in value:
                 if type(item) is Global:
                     item.loose += 1
-        self._stack.append(value)
+        self.stack.append(value)
 
     def _take_marked(self) -> list[Any]:
-        items, self._stack = self._stack, self._marked.pop()
+        self.expects_a_run = len(self.stack) > LONG_BATCH
+        items, self.stack = self.stack, self.marked.pop()
         return items
 
-    def _kept_target(self) -> Node | None:
-        target = self._stack[-1]
-        if type(target) is Global:
-            target.uses.add("irregular")
-        if type(target) is not Node or target is COMPUTED:
-            return None
-        shared = type(target.maker) is Global and target is target.maker.any_instance
-        return None if shared else target
-
     def _on_mark(self, opcode: Opcode, argument: None) -> None:
-        self._marked.append(self._stack)
-        self._stack = []
+        self.marked.append(self.stack)
+        self.stack = []
 
     def _on_stop(self, opcode: Opcode, argument: None) -> bool:
-        self._stack[:] = [self._stack[-1]]
+        self.stack[:] = [self.stack[-1]]
         return True
 
     def _on_pop(self, opcode: Opcode, argument: None) -> None:
-        if self._stack:
-            self._stack.pop()
+        if self.stack:
+            self.stack.pop()
         else:
             self._take_marked()
 
@@ -174,35 +213,40 @@ class Machine:
         self._take_marked()
 
     def _on_duplicate(self, opcode: Opcode, argument: None) -> None:
-        self._push_again(self._stack[-1])
+        self.stack[-1] = stand_in(self.stack[-1], "old")
+        self.push_again(self.stack[-1])
 
     def _on_protocol(self, opcode: Opcode, argument: bytes) -> None:
         if argument[0] > 5:
             raise Damaged(f"pickle protocol {argument[0]} is unknown")
+        self.calls.protocol = argument[0]
 
     def _on_frame(self, opcode: Opcode, argument: bytes) -> None:
         self.cursor.enter_frame(argument)
+        self.expects_a_run = len(self.stack) > LONG_BATCH // 4
 
     def _on_literal(self, opcode: Opcode, argument: Any) -> None:
-        self._stack.append(DECODERS[opcode.name](argument))
+        self.stack.append(DECODERS[opcode.name](argument))
 
     def _on_readonly(self, opcode: Opcode, argument: None) -> None:
-        self._stack.append(self._stack.pop())
+        self.stack.append(self.stack.pop())
 
     def _on_short_tuple(self, opcode: Opcode, argument: None) -> None:
         size = opcode.code - 0x84
-        if len(self._stack) < size:
+        if len(self.stack) < size:
             raise IndexError
-        self._stack[-size:] = [tuple(self._stack[-size:])]
+        self.stack[-size:] = [tuple(self.stack[-size:])]
 
     def _on_tuple(self, opcode: Opcode, argument: None) -> None:
-        items = self._take_marked()
-        kept = self.keep_values or len(items) <= _LONGEST_KEPT_TUPLE
-        self._stack.append(tuple(items) if kept else OPAQUE)
+        items = tuple(self._take_marked())
+        self.stack.append(items)
 
     def _on_empty(self, opcode: Opcode, argument: None) -> None:
-        kept = self.keep_values or (self._stack and joblib.is_wrapper(self._stack[-1]))
-        self._stack.append(Node(_CONTAINERS.get(opcode.name, "set")) if kept else OPAQUE)
+        kind = _CONTAINERS.get(opcode.name, "set")
+        if not self.stack and not self.marked:
+            self.top_container = kind
+        kept = self.keep_values or (self.stack and joblib.is_wrapper(self.stack[-1]))
+        self.stack.append(Node(kind) if kept else OPAQUE)
 
     def _on_collect(self, opcode: Opcode, argument: None) -> None:
         items = self._take_marked()
@@ -210,108 +254,133 @@ class Machine:
         (self._add_pairs if opcode.name == "DICT" else self._add_items)(items)
 
     def _on_append(self, opcode: Opcode, argument: None) -> None:
-        self._add_items([self._stack.pop()])
+        self._add_items([self.stack.pop()])
 
     def _on_extend(self, opcode: Opcode, argument: None) -> None:
         self._add_items(self._take_marked())
 
     def _on_set_item(self, opcode: Opcode, argument: None) -> None:
-        self._add_pairs([self._stack.pop(-2), self._stack.pop()])
+        self._add_pairs([self.stack.pop(-2), self.stack.pop()])
 
     def _on_set_items(self, opcode: Opcode, argument: None) -> None:
         self._add_pairs(self._take_marked())
 
     def _add_items(self, items: list[Any]) -> None:
-        if target := self._kept_target():
-            target.items += items
+        if target := target_of("append", self.stack[-1], self.calls, self.offset):
+            target.items = _joined(target.items, items)
 
     def _add_pairs(self, pairs: list[Any]) -> None:
         if len(pairs) % 2:
             raise Damaged("a dict has a key without a value")
-        if target := self._kept_target():
-            target.pairs += pairs
+        if target := target_of("set-item", self.stack[-1], self.calls, self.offset):
+            target.pairs = _joined(target.pairs, pairs)
+        elif type(self.stack[-1]) is Node and has_hook(pairs):
+            self.stack[-1] = stand_in(self.stack[-1], "hooked")
 
     def _on_get(self, opcode: Opcode, argument: Any) -> None:
         index = _memo_index(opcode, argument)
-        self._fetched = True
-        if index < len(self._memo):
-            self._push_again(self._memo[index])
+        self.memo_matters = True
+        if index < len(self.memo):
+            self.push_again(self.memo[index])
         elif index in self._sparse_memo:
-            self._push_again(self._sparse_memo[index])
+            self.push_again(self._sparse_memo[index])
         else:
-            self.memo_matters = True
             raise Damaged(f"memo entry {index} is used before it is set")
-        self.memo_matters |= self.exact
 
     def _on_put(self, opcode: Opcode, argument: Any) -> None:
         self._remember(_memo_index(opcode, argument))
 
     def _on_memoize(self, opcode: Opcode, argument: None) -> None:
-        self._remember(len(self._memo) + len(self._sparse_memo))
+        self._remember(len(self.memo) + len(self._sparse_memo))
 
     def _remember(self, index: int) -> None:
-        if index == len(self._memo) and not self._sparse_memo:
-            self._memo.append(self._stack[-1])
-        elif index < len(self._memo):
-            self._memo[index] = self._stack[-1]
+        if index == len(self.memo) and not self._sparse_memo:
+            self.memo.append(self.stack[-1])
+        elif index < len(self.memo):
+            self.memo[index] = self.stack[-1]
         else:
-            self._sparse_memo[index] = self._stack[-1]
+            self._sparse_memo[index] = self.stack[-1]
 
     def _on_global(self, opcode: Opcode, argument: tuple[Any, Any]) -> None:
-        self._push_again(self._name(*argument, self.offset))
+        self.push_again(self.calls.name(*argument, self.offset))
 
     def _on_stack_global(self, opcode: Opcode, argument: None) -> None:
-        self.memo_matters |= self._fetched
-        self._push_again(self._name(self._stack.pop(-2), self._stack.pop(), self.offset))
+        self.push_again(self.calls.name(self.stack.pop(-2), self.stack.pop(), self.offset))
 
     def _on_extension(self, opcode: Opcode, argument: bytes) -> None:
-        self._push_again(self.calls.extension(int.from_bytes(argument, "little"), self.offset))
+        self.push_again(self.calls.extension(int.from_bytes(argument, "little"), self.offset))
 
-    def _call(self, callee: Any, args: Any, *, bare: bool = False) -> None:
+    def _call(self, callee: Any, args: Any, bare: bool = False) -> None:
         result = self.calls.call(callee, args, self.offset, bare, self.keep_values)
-        if self.arrays and joblib.is_wrapper(result):
-            self.arrays.expect(result)
-        self._stack.append(result)
+        if self._inline_arrays and joblib.is_wrapper(result):
+            self.open_wrappers += 1
+        self.stack.append(result)
 
     def _on_reduce(self, opcode: Opcode, argument: None) -> None:
-        self._call(self._stack.pop(-2), self._stack.pop())
+        self._call(self.stack.pop(-2), self.stack.pop())
 
     def _on_new(self, opcode: Opcode, argument: None) -> None:
-        args = self._stack.pop()
-        self._call(self._stack.pop(), args, bare=args == ())
+        args = self.stack.pop()
+        self._call(self.stack.pop(), args, args == ())
 
     def _on_new_with_keywords(self, opcode: Opcode, argument: None) -> None:
-        keywords, args = self._stack.pop(), self._stack.pop()
-        self._call(self._stack.pop(), Node("keywords", (args, keywords)))
+        keywords, args = self.stack.pop(), self.stack.pop()
+        require_kept(args)
+        self._call(
+            self.stack.pop(), (*args, Node("keywords", keywords)) if type(args) is tuple else args
+        )
 
     def _on_inst(self, opcode: Opcode, argument: tuple[Any, Any]) -> None:
-        callee = self._name(*argument, self.offset)
+        callee = self.calls.name(*argument, self.offset)
         callee.loose += 1
-        self._call(callee, tuple(self._take_marked()))
+        self._instantiate(callee, *self._take_marked())
 
     def _on_obj(self, opcode: Opcode, argument: None) -> None:
         items = self._take_marked()
-        self._call(items[0], tuple(items[1:]))
+        self._instantiate(items[0], *items[1:])
+
+    def _instantiate(self, callee: Any, *args: Any) -> None:
+        """Without arguments the loader creates a class bare, but calls anything else."""
+        is_class = type(callee) is Global and callee.name.lstrip("_")[:1].isupper()
+        self._call(callee, args, is_class and not args)
 
     def _on_build(self, opcode: Opcode, argument: None) -> None:
-        state = self._stack.pop()
-        if target := self._kept_target():
-            target.states.append(state)
-            if self.arrays and joblib.is_wrapper(target):
-                self.arrays.read(target, self.cursor)
+        state = self.stack.pop()
+        target = target_of("build", self.stack[-1], self.calls, self.offset)
+        if target is None:
+            self.stack[-1] = stand_in(self.stack[-1], "old")
+            return
+        target.states = _joined(target.states, [state])
+        if self._inline_arrays and joblib.is_wrapper(target):
+            self.open_wrappers -= 1
+            self.first_array = self.first_array or (self.offset + 1, joblib.holds_objects(target))
+            target.items = [joblib.read_array(target, self.cursor, self._load_inner)]
 
     def _on_persistent_line(self, opcode: Opcode, argument: Any) -> None:
-        self._stack.append(COMPUTED)
+        self.stack.append(PERSISTENT)
 
     def _on_persistent(self, opcode: Opcode, argument: None) -> None:
-        identity = self._stack.pop()
-        if self.persistent_ids is not None:
-            self.persistent_ids.append(identity)
-        if type(identity) is tuple and len(identity) > 1 and identity[0] == "module":
+        identity = self.stack.pop()
+        if self.on_persistent_id:
+            self.on_persistent_id(identity)
+        kind = identity[0] if type(identity) is tuple and len(identity) > 1 else identity
+        if kind == "storage":
+            pass
+        elif kind == "module" and kind is not identity and type(identity[1]) is Global:
             self.opcodes_seen.add(MODULE_SOURCE)
-            self._push_again(identity[1])  # legacy torch hands back the module's class
-        else:
-            self._stack.append(Node("persistent", identity) if self.keep_values else COMPUTED)
+            return self.push_again(identity[1])  # legacy torch hands back the module's class
+        elif kind == "reduce_package" and kind is not identity and len(identity) == 4:
+            self.calls.call(identity[2], identity[3], self.offset, False, False)
+        elif kind in ("module", b"module", b"reduce_package") or type(kind) is Node:
+            self.calls.note("a persistent id is not as torch writes it", self.offset)
+        require_kept(kind)
+        return self.stack.append(Node("persistent", identity) if self.keep_values else PERSISTENT)
+
+
+def _joined(earlier: Any, more: list[Any]) -> list[Any]:
+    if earlier:
+        earlier += more
+    return earlier or more
 
 
 def _memo_index(opcode: Opcode, argument: Any) -> int:

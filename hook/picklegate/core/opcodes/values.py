@@ -11,8 +11,20 @@ from picklegate.core.errors import Damaged
 from picklegate.core.names import canonical
 from picklegate.core.records import Sighting, Use
 
-OPAQUE = object()  # plain data that was not kept, and is no string
+OPAQUE = object()  # a list, dict, set or number that was not kept
+FORGOTTEN = object()  # any value but a global, dropped from a long pickle's memo
+LONG_BATCH = 200  # items; after so many, more of the same are likely
 _LATIN1 = ("latin1", "latin-1")
+
+
+class NotKept(Exception):
+    """Something depends on a value that was dropped, so the reading must start again."""
+
+
+def require_kept(*values: object) -> None:
+    for value in values:
+        if value is FORGOTTEN:
+            raise NotKept
 
 
 class Global:
@@ -23,15 +35,25 @@ class Global:
     """
 
     def __init__(
-        self, module: str, name: str, offset: int, owner: Global | None, resolved: bool
+        self,
+        module: str,
+        name: str,
+        offset: int,
+        owner: Global | None,
+        resolved: bool,
+        python2: bool,
     ) -> None:
         self.module, self.name, self.offset = module, name, offset
-        self.owner, self.resolved = owner, resolved
+        self.owner, self.resolved, self.python2 = owner, resolved, python2
         self.dotted = f"{module}.{name}"
-        self.canonical = canonical(self.dotted, python2=True)
+        self.canonical = canonical(self.dotted, python2)
         self.uses: set[Use] = set()
+        self.handed: set[tuple[int, str | None]] = set()
         self.loose = 0
-        self.any_instance = Node(self)  # stands for each instance whose details are not kept
+        self.is_special = False  # what a call of it means depends on the arguments' values
+        # These stand for each instance whose details are not kept: as made; with items that
+        # could pass for its methods; and once it has been given state or taken from the memo.
+        self.new_instance, self.hooked_instance, self.old_instance = (Node(self) for _ in range(3))
 
     def use(self, how: Use) -> None:
         self.uses.add(how)
@@ -39,10 +61,16 @@ class Global:
 
     def sighting(self, member: str | None) -> Sighting:
         held: list[Use] = ["held"] if self.loose > 0 else []
-        uses = frozenset([*self.uses, *held])
-        owner = self.owner.canonical if self.owner else None
         return Sighting(
-            self.module, self.name, self.canonical, member, self.offset, uses, owner, self.resolved
+            self.module,
+            self.name,
+            self.canonical,
+            member,
+            self.offset,
+            frozenset([*self.uses, *held]),
+            self.owner.canonical if self.owner else None,
+            self.resolved,
+            frozenset(self.handed),
         )
 
 
@@ -53,14 +81,14 @@ class Node:
     "bytearray" and "persistent". Keys stay in a flat list, since hashing a crafted one can hang.
     """
 
-    __slots__ = ("args", "items", "loose", "maker", "pairs", "states")
+    __slots__ = ("args", "items", "maker", "pairs", "states")
 
     def __init__(self, maker: object, args: Any = ()) -> None:
         self.maker, self.args = maker, args
-        self.items: list[Any] = []
-        self.pairs: list[Any] = []  # key, value, key, value
-        self.states: list[Any] = []
-        self.loose = 0
+        # Lists, once there is something in them. `pairs` is key, value, key, value.
+        self.items: Any = ()
+        self.pairs: Any = ()
+        self.states: Any = ()
 
     @property
     def kind(self) -> str:
@@ -76,6 +104,7 @@ class Node:
 
 
 COMPUTED = Node("computed")  # a value that only the loader could know
+PERSISTENT = Node("persistent")  # what a loader keeps outside the pickle, such as a storage
 
 
 class Py2String(str):
@@ -115,7 +144,7 @@ def is_constant_bytes(value: Any) -> bool:
     """Whether this is a `bytes` whose content is certain. A bytearray's is not: it can change."""
     if is_kind(value, "_codecs.encode"):
         args = value.args
-        if type(args) is not tuple or len(args) != 2 or args[1] not in _LATIN1:
+        if len(args) != 2 or args[1] not in _LATIN1:
             return False
         if isinstance(args[0], Span):
             return args[0].encoding in ("utf-8", "raw-unicode-escape")

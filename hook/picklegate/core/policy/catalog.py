@@ -8,6 +8,8 @@ say what else its library does with it:
     calls=0     it is handed a global in these positions, which it calls
     sealed      what it makes is never given state or appended to
     effects     calling it has effects, so it may not be stored either
+
+A line `# With: OTHER...` near the top names the presets that come with it.
 """
 
 import os
@@ -40,10 +42,21 @@ def names() -> list[str]:
 
 @cache
 def preset(name: str) -> Preset:
-    with open(os.path.join(_FOLDER, name + ".txt"), encoding="utf-8") as file:
-        heading, *lines = file.read().splitlines()
+    heading, *lines = _lines(name)
     rows = (line.partition(" ")[::2] for line in lines if line and line[0] != "#")
     return Preset(heading.removeprefix("# "), dict(rows))
+
+
+def with_companions(chosen: Iterable[str]) -> tuple[str, ...]:
+    listed = list(chosen)
+    lines = (line for each in listed for line in _lines(each)[:20] if line.startswith("# With:"))
+    return tuple(dict.fromkeys([*listed, *(name for line in lines for name in line.split()[2:])]))
+
+
+@cache
+def _lines(name: str) -> list[str]:
+    with open(os.path.join(_FOLDER, name + ".txt"), encoding="utf-8") as file:
+        return file.read().splitlines()
 
 
 def presets_with(name: str, among: Iterable[str] | None = None) -> list[str]:
@@ -67,9 +80,3 @@ def marks(name: str, among: Iterable[str] | None = None) -> Marks | None:
         "sealed" in words,
         "effects" in words,
     )
-
-
-@cache
-def state_only() -> frozenset[str]:
-    rows = (row for each in names() for row in preset(each).globals.items())
-    return frozenset(name for name, spelled in rows if "effects" in spelled)

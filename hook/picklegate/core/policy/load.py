@@ -11,7 +11,7 @@ from picklegate.core.errors import UserError
 from picklegate.core.names import is_listable
 from picklegate.core.policy import catalog, patterns, syntax
 from picklegate.core.policy.model import Entry, Policy, Trust
-from picklegate.core.records import Limits
+from picklegate.core.records import MAX_DEPTH, Limits
 
 KEYS = (
     "version",
@@ -27,7 +27,6 @@ KEYS = (
 )
 ENTRY_KEYS = ("global", "paths", "reason", "expires")
 TRUST_KEYS = ("path", "sha256", "reason", "expires")
-MAX_DEPTH = 64
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 Value = TypeVar("Value")

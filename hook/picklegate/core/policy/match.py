@@ -43,7 +43,7 @@ class Policies:
     def __init__(self, own: Policy, base: Policy | None = None) -> None:
         self.own, self.base = own, base or Policy()
         defaults = own.defaults if own.defaults is not None else self.base.defaults
-        chosen = (*self.base.presets, *own.presets)
+        chosen = catalog.with_companions((*self.base.presets, *own.presets))
         self.presets = chosen if defaults is False else (*catalog.DEFAULTS, *chosen)
         self.allow = Entries((*own.allow, *self.base.allow))
         denied = (*self.base.deny, *own.deny)

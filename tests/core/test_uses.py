@@ -1,0 +1,128 @@
+"""What a pickle may do with the names that it is allowed."""
+
+import collections
+import pickle
+
+import pytest
+
+from tests.support import (
+    ROOT,
+    bare,
+    call,
+    check,
+    manifest,
+    pickled,
+    policy,
+    problems_in,
+    ref,
+    text,
+    write,
+)
+
+IRREGULAR = ROOT / "tests/data/cases/irregular"
+POLICY = "presets: [lightning, pandas, sklearn]\nallow: [pkg.*]\n"
+COUNTER, NAMESPACE = ref("collections.Counter"), ref("argparse.Namespace")
+FROM_TYPE = "torch._tensor._rebuild_from_type_v2"
+NEW_INDEX = "pandas.core.indexes.base._new_Index"
+ATTRIBUTES = "lightning.fabric.utilities.data.AttributeDict"
+# Enough to reach the fast paths, and for the memo to drop what it need not keep.
+LONG = ref("pkg.First") + b"0](" + b"\x8c\x04word\x94" * 70_000 + b"e0"
+
+
+def state(key, value):
+    return b"}" + text(key) + value + b"s"
+
+
+ODD = {
+    "build on a class": COUNTER + b"N" + state("x", b"N") + b"\x86b",
+    "build on one's own class": ref("pkg.Net") + b"}b",
+    "item on a class": COUNTER + b"NNs",
+    "append to a class": COUNTER + b"(Ne",
+    "class from the memo": COUNTER + b"r\0\0\0\x010j\0\0\0\x01}b",
+    "class from a persistent id": text("module") + COUNTER + b"\x86Q}b",
+    "computed persistent id": call("builtins.tuple", b"]") + b"Q",
+    "call of an instance": bare("pkg.Net") + b")R",
+    "call of a result": call("pkg.make") + b")R",
+    "computed arguments": COUNTER + call("builtins.tuple", b"]") + b"R",
+    "ndarray": call("numpy.ndarray", b"K\x01"),
+    "ndarray's __new__": ref("numpy.ndarray") + b"K\x01\x85\x81",
+    "ndarray through copyreg": call("copyreg.__newobj__", ref("numpy.ndarray"), b"K\x01"),
+    "ndarray through torch": call(FROM_TYPE, ref("numpy.ndarray"), COUNTER, b")N"),
+    "ndarray through pandas": call(NEW_INDEX, ref("numpy.ndarray"), b"}"),
+    "instance through torch": call(FROM_TYPE, bare("pkg.Net"), COUNTER, b")N"),
+    "instance through pandas": call(NEW_INDEX, bare("pkg.Net"), b"}"),
+    "instance through copyreg": call("copyreg._reconstructor", COUNTER, bare("pkg.Net"), b"N"),
+    "handed back": call("torch.jit._pickle.restore_type_tag", COUNTER, b"N"),
+    "constructor of a state-only class": call("argparse.Namespace"),
+    "a stored function called": call("numpy.mean", b"]"),
+    "a stored function called by INST": b"(inumpy\nmean\n",
+    "state twice": bare("pkg.Net") + state("__setstate__", COUNTER) + b"b}b",
+    "state twice by the memo": bare("pkg.Net") + b"2" + state("__setstate__", COUNTER) + b"b0}b",
+    "append after state": bare("pkg.Net") + state("extend", COUNTER) + b"b(Ne",
+    "append after an item": bare("pkg.Net") + text("extend") + COUNTER + b"s(Ne",
+    "state after an item": bare(ATTRIBUTES) + text("__setstate__") + COUNTER + b"s}b",
+}
+ORDINARY = {
+    "class as a key": b"}" + NAMESPACE + b"Ns",
+    "class in state": bare("argparse.Namespace") + state("kind", COUNTER) + b"b",
+    "factory": call("collections.defaultdict", NAMESPACE),
+    "old-style instance": b"(iargparse\nNamespace\n}b",
+    "own function on a class": call("pkg.rebuild", COUNTER) + b"}b",
+    "empty state after items": bare(ATTRIBUTES) + text("lr") + b"Ns}b",
+}
+
+
+def rules_of(data, rules=POLICY):
+    policy(rules)
+    write("m.pkl", data)
+    return {rule for rule, _ in check("m.pkl").verdicts}
+
+
+@pytest.mark.parametrize("start", [b"", LONG], ids=["short", "long"])
+@pytest.mark.parametrize("name", [*ODD, *ORDINARY])
+def test_the_rules_hold_at_any_length(name, start):
+    # The same thing many times over, since the fast path remembers what it has checked.
+    opcodes = ((ODD | ORDINARY)[name] + b"0") * 3
+    assert rules_of(pickled(start, opcodes, b"N0" * 9, b"N")) == (
+        {"irregular"} if name in ODD else set()
+    )
+
+
+@pytest.mark.parametrize("row", manifest(IRREGULAR / "files"), ids=lambda row: row["path"])
+def test_files_that_fool_a_lenient_reader_fail(row):
+    assert check("--policy", IRREGULAR / "policy.yaml", IRREGULAR / "files" / row["path"]).code == 1
+
+
+class Child:
+    def __init__(self, siblings):
+        self.siblings = siblings
+
+    def __reduce__(self):
+        return Child, (self.siblings,), {"name": "first"}
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_an_object_that_is_among_its_own_arguments_is_ordinary(protocol):
+    child = Child([])
+    child.siblings.append(child)
+    assert problems_in(pickle.dumps([child, collections.Counter(append=1)], protocol)) == []
+
+
+def test_a_dangerous_name_that_the_policy_admits_excuses_the_uses():
+    data = pickled(call("functools.partial", COUNTER), b")R")
+    assert rules_of(data) == {"dangerous"}
+    entry = "allow: [{global: functools.partial, paths: [m.pkl], reason: Reviewed.}]"
+    assert rules_of(data, entry) == set()
+
+
+@pytest.mark.parametrize(
+    ("protocol", "name", "rule"),
+    [
+        (2, b"copy_reg\n_reconstructor", None),
+        (3, b"copy_reg\n_reconstructor", "not-allowed"),
+        (2, b"commands\ngetoutput", "dangerous"),
+        (4, b"commands\nJob", "not-allowed"),
+    ],
+)
+def test_python_2s_names_are_renamed_only_when_the_loader_would(protocol, name, rule):
+    assert rules_of(b"\x80%cc%s\n." % (protocol, name)) == ({rule} if rule else set())

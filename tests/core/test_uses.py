@@ -126,3 +126,9 @@ def test_a_dangerous_name_that_the_policy_admits_excuses_the_uses():
 )
 def test_python_2s_names_are_renamed_only_when_the_loader_would(protocol, name, rule):
     assert rules_of(b"\x80%cc%s\n." % (protocol, name)) == ({rule} if rule else set())
+
+
+def test_dills_plain_types_are_judged_as_themselves():
+    load_type, entry = "dill._dill._load_type", "allow: [dill._dill._load_type]"
+    assert rules_of(pickled(call(call(load_type, text("set")), b"]")), entry) == set()
+    assert rules_of(pickled(call(call(load_type, text("CodeType")))), entry) == {"dangerous"}

@@ -109,7 +109,7 @@ def test_policies_only_tighten(seed):
 
 @pytest.mark.parametrize(
     ("data", "rules"),
-    [(ONLY_A_LIBRARY, {"embedded-code"}), (CROWDED, {"embedded-code", "unreadable"})],
+    [(ONLY_A_LIBRARY, {"embedded-code"}), (CROWDED, {"embedded-code", "pickle-forbidden"})],
     ids=["library", "crowded"],
 )
 def test_no_pickle_clears_nothing(data, rules):
@@ -201,3 +201,11 @@ def test_a_path_that_goes_up_from_a_link_is_the_one_that_a_loader_opens():
     os.symlink("runs/7", "latest")
     assert check("latest/../m.pkl").failed == ["runs/m.pkl"]
     assert check("latest/..").failed == ["runs/m.pkl"]
+
+
+def test_many_findings_of_one_rule_crowd_out_no_other():
+    code = {f"a/m{number}.py": "" for number in range(30)}
+    write("m.pt", zipped({"a/.data/extern_modules": "", **code, "a/z": b"\x1f\x8b\x08junk"}))
+    write("../org.yaml", "no-pickle: ['**']")
+    policy("exclude: [m.pt]")
+    assert check(*BASE, "m.pt").verdicts == {("unreadable", None)}

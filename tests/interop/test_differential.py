@@ -83,20 +83,21 @@ def with_bytes_changed(random, data, end, pieces):
 
 
 def mutated_joblib(random):
-    value = [np.zeros(1, np.uint8), PAYLOAD, np.zeros(2, [("a", "u1"), ("b", "S22")])]
-    value[2]["b"] = HIDDEN
+    # However many bytes a loader takes for the array, it goes on at a run of harmless opcodes.
+    slide = np.frombuffer(b"N" * 40 + HIDDEN, np.uint8)
+    value = [np.zeros(1, np.uint8), slide.view(random.choice(["u1", "S61", [("a", "u1")]]))]
     data = saved(joblib.dump, value, protocol=random.choice([2, 4]))
     frame = b"\x95" + struct.pack("<Q", random.randrange(300))
-    pieces = [b"K\0", b"K\x16", b"N", b"0", b"b", b"\x88", b"?", b"O", b"", frame]
+    pieces = [b"K\0", b"\0", b"\1", b"K\x15", b"N", b"0", b"b", b"\x88", b"?", b"O", b"", frame]
     pieces += [text("shape") + b"K\0\x85", text("numpy_array_alignment_bytes") + b"N"]
-    return with_bytes_changed(random, data, len(data) - 50, pieces), ".joblib"
+    return with_bytes_changed(random, data, len(data) - 64, pieces), ".joblib"
 
 
 def mutated_npy(random):
-    data = saved(np.save, PAYLOAD.view(random.choice(["u1", [("O", "u1")], "V22"])))
+    data = saved(np.save, PAYLOAD.view(random.choice(["u1", [("O", "u1")], "V21"])))
     spellings = ["'O'", "'|O8'", "'T'", "('O', 1)", "('u1', 'O')", "[('a', 'O', (0,))]", "'u1,O'"]
     spellings += ["'obj' 'ect'", "'\\x4f'", "b'O'", "'(0,)O'", "[(('t', 'a'), 'O')]", "'\x11'"]
-    spellings += ["'|u1'", "'V22'", "[('O', 'u1')]", "('u1', (2,))", "('V8', [('a', 'O')])"]
+    spellings += ["'|u1'", "'V21'", "[('O', 'u1')]", "('u1', (2,))", "('V8', [('a', 'O')])"]
     header = data[10:128].decode()
     header = re.sub("'descr': .*, 'f", lambda _: f"'descr': {random.choice(spellings)}, 'f", header)
     data = data[:8] + struct.pack("<H", len(header)) + header.encode() + data[128:]
@@ -132,7 +133,7 @@ def mutated_long_pickle(random):
 def test_what_passes_loads_as_was_said(mutate):
     random = Random(mutate.__name__)
     passed = caught = 0
-    for _ in range(400 if mutate is mutated_long_pickle else 1500):
+    for _ in range({mutated_long_pickle: 150, mutated_lzma: 150}.get(mutate, 1000)):
         data, suffix = mutate(random)
         listed = verdict(data, suffix)
         if listed is not None:

@@ -4,7 +4,7 @@ import argparse
 
 from picklegate.commands import Parser, checked, editing
 from picklegate.core.errors import UserError
-from picklegate.core.names import GETATTR, canonical
+from picklegate.core.names import LOAD_TYPE, canonical
 from picklegate.core.policy.load import parse_global, parse_pattern, parse_preset
 from picklegate.core.policy.match import Policies, denying_names
 from picklegate.core.policy.model import Entry, cite, days_left
@@ -56,7 +56,7 @@ def _refuse_the_unfit(args: argparse.Namespace, file: PolicyFile) -> None:
         module, _, last = name.rpartition(".")
         # `commands.Job` can be the user's own, but with these two an entry admits danger.
         meant = canonical(name, python2=bool(args.path and args.reason) or last.islower())
-        use: Use = "held" if meant == GETATTR else "instantiated"
+        use: Use = "called" if meant == LOAD_TYPE else "instantiated"
         sighting = Sighting(module, last, meant, None, 0, frozenset([use]))
         if danger := danger_of(sighting):
             refusals.append(

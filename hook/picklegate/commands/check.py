@@ -62,6 +62,7 @@ def access(args: argparse.Namespace) -> Access:
 
 
 def chosen_scope(parser: Parser, project: Project, args: argparse.Namespace) -> scope.Scope | None:
+    project.grant(access(args))
     if args.from_ref is not None:
         return scope.between(project, args.from_ref, args.to_ref or "HEAD")
     if args.to_ref is not None:

@@ -6,6 +6,7 @@ from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from functools import lru_cache
 
 GETATTR = "builtins.getattr"
+LOAD_TYPE = "dill._dill._load_type"
 LOAD_FROM_BYTES = "torch.storage._load_from_bytes"
 
 _MOVED_MODULES = {"numpy.core": "numpy._core", "pathlib._local": "pathlib"}

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from picklegate.core.danger import known_danger, suspected_danger
-from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, is_python2_name
+from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, is_python2_name
 from picklegate.core.policy import catalog
 from picklegate.core.records import Sighting
 
 _FOLLOWED_CALLS = {
     GETATTR: "is used for more than a constant attribute of a global, so it can fetch anything",
+    LOAD_TYPE: "fetches a type by name, which can be that of functions or of bytecode",
     LOAD_FROM_BYTES: "loads bytes that this check could not read as a nested file",
 }
 

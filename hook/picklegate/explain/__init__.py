@@ -18,7 +18,6 @@ from picklegate.sources import NOT_OPENED, View
 from picklegate.sources.pointers import open_content
 
 _MOST_PICKLES = 200
-_EXACT_UP_TO = 4 << 20
 
 
 class PickleInfo(NamedTuple):
@@ -65,11 +64,7 @@ class Explainer:
 
         try:
             with open_content(self._view.open(path), path, self._repository) as blob:
-                # Otherwise a long pickle's other globals are all listed as called.
-                is_small = blob.size() < _EXACT_UP_TO
-                contents = read_contents(
-                    blob, self._policies.limits, path=path, observer=observe, exact=is_small
-                )
+                contents = read_contents(blob, self._policies.limits, path=path, observer=observe)
                 answer = ask(blob, contents)
                 is_refused = answer and answer.verdict != "loads"
                 offer = self._adviser.plain_copy(path, blob, contents) if is_refused else None

@@ -35,7 +35,8 @@ def check_by(
     access = access._replace(lfsconfig_from=scope.base or access.lfsconfig_from)
     gate = Gate(project, policies, access, on_read)
     jobs = gate.jobs(scope.view, scope.paths)
-    wanted = (job for job in jobs if access.fetch == "all" or not gate.may_go_unread(job))
+    takes_all = access.fetch == "all" or (access.fetch_blobs and scope.base)
+    wanted = (job for job in jobs if takes_all or not gate.may_go_unread(job))
     scope.view.prefetch((job.path for job in wanted if job.treatment.is_read), access)
     results = {result.path: result for result in gate.judge_all(jobs)}
     results |= dict(_failing_once_checked_out(gate, scope, access, results))

@@ -74,7 +74,8 @@ def repeated(unit, count):
 
 BOMBS = {
     "marks": lambda: repeated(b"(", 1 << 20),
-    "memo": lambda: repeated(b"\x8c\x78" + b"x" * 120 + b"\x940", 1 << 16),
+    "memo": lambda: repeated(b"\x94", 1 << 20),
+    "strings": lambda: repeated(b"\x8c\xf0" + b"x" * 240, 1 << 15),
     "tuples": lambda: repeated(b"\x85", 1 << 20),
     "skimmed": lambda: gzip.compress(b"\x80\x04") + gzip.compress(b"N0" * (1 << 22)) * 100,
     "pickles": lambda: gzip.compress(b"\x80\x04N." * (1 << 20)) * 50,

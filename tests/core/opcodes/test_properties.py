@@ -76,11 +76,11 @@ def test_the_fast_paths_agree_with_the_plain_machine(batch, monkeypatch):
     monkeypatch.setattr(machine, "BATCH", batch)
     monkeypatch.setattr(memory, "_NEVER_FORGOTTEN", 0)
     for data, (sightings, problems) in zip(inputs, plain, strict=True):
-        fast = summary(data)
-        # What names nothing is skimmed, and so can pass although it would not load.
-        assert fast == (sightings, problems) or (
-            not sightings and not problems - fast[1] - {"unreadable"}
-        ), data
+        fast_sightings, fast_problems = summary(data)
+        # A pickle that names nothing is skimmed, and so can pass although it would not load.
+        assert fast_sightings >= sightings and fast_problems >= problems - {"unreadable"}, data
+        if not problems and data.count(b".") == 1:
+            assert (fast_sightings, fast_problems) == (sightings, problems), data
 
 
 def test_no_generated_pickle_that_passes_changes_a_class_or_calls_an_object():

@@ -4,7 +4,7 @@ from typing import Any
 
 from picklegate.core.budget import MAX_GLOBALS, MAX_NAME_LENGTH
 from picklegate.core.errors import Damaged, Irregular, LimitExceeded
-from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, is_dunder
+from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, is_dunder
 from picklegate.core.opcodes.joblib import WRAPPERS
 from picklegate.core.opcodes.values import (
     COMPUTED,
@@ -23,7 +23,9 @@ _FORWARDERS = (
     "torch._tensor._rebuild_from_type_v2",
     "torch.tensor._rebuild_from_type",
 )
-_SPECIAL = {GETATTR, LOAD_FROM_BYTES, "numpy.ndarray", *_KEPT, *_CREATORS, *_FORWARDERS}
+# With dill installed, torch writes even these by their names.
+_PLAIN_TYPES = ("set", "frozenset", "dict", "list", "tuple", "int", "float", "str", "slice")
+_SPECIAL = {GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, "numpy.ndarray", *_KEPT, *_CREATORS, *_FORWARDERS}
 
 
 class Calls:
@@ -75,9 +77,11 @@ class Calls:
         require_kept(*args[:3])
         if name == GETATTR:
             return self._get_attribute(callee, args, offset)
+        if name == LOAD_TYPE and len(args) == 1 and args[0] in _PLAIN_TYPES:
+            return self._fetched("builtins", args[0], offset, callee)
         if name == LOAD_FROM_BYTES and len(args) == 1 and is_constant_bytes(args[0]):
             self.nested_files[id(args[0])] = (offset, args[0])
-        elif name == LOAD_FROM_BYTES:
+        elif name in (LOAD_FROM_BYTES, LOAD_TYPE):
             callee.uses.add("irregular")
         elif name == "numpy.ndarray":
             self.note("it calls numpy.ndarray, which can read and write any memory", offset)
@@ -126,7 +130,10 @@ class Calls:
             getter.uses.add("irregular")
             return COMPUTED
         self.words.add(attribute)
-        found = self._register(owner.module, f"{owner.name}.{attribute}", offset, owner)
+        return self._fetched(owner.module, f"{owner.name}.{attribute}", offset, owner)
+
+    def _fetched(self, module: str, name: str, offset: int, owner: Global) -> Global:
+        found = self._register(module, name, offset, owner)
         found.loose += 1
         return found
 

@@ -109,6 +109,7 @@ class Machine:
     def act(self, code: int, offset: int) -> None:
         """Carry out an opcode that has no argument, for the quick loop."""
         self.offset = offset
+        self.budget.spend_work(EXACT_OPCODE)
         try:
             _ACTIONS[code](self, OPCODES[code], None)
         except IndexError:

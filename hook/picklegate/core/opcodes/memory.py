@@ -40,8 +40,10 @@ def count_values(holders: Iterable[Collection[Any]], limit: int) -> int:
     while pending and slots <= 8 * limit:
         holder = pending.pop()
         slots += 8 + len(holder)
-        for identity, value in dict(zip(map(id, holder), holder, strict=True)).items():
-            if identity in seen:
+        if len(holder) > 1000:  # mostly the same few stand-ins
+            holder = dict(zip(map(id, holder), holder, strict=True)).values()
+        for value in holder:
+            if id(value) in seen:
                 continue
             kind = type(value)
             if kind is tuple:
@@ -50,6 +52,6 @@ def count_values(holders: Iterable[Collection[Any]], limit: int) -> int:
                 pending += filter(None, [(value.args,), value.items, value.pairs, value.states])
             elif isinstance(value, str | bytes):
                 slots += len(value) // 8
-            seen.add(identity)
+            seen.add(id(value))
             slots += 8
     return slots // 8

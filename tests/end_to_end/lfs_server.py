@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -28,6 +29,7 @@ class Server(ThreadingHTTPServer):
         self.is_downloading = threading.Event()
         self.failures = []  # status and headers of the next answers
         self.redirect_to = None
+        self.git_folder = None  # a repository to serve as well
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def add(self, content, served=None):
@@ -71,7 +73,22 @@ class Handler(BaseHTTPRequestHandler):
             self.server.bytes_sent += len(body[start : start + step])
             time.sleep(pause)
 
+    def serve_git(self):
+        server, given = self.server, self.headers["Authorization"]
+        server.requests.append(("git", given))
+        request = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        if server.authorization not in (None, given):
+            return self.answer(401, headers={"WWW-Authenticate": 'Basic realm="git"'})
+        first = ["--advertise-refs"] if self.command == "GET" else []
+        command = ["git", "upload-pack", "--stateless-rpc", *first, server.git_folder]
+        body = subprocess.run(command, input=request, capture_output=True).stdout
+        kind = f"application/x-git-upload-pack-{'advertisement' if first else 'result'}"
+        start = b"001e# service=git-upload-pack\n0000" if first else b""
+        return self.answer(200, start + body, {"Content-Type": kind})
+
     def do_POST(self):
+        if self.path.endswith("git-upload-pack"):
+            return self.serve_git()
         server, given = self.server, self.headers["Authorization"]
         server.requests.append(("POST", given))
         wanted = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["objects"]
@@ -94,6 +111,8 @@ class Handler(BaseHTTPRequestHandler):
         return self.answer(200, body, {"Content-Type": MEDIA_TYPE})
 
     def do_GET(self):
+        if self.path.endswith("git-upload-pack"):
+            return self.serve_git()
         server = self.server
         server.requests.append(("GET", self.headers["Authorization"]))
         server.is_downloading.set()

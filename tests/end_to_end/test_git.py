@@ -228,10 +228,9 @@ def test_a_treeless_clone_stays_off_the_network_unless_asked(repo, monkeypatch):
     git("clone", "-q", "--filter=tree:0", repo.as_uri(), "../partial")
     monkeypatch.chdir("../partial")
     objects = git("count-objects", "-v")
-    assert "run with `--fetch`" in picklegate("hook", "--from-ref", "HEAD~").err
+    assert "run with `--fetch`" in check("--from-ref", "HEAD~").err
     assert git("count-objects", "-v") == objects
-    outcome = picklegate("hook", "--from-ref", "HEAD~", "--fetch", "--format", "json")
-    assert outcome.failed == ["a/new.pkl"]
+    assert check("--from-ref", "HEAD~", "--fetch").failed == ["a/new.pkl"]
 
 
 def test_gits_own_hint_is_kept_when_it_refuses(repo, monkeypatch):

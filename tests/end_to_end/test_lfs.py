@@ -266,3 +266,8 @@ def test_fetching_and_converting_show_progress_on_a_terminal_only(remote):
         assert b"B/s" in os.read(screen, 4096)
         os.close(screen)
         os.close(terminal)
+
+
+def test_with_no_server_to_ask_it_says_how_to_name_one(repo, server):
+    stage({"m.pt": server.add(GOOD)})
+    assert "add a remote, or set `lfs.url`" in check("--staged", "--fetch").findings[0]["message"]

@@ -227,3 +227,31 @@ def test_ctrl_c_does_not_wait_for_the_server(remote, only_git_lfs):
             130,
             b"picklegate: error: interrupted\n",
         )
+
+
+@pytest.fixture
+def treeless(repo, server, monkeypatch):
+    commit({"a/old.pkl": GOOD})
+    commit({"a/m.pkl": BAD, "a/m.pt": server.add(BAD), ".picklegate.yaml": "allow: []"})
+    git("config", "uploadpack.allowFilter", "true")
+    git("config", "uploadpack.allowAnySHA1InWant", "true")
+    server.git_folder = repo
+    git("clone", "-q", "--filter=tree:0", "--sparse", f"{server.url}/r", "../partial")
+    monkeypatch.chdir("../partial")
+    server.requests.clear()
+    return server
+
+
+def test_the_token_also_gets_what_a_partial_clone_lacks(treeless, monkeypatch):
+    treeless.authorization = basic("x-access-token:s3cret")
+    monkeypatch.setenv("PICKLEGATE_TOKEN", "s3cret")
+    outcome = check("--from-ref", "HEAD~", "--fetch")
+    assert (outcome.verdicts, outcome.failed) == (DANGEROUS, ["a/m.pkl", "a/m.pt"])
+
+
+def test_a_git_server_that_stalls_is_not_asked_again(treeless, little_patience):
+    treeless.pace = (1, 600)
+    stage({"new.pt": treeless.add(GOOD)})
+    outcome = check("--all", "--fetch")
+    assert outcome.failed == ["a/m.pkl", "a/m.pt", "a/old.pkl", "new.pt"]
+    assert "stalled" in outcome.findings[-1]["message"] and len(treeless.requests) == 1

@@ -15,7 +15,6 @@ def main(parser: Parser, arguments: list[str]) -> int:
         [f"./{each}" if each[:1] == "-" and os.path.lexists(each) else each for each in arguments]
     )
     with Project(args.policy) as project:
-        project.grant(check.access(args))
         chosen = check.chosen_scope(parser, project, args) or hook_scope(project, args.names)
         chosen = once_per_run(project, chosen, repr(vars(args) | {"names": None}), args.names)
         return check.check_and_print(project, chosen, args)

@@ -48,21 +48,24 @@ def rewritten(view: GitView, paths: Sequence[str]) -> Iterator[tuple[DiskView, l
             done = repository.attempt(*options, *arguments, stdin=stdin, environment=environment)
             return repository.output_of(arguments[0], done)
 
-        def start_whole_index() -> None:
+        def build_index() -> None:
             """A sparse checkout's index would hide files, and their attributes too."""
             environment["GIT_INDEX_FILE"] = os.path.join(scratch, "index")
             options.extend(["-c", "core.sparseCheckout=false"])
+            # `read-tree` is faster, but in older gits it wants every blob of a partial clone.
+            if view.commit and not repository.promisor:
+                git("read-tree", view.commit)
+            else:
+                entries = (f"{' '.join(view.listing[path])}\t{path}" for path in view.tracked())
+                git("update-index", "-z", "--index-info", names=entries)
 
         if view.commit:
-            start_whole_index()
-            git("read-tree", view.commit)
+            build_index()
         values = git("check-attr", "--cached", "--stdin", "-z", *_ATTRIBUTES, names=paths)
         rows = zip(*[iter(values.split("\0")[2::3])] * len(_ATTRIBUTES), strict=True)
         chosen = [path for path, row in zip(paths, rows, strict=True) if _changes(view, path, *row)]
         if chosen and not view.commit:
-            start_whole_index()
-            entries = (f"{' '.join(view.listing[path])}\t{path}" for path in view.tracked())
-            git("update-index", "-z", "--index-info", names=entries)
+            build_index()
         if chosen:
             git("checkout-index", "--stdin", "-z", names=chosen)
         yield _Checkout(folder, view), chosen

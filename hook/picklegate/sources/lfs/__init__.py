@@ -35,7 +35,8 @@ def fetch_each(
     lfsconfig = endpoint.trusted_lfsconfig(repository, network, access.lfsconfig_from)
     url = endpoint.server_url(repository, network, lfsconfig)
     results: dict[str, Result] = {}
-    causes = dict.fromkeys(pointers, "")
+    has_server = url or f"remote.{repository.remote}.url" in repository.config
+    causes = dict.fromkeys(pointers, "" if has_server else "add a remote, or set `lfs.url`")
     complaints: list[str] = []
     with access.progress(f"fetching from {len(pointers)} LFS objects") as on_bytes:
         if url and not endpoint.has_proxy(repository, url):

@@ -4,17 +4,18 @@ from collections import defaultdict
 import pytest
 
 from picklegate.core.danger import known_danger
-from picklegate.core.names import LOAD_FROM_BYTES, canonical, is_listable
+from picklegate.core.names import LOAD_FROM_BYTES, LOAD_TYPE, canonical, is_listable
 from picklegate.core.policy import catalog
-from tests.support import check, picklegate, policy, sample, write
+from tests.support import call, check, pickled, picklegate, policy, sample, text, write
 
+JUDGED_BY_USE = {LOAD_FROM_BYTES, LOAD_TYPE}
 MARKS = re.compile(r"(called( takes=[\d,]+)?( calls=[\d,]+)?( sealed)?|sealed|effects)?")
 
 
 @pytest.mark.parametrize("preset", catalog.names())
 def test_presets_hold_only_exact_and_harmless_names(preset):
     listed = catalog.preset(preset).globals
-    assert {name for name in listed if known_danger(name)} <= {LOAD_FROM_BYTES}  # judged by its use
+    assert {name for name in listed if known_danger(name)} <= JUDGED_BY_USE
     assert all(is_listable(name) and canonical(name) == name for name in listed)
     assert all(map(MARKS.fullmatch, listed.values()))
 
@@ -67,6 +68,13 @@ def test_a_real_agent_passes_on_its_preset():
     assert check("agent.zip").code == 1
     policy("presets: [stable-baselines3]")
     assert check("agent.zip").code == 0
+
+
+@pytest.mark.parametrize(("kind", "code"), [("set", 0), ("FunctionType", 1)])
+def test_ultralytics_admits_dills_plain_types_only(kind, code):
+    write("best.pkl", pickled(call(LOAD_TYPE, text(kind))))
+    policy("presets: [ultralytics]")
+    assert check("best.pkl").code == code
 
 
 def test_the_listing_gives_each_name_with_its_marks():

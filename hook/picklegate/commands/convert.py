@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from picklegate.commands import Parser, say
 from picklegate.commands.progress import progress
-from picklegate.convert import naming, offers, summary
+from picklegate.convert import loaders, naming, offers, summary
 from picklegate.convert.files import Files
 from picklegate.convert.job import Conversion, Settings, Source, is_our_json, leaving_out
 from picklegate.convert.walk import Blocked
@@ -85,7 +85,7 @@ def _convert_file(project: Project, path: str, settings: Settings) -> int:
     say(*(f"Wrote {each} ({os.path.getsize(each):,} bytes)" for each in conversion.outputs))
     say(*summary.remarks(conversion), "", *summary.how_to_load(conversion, loader))
     if set(source.paths).isdisjoint(conversion.outputs):
-        say("", *_how_to_swap(conversion, project, summary.stands_in(loader, conversion)))
+        say("", *_how_to_swap(conversion, project, loaders.stands_in(loader, conversion)))
     return 0
 
 

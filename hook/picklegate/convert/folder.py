@@ -74,11 +74,8 @@ class Export:
             ("Pickles that remain:", self.pickles),
         ):
             if reasons:
-                yield from (
-                    "",
-                    heading,
-                    *(f"  {path}: {reasons[path]}" for path in sorted(reasons)),
-                )
+                yield from ("", heading)
+                yield from (f"  {path}: {reasons[path]}" for path in sorted(reasons))
         if not self.pickles:
             yield from ("", "No pickle remains.")
 

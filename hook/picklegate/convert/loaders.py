@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from picklegate.convert import naming, plain
 from picklegate.convert.files import Files
+from picklegate.convert.job import Conversion
+from picklegate.convert.plan import Plan
 from picklegate.convert.routes import route_for
 from picklegate.core.opcodes.values import Node, is_kind
 
@@ -72,6 +74,27 @@ class Loader(NamedTuple):
 
 def identify(subject: Subject) -> Loader:
     return next(filter(None, (row(subject) for row in _ROWS)))
+
+
+def is_read_by(loader: Loader, conversion: Conversion) -> bool:
+    """Whether a loader takes the outputs in place of the inputs, with no change to any code."""
+    if conversion.is_lossy or not loader.is_drop_in:
+        return False
+    if loader.reads == "json":
+        return all(path.endswith(".json") for path in conversion.outputs)
+    source = conversion.source.paths[0]
+    wanted = loader.output or os.path.basename(naming.single(source, None).tensors_file)
+    if os.path.basename(next(iter(conversion.outputs))) != wanted:
+        return False
+    if loader.reads == "torch":
+        return conversion.is_equivalent
+    return all(isinstance(walk, Plan) and walk.is_flat for walk in conversion.walks.values())
+
+
+def stands_in(loader: Loader, conversion: Conversion) -> bool:
+    """Whether the inputs can go, if need be after a change to the user's own code."""
+    is_usable = not loader.caveat or conversion.is_equivalent or is_read_by(loader, conversion)
+    return is_usable and not conversion.is_lossy
 
 
 def _own_pickle(library: str, advice: str, **more: Any) -> Loader:

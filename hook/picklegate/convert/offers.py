@@ -208,7 +208,7 @@ def _offer(conversion: Conversion, loader: Loader) -> Offer:
     if not source.index and any(is_our_json(each, source.files) for each in existing):
         settings, existing = settings._replace(force=True), []
     walks = conversion.walks.values()
-    is_drop_in = summary.is_read_by(loader, conversion)
+    is_drop_in = loaders.is_read_by(loader, conversion)
     if is_drop_in:
         why = loader.why
     elif settings.to == "torch":
@@ -227,7 +227,7 @@ def _offer(conversion: Conversion, loader: Loader) -> Offer:
         outputs,
         in_the_way=tuple(existing),
         is_drop_in=is_drop_in,
-        is_lossy=not summary.stands_in(loader, conversion),
+        is_lossy=not loaders.stands_in(loader, conversion),
         is_equivalent=conversion.is_equivalent,
         why=why,
     )

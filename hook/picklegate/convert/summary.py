@@ -3,9 +3,8 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from picklegate.convert import naming
 from picklegate.convert.job import Conversion, Settings
-from picklegate.convert.loaders import Loader
+from picklegate.convert.loaders import Loader, is_read_by, stands_in
 from picklegate.convert.plan import Plan
 from picklegate.convert.rewrite import Rewrite
 from picklegate.convert.walk import Path
@@ -52,27 +51,6 @@ def _folded(places: Sequence[Path]) -> str:
 def _few(names: list[str]) -> str:
     rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + rest
-
-
-def is_read_by(loader: Loader, conversion: Conversion) -> bool:
-    """Whether a loader takes the outputs in place of the inputs, with no change to any code."""
-    if conversion.is_lossy or not loader.is_drop_in:
-        return False
-    if loader.reads == "json":
-        return all(path.endswith(".json") for path in conversion.outputs)
-    source = conversion.source.paths[0]
-    wanted = loader.output or os.path.basename(naming.single(source, None).tensors_file)
-    if os.path.basename(next(iter(conversion.outputs))) != wanted:
-        return False
-    if loader.reads == "torch":
-        return conversion.is_equivalent
-    return all(isinstance(walk, Plan) and walk.is_flat for walk in conversion.walks.values())
-
-
-def stands_in(loader: Loader, conversion: Conversion) -> bool:
-    """Whether the inputs can go, if need be after a change to the user's own code."""
-    is_usable = not loader.caveat or conversion.is_equivalent or is_read_by(loader, conversion)
-    return is_usable and not conversion.is_lossy
 
 
 def how_to_load(conversion: Conversion, loader: Loader) -> Iterator[str]:

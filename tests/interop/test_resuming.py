@@ -179,10 +179,11 @@ def test_tensors_keep_their_sharing(as_zip):
         "row": weight.detach()[1],
         "leaf": torch.ones(1).requires_grad_(),
     }
+    value["again"] = value["leaf"]
     torch.save(value, "m.pt", _use_new_zipfile_serialization=as_zip)
     found = through_torch("m.pt")
     found["row"] += 1
-    assert found["a"] is found["b"] and found["a"].sum() == 3
+    assert found["a"] is found["b"] and found["again"] is found["leaf"] and found["a"].sum() == 3
     assert found["a"].requires_grad and found["leaf"].requires_grad
 
 

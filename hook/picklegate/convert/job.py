@@ -127,6 +127,7 @@ class Conversion:
             self.source.files.require_unchanged(*self.source.paths)
             self.source.resources.close()  # Windows cannot replace an open file
 
+        self.source.checkpoints.clear()  # their memory then serves the writing
         try:
             for target in targets.values():
                 os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
@@ -144,7 +145,7 @@ class Conversion:
         ((path, checkpoint),) = self.source.checkpoints.items()
         with self.source.reading(path):
             walk = self.walks[path] = Rewrite(checkpoint, self.settings.key, self.settings.drop)
-        file = TorchFile(walk.tree)
+        file, walk.tree = TorchFile(walk.tree, walk.repeated), None
         self.names, self.byte_count = file.names, file.byte_count
         self._add(naming.plain_file(path, self.settings.output), file.write)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 
 VERSION = 1
 HEADER_KEY = "$picklegate"
@@ -9,9 +10,25 @@ TENSOR_KEY = "$tensor"
 STATE_DICT = "state_dict"  # the type of a whole module, whose nested keys join with dots
 
 
+class Reference:
+    """Stands for a tensor in the JSON. As dicts, 300,000 of these would weigh 55 MB."""
+
+    __slots__ = ("key",)
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+
+def encode(document: object, indent: int | None = None) -> Iterator[bytes]:
+    encoder = json.JSONEncoder(
+        indent=indent, allow_nan=False, default=lambda tensor: {TENSOR_KEY: tensor.key}
+    )
+    return (piece.encode() for piece in encoder.iterencode(document))
+
+
 def fingerprint(document: object) -> str:
     """By which a safetensors file knows its own JSON, whatever the layout or line ends."""
     digest = hashlib.sha256()
-    for piece in json.JSONEncoder().iterencode(document):
-        digest.update(piece.encode())
+    for piece in encode(document):
+        digest.update(piece)
     return digest.hexdigest()

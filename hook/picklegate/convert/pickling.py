@@ -6,7 +6,7 @@ The `pickle` module will not do: it must import whatever it names.
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import IO, Any, NamedTuple
 
 from picklegate.convert.loading import Data
@@ -49,7 +49,8 @@ class _Record(NamedTuple):
 class TorchFile:
     """The pickle is made at once. The tensors' data is read only by `write`."""
 
-    def __init__(self, tree: object) -> None:
+    def __init__(self, tree: object, repeated: Container[int]) -> None:
+        self._repeated = repeated  # the identities of values that must load as one object
         self.names: set[str] = set()
         self._records: dict[_Record, int] = {}
         self._memo: dict[str | int, int] = {}  # by a global's name, or a value's identity
@@ -90,7 +91,7 @@ class TorchFile:
         if isinstance(value, Made | Tensor):
             if not self._recall(id(value)):
                 self._made(value) if isinstance(value, Made) else self._tensor(value)
-                if isinstance(value, Tensor) or value.args:
+                if id(value) in self._repeated:
                     self._remember(id(value))
         elif isinstance(value, Storage):
             self._storage(value.data, _STORAGE_CLASSES[value.dtype], value.swap, value.device)

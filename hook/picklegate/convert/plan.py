@@ -9,7 +9,7 @@ from typing import Any
 from picklegate.convert import plain
 from picklegate.convert.loading import Checkpoint
 from picklegate.convert.masking import mask
-from picklegate.convert.pair import HEADER_KEY, STATE_DICT, TENSOR_KEY, VERSION
+from picklegate.convert.pair import HEADER_KEY, STATE_DICT, TENSOR_KEY, VERSION, Reference
 from picklegate.convert.tensors import DTYPES, NoEquivalent, Tensor
 from picklegate.convert.walk import DROPPED, Path, Walk, key_text, key_value
 from picklegate.core.errors import Refused
@@ -67,7 +67,7 @@ class Plan(Walk):
             self._refuse(path, "its name is not valid Unicode")
         self._note_subclass(node, key)
         self.tensors[key] = tensor
-        return {TENSOR_KEY: key}
+        return Reference(key)
 
     def _module(self, node: Node, path: Path) -> object:
         known = len(self._modules)

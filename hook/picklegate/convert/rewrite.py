@@ -38,7 +38,8 @@ class Rewrite(Walk):
     def __init__(self, checkpoint: Checkpoint, key: str | None, drop: Sequence[str]) -> None:
         self.changes: dict[Change, list[Path]] = {}
         self.edits: dict[Change, str] = {}  # what code must do about it, unless that is nothing
-        self._shared: dict[int, object] = {}  # by identity: tensors, so that tied ones stay one
+        self.repeated: set[int] = set()  # the identities of tensors that occur more than once
+        self._shared: dict[int, object] = {}  # by identity, so that tied parameters stay one
         self._generators: set[Path] = set()  # where a numpy generator's state is
         super().__init__(checkpoint, key, drop)
         if not checkpoint.is_torch:
@@ -55,8 +56,11 @@ class Rewrite(Walk):
             return self._reference(value, path)
         if not isinstance(value, Node):
             return self._single(value, path)
-        if id(value) in self._shared:
-            return self._shared[id(value)]
+        # The recogniser leaves a tensor in place of its arguments.
+        known = value.args if type(value.args) is Tensor else self._shared.get(id(value))
+        if known is not None:
+            self.repeated.add(id(known))
+            return known
         if (inner := plain.unwrap(value)) is not value:
             if not value.kind.startswith("omegaconf."):
                 self._change(path, "numpy.ndarray", "its one item", "leave out `.item()`")
@@ -76,24 +80,22 @@ class Rewrite(Walk):
         return self._other_object(value, path)
 
     def _torch_value(self, node: Node, path: Path) -> object:
-        found: object
         if node.kind in _KEPT_CALLS and type(node.args) is tuple and not node.states:
             args = self._visit_part(node.args, path, "(parts)")
-            found = Made(node.kind, args if isinstance(args, tuple) else ())
-        elif node.kind in ("persistent", LOAD_FROM_BYTES):
+            made = Made(node.kind, args if isinstance(args, tuple) else ())
+            return self._shared.setdefault(id(node), made)
+        if node.kind in ("persistent", LOAD_FROM_BYTES):
             if node.args[5:] not in ((), (None,)):
                 raise NoEquivalent("a view of a storage, outside any tensor")
-            found = self._recogniser.storage(node)
-        elif found := self._recogniser.recognise(node):
-            if not found.is_torch and not self._generators.isdisjoint((path[:-1], path[:-2])):
+            return self._recogniser.storage(node)
+        tensor = self._recogniser.recognise(node)
+        if tensor and not tensor.is_torch:
+            if not self._generators.isdisjoint((path[:-1], path[:-2])):
                 self._change(path, "a numpy generator's key", "list")
-                return Made("list", items=_integers(found))
-            if not found.is_torch:
-                self._change(path, "numpy.ndarray", "tensor", "call `.numpy()` for an array")
-            self._note_subclass(node, ".".join(path))
-        else:
-            return None
-        return self._shared.setdefault(id(node), found)
+                return Made("list", items=_integers(tensor))
+            self._change(path, "numpy.ndarray", "tensor", "call `.numpy()` for an array")
+        self._note_subclass(node, ".".join(path))
+        return tensor
 
     def _state_dict(self, node: Node, path: Path) -> Made:
         pairs: plain.Pairs = []

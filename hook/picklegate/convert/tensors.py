@@ -96,6 +96,7 @@ class Tensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._data: dict[int, Any] = {}  # by a value's identity, so that sharing stays visible
+        self._sizes: dict[tuple[int, ...], tuple[int, ...]] = {}  # one copy of each
 
     def recognise(self, node: Node) -> Tensor | None:
         try:
@@ -147,8 +148,8 @@ class Tensors:
             raise NoEquivalent(f"a negated view of {dtype}")
         return Tensor(
             _known(dtype),
-            shape,
-            strides,
+            self._sizes.setdefault(shape, shape),
+            self._sizes.setdefault(strides, strides),
             start + offset,
             data,
             swap,

@@ -55,6 +55,7 @@ class Walk:
         root = self._select(checkpoint.value, key) if key else checkpoint.value
         self.is_settings = plain.is_training_arguments(root)
         self.tree = self._visit(root, ())
+        del self._recogniser  # it holds the whole checkpoint
         if self._refused:
             lines = [
                 f"{'.'.join(at) or 'the whole file'}: {why}" for at, why in self._refused.items()

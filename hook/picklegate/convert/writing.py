@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO
 
+from picklegate.convert import pair
 from picklegate.convert.strided import pieces
 from picklegate.convert.tensors import DTYPES, Tensor
 
@@ -18,8 +19,7 @@ Writer = Callable[[IO[bytes], OnBytes], object]
 
 def json_writer(document: object) -> Writer:
     def write(file: IO[bytes], on_bytes: OnBytes) -> None:
-        encoder = json.JSONEncoder(indent=2, allow_nan=False)
-        file.writelines(piece.encode() for piece in encoder.iterencode(document))
+        file.writelines(pair.encode(document, indent=2))
         file.write(b"\n")
 
     return write

@@ -9,6 +9,7 @@ import pytest
 from picklegate.convert import job
 from picklegate.convert.files import Files
 from picklegate.convert.offers import Adviser, perform
+from picklegate.core.blobs import Blob
 from picklegate.core.formats import read_contents
 from picklegate.core.records import Finding
 from picklegate.gate.project import Project
@@ -19,6 +20,7 @@ from tests.support import (
     call,
     pickled,
     picklegate,
+    read,
     ref,
     sample,
     stage,
@@ -158,6 +160,12 @@ def test_advice_follows_the_top_level_object_alone():
     prophet = advice_on("m.pkl", pickled(bare("prophet.forecaster.Prophet"), table, b"b"))
     assert "model_to_json" in prophet and "Parquet" not in prophet
     assert advice_on("m.pkl", pickled(bare("mine.Model"), table, b"b")) == ""
+
+
+def test_a_librarys_object_is_not_read_a_second_time():
+    contents = read(sample("pandas/frame.pkl.zip"))
+    (advice,), offer = Adviser(Files(None)).consult("m.pkl.zip", Blob(), contents, UNKNOWN)
+    assert "Parquet" in advice and offer is None
 
 
 def test_advice_names_the_field_that_holds_bytecode():

@@ -60,7 +60,7 @@ def test_plain_values_and_keys_keep_their_types(protocol):
     assert "changed" not in printed.replace("unchanged", "") and "needs no change" in printed
 
 
-@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("protocol", [1, 2, 4])
 def test_objects_become_plain_and_each_change_is_said(protocol):
     value = {
         "args": argparse.Namespace(lr=0.1, out=pathlib.PurePosixPath("/a"), mode=Mode.FAST),

@@ -20,7 +20,7 @@ from picklegate.core.records import Limits
 
 # What a trial may read, so that advice never holds up a commit: about 6,000 tensors.
 _TRIAL_OPCODES = 200_000
-_TRIAL_BYTES = 16 << 20
+_TRIAL_LIMITS = Limits(members=6000, bytes=16 << 20)
 
 
 class Settings(NamedTuple):
@@ -67,7 +67,7 @@ class Source:
             with self.reading(each):
                 blob = each == path and already_open
                 blob = blob or resources.enter_context(files.open(each))
-                budget = Budget(Limits(bytes=_TRIAL_BYTES) if is_trial else Limits(), blob.size())
+                budget = Budget(_TRIAL_LIMITS if is_trial else Limits(), blob.size())
                 if is_trial:
                     budget.lower_work_limit(EXACT_OPCODE * _TRIAL_OPCODES)
                 self.checkpoints[each] = open_checkpoint(blob, budget, resources)

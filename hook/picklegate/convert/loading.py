@@ -134,6 +134,7 @@ def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
             "it is several archives in one, as in a distributed checkpoint;"
             " gather that with torch's `dcp_to_torch_save` first"
         )
+    zipdir.require_one_reading(blob, [archive], budget)
     entries = zipdir.read_entries(blob, archive.directory, 0, budget)
     by_name = {entry.name.lower(): entry for entry in entries}
     if len(by_name) < len(entries):

@@ -102,7 +102,7 @@ class Adviser:
         is_wanted: bool,
         alone: bool = False,
     ) -> tuple[Loader, Source | None]:
-        top = getattr(contents, "top", None) or ""
+        top = contents.top or ""
         subject = Subject(path, self._files, top, None, contents.format)
         loader = loaders.identify(subject)
         if contents.problems or (loader.reads == "itself" and not _has_bytecode(contents)):

@@ -178,8 +178,10 @@ class Rewrite(Walk):
             is_enum = len(node.args) == 1 and isinstance(node.args[0], str | int | float)
             is_known = node.kind.startswith(("pathlib.", "fractions."))
             if not (is_enum or is_known or node.items or node.pairs):
-                self._change(path, node.kind, "tuple", "index it, or call the class on its items")
-                return self._convert(node.args, path)
+                is_one = len(node.args) == 1
+                became = "its content" if is_one else "tuple"
+                self._change(path, node.kind, became, "make it again from that value")
+                return self._convert(node.args[0] if is_one else node.args, path)
         if node.kind == "numpy.dtype" and isinstance(node.args[0], str):
             self._change(path, node.kind, "text")
             return str(node.args[0])

@@ -59,3 +59,10 @@ def random_view(generator):
     for change in generator.choices(changes, k=generator.randrange(5)):
         tensor = change(tensor)
     return torch.nn.Parameter(tensor, requires_grad=False) if generator.random() < 0.2 else tensor
+
+
+def model_loaded_by(printed):
+    """Run the Python that `convert` printed."""
+    names = {}
+    exec("\n".join(line.strip() for line in printed.splitlines() if line.startswith("    ")), names)
+    return names["model"]

@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, load_model
 
-from tests.interop.comparing import add_project_code, bits, flatten, random_view
+from tests.interop.comparing import add_project_code, bits, flatten, model_loaded_by, random_view
 from tests.support import ROOT, WRITTEN, manifest, picklegate, torch_zip, zipped
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -123,24 +123,26 @@ def test_a_whole_module_becomes_its_state_dict(as_zip):
     assert "1.weight" not in load_file("m.safetensors")
 
 
+@pytest.mark.parametrize("variant", ["", ".fp16"])
 @pytest.mark.parametrize("shards", [1, 3])
-def test_a_transformers_model_gives_identical_logits(shards):
+def test_a_transformers_model_gives_identical_logits(shards, variant):
     config = transformers.GPT2Config(n_layer=2, n_head=2, n_embd=16, vocab_size=50, n_positions=8)
     model = transformers.GPT2LMHeadModel(config).eval()
+    config.architectures = [type(model).__name__]
     config.save_pretrained("model")
     state = model.state_dict()
-    names = [f"pytorch_model-{n:05}-of-{shards:05}.bin" for n in range(1, shards + 1)]
-    names = names if shards > 1 else ["pytorch_model.bin"]
+    names = [f"pytorch_model{variant}-{n:05}-of-{shards:05}.bin" for n in range(1, shards + 1)]
+    names = names if shards > 1 else [f"pytorch_model{variant}.bin"]
     weight_map = {key: names[n % shards] for n, key in enumerate(state)}
     for name in names:
         torch.save({key: state[key] for key in state if weight_map[key] == name}, f"model/{name}")
-    source = Path("model", names[0] if shards == 1 else "pytorch_model.bin.index.json")
+    source = Path("model", names[0] if shards == 1 else f"pytorch_model.bin.index{variant}.json")
     if shards > 1:
         source.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    assert picklegate("convert", source).code == 0
+    printed = picklegate("convert", source).out
     for pickled in Path("model").glob("pytorch_model*"):
         pickled.unlink()
-    loaded = transformers.AutoModelForCausalLM.from_pretrained("model", use_safetensors=True)
+    loaded = model_loaded_by(printed)
     tokens = torch.tensor([[1, 2, 3, 4]])
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
 

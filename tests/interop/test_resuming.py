@@ -17,7 +17,7 @@ import transformers
 from picklegate import load
 from picklegate.convert import pickling
 from tests.convert.making import CASES
-from tests.interop.comparing import add_project_code, bits, flatten, random_view
+from tests.interop.comparing import add_project_code, bits, flatten, model_loaded_by, random_view
 from tests.support import ROOT, WRITTEN, manifest, picklegate, run, write
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -255,10 +255,8 @@ def test_a_diffusers_variant_loads():
     printed = picklegate("convert", shards[0]).out
     for path in Path("vae").glob("*.bin*"):
         path.unlink()
-    names = {}
-    exec("\n".join(line.strip() for line in printed.splitlines() if line.startswith("    ")), names)
-    assert isinstance(names["model"], diffusers.AutoencoderTiny)
-    assert same_tensors(names["model"].half(), expected)
+    model = model_loaded_by(printed)
+    assert isinstance(model, diffusers.AutoencoderTiny) and same_tensors(model.half(), expected)
 
 
 @pytest.mark.parametrize("options", [(), ("--share-tied",)])

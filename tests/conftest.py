@@ -13,7 +13,7 @@ def neutral_environment(tmp_path_factory):
     """Keep the user's git settings, and any hook or CI run around the tests, out of them."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("GIT_", "GITHUB_", "PRE_COMMIT", "PICKLEGATE_")):
+            if name.startswith(("GIT_", "GITHUB_", "PRE_COMMIT", "PICKLEGATE_")) or name == "CI":
                 patch.delenv(name)
         config = tmp_path_factory.mktemp("home") / "gitconfig"
         config.write_text(

@@ -1,5 +1,9 @@
+import os
+
+import pytest
+
 from picklegate.gate import files
-from tests.support import GOOD, picklegate, write
+from tests.support import GOOD, picklegate, posix_only, shell, write
 
 
 def test_an_internal_error_is_exit_2_with_a_message(monkeypatch):
@@ -13,3 +17,22 @@ def test_an_internal_error_is_exit_2_with_a_message(monkeypatch):
     assert (outcome.code, outcome.out) == (2, "")
     assert "internal error, so nothing was checked: KeyError" in outcome.err
     assert "PICKLEGATE_DEBUG" in outcome.err and "Traceback" not in outcome.err
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("redirection", "cause"), [(">&-", "is closed"), (">/dev/full", "No space left")]
+)
+def test_output_that_cannot_be_written_gets_a_plain_message(redirection, cause):
+    if "full" in redirection and not os.path.exists("/dev/full"):
+        pytest.skip("needs /dev/full")
+    outcome = shell(f"picklegate presets {redirection}")
+    assert (outcome.code, outcome.err.count("\n")) == (2, 1)
+    assert cause in outcome.err and "Errno" not in outcome.err
+
+
+def test_help_has_examples_and_exit_codes_and_no_plumbing():
+    shown = picklegate("--help").out
+    assert "picklegate fix --convert" in shown and "exit codes: 0 passed" in shown
+    assert "hook" not in shown and "action" not in shown
+    assert picklegate("hook").code == 0

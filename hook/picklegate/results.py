@@ -40,6 +40,7 @@ class Fix(NamedTuple):
     description: str
     policy: Mapping[str, list[object]] | None = None
     command: str | None = None
+    is_automatic: bool = False  # `picklegate fix` applies it
 
 
 class Changes(NamedTuple):
@@ -59,6 +60,7 @@ class FileResult(NamedTuple):
     needs: frozenset[Entry | Trust] = frozenset()  # the entries that allowed something
     fetch: tuple[str, ...] = ()  # the words of a command that gets content which is not in LFS
     changes: Changes | None = None
+    awaits_policy: bool = False  # the change's own policy, which is not in force, would pass it
     # The gate leaves these two empty.
     fixes: Mapping[Finding, tuple[Fix, ...]] = {}
     advice: tuple[str, ...] = ()
@@ -72,11 +74,19 @@ class Notice(NamedTuple):
     """Worth knowing, but no failure."""
 
     kind: Literal[
-        "policy-widened", "expiring", "policy", "content-missing", "scope", "secret", "line-ends"
+        "policy-widened",
+        "expiring",
+        "policy",
+        "content-missing",
+        "scope",
+        "secret",
+        "line-ends",
+        "changes",
     ]
     message: str
     path: str | None = None
     line: int | None = None
+    exempts: str | None = None  # the pattern of a new `trust` or `exclude` entry
 
 
 class Paste(NamedTuple):
@@ -91,8 +101,16 @@ class Remedy(NamedTuple):
 
     policy_path: str
     command: str
-    stage_command: str | None
+    effect: str
+    yaml: tuple[str, ...]
     pastes: tuple[Paste, ...]
+
+
+class Swaps(NamedTuple):
+    """The conversions that one command would put in the place of failing files."""
+
+    command: str
+    kinds: tuple[str, ...]
 
 
 class Report(NamedTuple):
@@ -100,6 +118,9 @@ class Report(NamedTuple):
     policies: Policies
     notices: tuple[Notice, ...] = ()
     remedy: Remedy | None = None
+    swaps: Swaps | None = None
+    policy_ref: str | None = None
+    ignores_policy: bool = False
 
     @property
     def failed(self) -> list[FileResult]:

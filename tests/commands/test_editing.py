@@ -200,7 +200,7 @@ def test_a_baseline_trusts_the_rest_for_a_while(repo):
 def test_the_printed_yaml_works_as_pasted(before):
     policy(before)
     write("run/checkpoint-500/training_args.bin", sample("hub/custom-args/training_args.bin"))
-    paste(picklegate("check", ".").out)
+    paste(picklegate("check", "--verbose", ".").out)
     write("run/checkpoint-1000/training_args.bin", sample("hub/custom-args/training_args.bin"))
     assert check(".").code == 0
 

@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+import yaml
 
 from tests.support import (
     BAD,
@@ -87,10 +90,27 @@ def test_a_near_miss_gets_a_warning_and_no_entry(name):
 def test_a_crafted_name_gets_no_entry_and_stays_text(name):
     write("m.pkl", pickled(ref("pkg", name)))
     report = picklegate("check", "m.pkl").out
-    assert "paste" not in report and "\x1b" not in report and "\n  - os" not in report
+    assert "picklegate fix" not in report and "\x1b" not in report and "\n  - os" not in report
     assert [fix["kind"] for fix in check("m.pkl").findings[0]["fixes"]] == ["remove", "trust"]
 
 
 def test_a_file_with_a_dangerous_name_adds_nothing_to_the_paste():
     write("m.pkl", naming("pkg.Net", "os.system"))
-    assert "paste" not in picklegate("check", "m.pkl").out
+    assert "picklegate fix" not in picklegate("check", "m.pkl").out
+
+
+@pytest.mark.parametrize(
+    ("names", "presets"),
+    [
+        (["argparse.Namespace"], set()),
+        (["PIL.Image.Image"], set()),
+        (["fastapi.applications.FastAPI"], set()),
+        (["torch.nn.modules.linear.Linear"], {"torch-modules"}),
+        (["torch.nn.modules.conv.Conv2d", "ultralytics.nn.tasks.DetectionModel"], {"ultralytics"}),
+        (["prophet.forecaster.Prophet", "pandas.core.frame.DataFrame"], {"prophet"}),
+    ],
+)
+def test_only_the_presets_of_the_files_own_libraries_are_added(names, presets):
+    write("m.pkl", naming(*names))
+    assert picklegate("fix", "m.pkl").code == 0
+    assert set(yaml.safe_load(Path(".picklegate.yaml").read_text()).get("presets", ())) == presets

@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import struct
+import subprocess
 from pathlib import Path
 
 import jsonschema
@@ -46,7 +49,11 @@ def test_snapshot(files, name):
 
 def test_success_is_one_line():
     write("good.pkl", GOOD)
-    assert picklegate("check", ".") == (0, "picklegate: 1 file: 1 passed\n", "")
+    assert picklegate("check", ".") == (
+        0,
+        "picklegate: 1 file: 1 passed; no policy file, so the defaults applied\n",
+        "",
+    )
 
 
 @pytest.mark.skipif(not SARIF_SCHEMA.exists(), reason="the OASIS schema is not beside the project")
@@ -77,7 +84,7 @@ def test_no_name_can_become_a_workflow_command():
 
 def test_a_cp1252_console_gets_escapes_that_are_still_valid_yaml():
     write("模型/m.pkl", naming("pkg.Net"))
-    outcome = run(*COMMAND, "check", ".", env={"PYTHONIOENCODING": "cp1252"})
+    outcome = run(*COMMAND, "check", "--verbose", ".", env={"PYTHONIOENCODING": "cp1252"})
     assert (outcome.code, outcome.err) == (1, "")
     write(".picklegate.yaml", outcome.out.split("by hand:")[1].split("picklegate: ")[0])
     assert check(".").code == 0
@@ -93,7 +100,7 @@ def test_a_cp1252_console_gets_escapes_that_are_still_valid_yaml():
         (["check", "--to-ref", "HEAD"], "needs --from-ref"),
         (["check", "--format", "xml"], "invalid choice"),
         (["chek"], "invalid choice"),
-        (["inspect", "."], "is a folder"),
+        (["fix", "--convert", "."], "not a repository"),
         (["convert", "absent.pt"], "no such file"),
     ],
 )
@@ -101,3 +108,48 @@ def test_bad_usage_gets_one_clear_line(arguments, message):
     outcome = picklegate(*arguments)
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1)
     assert message in outcome.err
+
+
+def test_many_failures_fit_a_screen_with_the_worst_first(monkeypatch):
+    for number in range(60):
+        write(f"a{number}/m.pkl", naming(*(f"pkg{number}.Net{each}" for each in range(9))))
+        write(f"text{number}.pkl", b"(lp0\r\n.")
+    write("z.pkl", BAD)
+    lines = picklegate("check", ".").out.splitlines()
+    errors = [line for line in lines if line.startswith("error")]
+    assert len(lines) <= 40 and errors[0] == "error[dangerous]: z.pkl"
+    assert f"Left out: {61 - len(errors)} more failing files" in "\n".join(lines)
+    assert "more warnings" in "\n".join(lines)
+    complete = picklegate("check", "--verbose", ".").out
+    assert all(f"pkg{number}.Net8" in complete for number in range(60))
+    assert complete in picklegate("check", "--format", "github", ".").out
+    monkeypatch.setenv("CI", "true")
+    assert picklegate("check", ".").out == complete
+
+
+def test_the_last_line_names_the_policy_and_counts_trusted_files_apart():
+    write("m.pkl", BAD)
+    picklegate("trust", "m.pkl", "--reason", "The download says so.")
+    assert picklegate("check", ".").out.endswith(
+        "0 passed, 1 trusted, 1 without a pickle; policy .picklegate.yaml\n"
+    )
+    assert check(".").json["summary"].items() >= {"passed": 1, "trusted": 1}.items()
+    outcome = picklegate("check", "--no-policy", ".")
+    assert outcome.code == 1 and outcome.out.endswith("--no-policy, so the defaults applied\n")
+    assert "picklegate trust" not in outcome.out
+
+
+@posix_only
+@pytest.mark.parametrize(("setting", "has_colour"), [("", True), ("1", False)])
+def test_a_terminal_gets_colour_and_prose_of_its_width(files, setting, has_colour):
+    import termios
+
+    primary, terminal = os.openpty()
+    size = struct.pack("4H", 24, 50, 0, 0)
+    pytest.importorskip("fcntl").ioctl(terminal, termios.TIOCSWINSZ, size)
+    environment = os.environ | {"NO_COLOR": setting, "TERM": "xterm"}
+    subprocess.run([*COMMAND, "check", "."], stdout=terminal, env=environment)
+    shown = os.read(primary, 1 << 16).decode()
+    assert ("\x1b[" in shown) == has_colour
+    assert shown.startswith("Loading a pickle imports and calls the names\r\ninside it.")
+    assert "picklegate trust bad.pkl --reason 'Reviewed and accepted.'" in shown

@@ -15,7 +15,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today could clash with tomorrow's option.
         # Asking for the terminal's width would cost every run an import.
-        formatter = partial(argparse.HelpFormatter, width=96)
+        formatter = partial(argparse.RawDescriptionHelpFormatter, width=96)
         super().__init__(allow_abbrev=False, formatter_class=formatter, **settings)
 
     def error(self, message: str) -> NoReturn:

@@ -38,8 +38,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     if not args.globals and (args.path or args.reason or args.expires):
         parser.error("--path, --reason and --expires are for globals; a preset applies everywhere")
 
-    with Project(args.policy) as project:
-        file = editing.open_policy(project)
+    with Project(args.policy) as project, editing.open_policy(project) as file:
         _refuse_the_unfit(args, file)
         for preset in args.preset:
             if preset not in Policies(file.policy).presets:

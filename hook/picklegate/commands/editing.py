@@ -1,13 +1,16 @@
 """What the commands that change the policy have in common."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import date
 
 from picklegate.commands import Parser, checked, say
 from picklegate.core.policy.load import parse_date
 from picklegate.editing.file import PolicyFile
+from picklegate.editing.lock import locked
 from picklegate.fixes.shell import Shell
 from picklegate.gate.project import Project
-from picklegate.sources.disk_view import DiskView
 
 
 def add_expiry_option(parser: Parser) -> None:
@@ -22,14 +25,17 @@ def add_expiry_option(parser: Parser) -> None:
     )
 
 
-def open_policy(project: Project) -> PolicyFile:
+@contextmanager
+def open_policy(project: Project) -> Iterator[PolicyFile]:
+    """The policy, which no other picklegate can change meanwhile."""
     view = project.disk_view()
-    path = project.policy_path(view) or project.policy_names[0]
-    file = PolicyFile(project.location(path), path)
-    if not DiskView(project.root).find([path]) and view.find([path]):
-        # Left out by a sparse checkout: a new file would drop all that the tracked one says.
-        file.policy = project.policy(view)
-    return file
+    with locked(os.path.dirname(os.path.realpath(project.location(project.policy_names[0])))):
+        path = project.policy_path(view) or project.policy_names[0]
+        file = PolicyFile(project.location(path), path)
+        if file.policy.text is None and view.find([path]):
+            # Left out by a sparse checkout: a new file would drop all that the tracked one says.
+            file.policy = project.policy(view)
+        yield file
 
 
 def finish(project: Project, file: PolicyFile) -> int:

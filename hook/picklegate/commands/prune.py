@@ -14,8 +14,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.add_policy_option()
     check.add_fetch_options(parser)
     args = parser.parse(arguments)
-    with Project(args.policy) as project:
-        file = editing.open_policy(project)
+    with Project(args.policy) as project, editing.open_policy(project) as file:
         policy = file.policy
         files = scope.working_files(project)
         scopes = [files]
@@ -24,13 +23,17 @@ def main(parser: Parser, arguments: list[str]) -> int:
 
         needed: set[Entry | Trust] = set()
         for each in scopes:
-            results = check_by(project, each, Policies(policy), check.access(args)).files
+            report = check_by(project, each, Policies(policy), check.access(args))
+            results = report.files
             unread = [
                 f"{result.path}: {finding.detail}"
                 for result in results
                 for finding in result.findings
                 if finding.rule in ("unreadable", "content-missing")
             ]
+            # A DVC output that is not here only warns.
+            absent = {result.path for result in results if result.fetch}
+            unread += [f"{n.path}: {n.message}" for n in report.notices if n.path in absent]
             if unread:
                 raise Refused(
                     *unread,
@@ -44,8 +47,13 @@ def main(parser: Parser, arguments: list[str]) -> int:
             results = check_by(project, ignored, Policies(policy), Access()).files
             needed.update(*(result.needs for result in results))
 
-        for key in ("allow", "trust", "deny"):
-            for position, entry in reversed(list(enumerate(getattr(policy, key)))):
-                if days_left(entry) < 0 or (key != "deny" and entry not in needed):
-                    file.remove(key, position)
+        unneeded = {
+            key: [
+                position
+                for position, entry in enumerate(getattr(policy, key))
+                if days_left(entry) < 0 or (key != "deny" and entry not in needed)
+            ]
+            for key in ("allow", "trust", "deny")
+        }
+        file.remove({key: positions for key, positions in unneeded.items() if positions})
         return editing.finish(project, file)

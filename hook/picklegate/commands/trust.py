@@ -25,7 +25,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
     if not args.reason.strip():
         parser.error("--reason is empty")
 
-    with Project(args.policy) as project:
+    with Project(args.policy) as project, editing.open_policy(project) as file:
         path, view = project.path_of(args.path), project.disk_view()
         # `pre-commit run` prints paths from the root, whichever folder it was started in.
         if not os.path.lexists(project.location(path)) and os.path.lexists(
@@ -37,11 +37,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
             raise UserError(f"{args.path}: not a file that can be read; check the path")
         entry = Trust(literal_pattern(path), sha256, args.reason.strip(), args.expires)
 
-        file = editing.open_policy(project)
         spellings = (path, entry.path, "/" + entry.path)
         earlier = [n for n, old in enumerate(file.policy.trust) if old.path in spellings]
-        for position in reversed(earlier[1:]):
-            file.remove("trust", position)
+        file.remove({"trust": earlier[1:]})
         if not earlier:
             file.add("trust", entry)
         elif (old := file.policy.trust[earlier[0]])[1:4] != entry[1:4]:

@@ -38,10 +38,21 @@ def add_items(text: str, key: str, items: Sequence[Item]) -> str:
     return f"{text[:start]}{space}[{kept}{listed}]{text[end_index:]}"
 
 
-def remove_item(text: str, key: str, position: int) -> str:
+def remove_items(text: str, positions: Mapping[str, Sequence[int]]) -> str:
     layout = _Layout(text)
-    _, value = layout.find(key)
-    item = syntax.items(value)[position]
+    doomed = []
+    for key, chosen in positions.items():
+        value = layout.find(key)[1]
+        items = syntax.items(value)
+        doomed += [(value, items[position]) for position in chosen]
+    # From the end, so that the marks of the others still hold.
+    for value, item in sorted(doomed, key=lambda pair: -pair[1].start_mark.index):
+        layout.text = _without_item(layout, value, item)
+    return layout.text
+
+
+def _without_item(layout: "_Layout", value: Node | None, item: Node) -> str:
+    text = layout.text
     start, end = item.start_mark.index, _last_index(item)
     if not isinstance(value, SequenceNode):
         return text[:start].rstrip(" ") + text[end:]

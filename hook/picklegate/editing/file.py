@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping, Sequence
 
 from picklegate.core.errors import UserError
 from picklegate.core.policy import load
@@ -20,44 +21,57 @@ class PolicyFile:
             with open(self._location, "rb") as file:
                 data = file.read()
         except FileNotFoundError:
-            data = b"version: 1\n"
-        self._original = data
-        self.policy: Policy = load.load(data, source)
+            data = None
+        self._original = data or b""
+        self.policy = Policy(source) if data is None else load.load(data, source)
         self.changes: list[str] = []
 
-    def add(self, key: str, item: Item) -> None:
-        expected = [*getattr(self.policy, key), item]
-        self._adopt(edit.add_items(self.policy.text or "", key, [item]), key, expected)
-        self.changes.append(f"added to {key}: {render.flow(item)}")
+    @property
+    def _text(self) -> str:
+        return "version: 1\n" if self.policy.text is None else self.policy.text
 
-    def remove(self, key: str, position: int) -> None:
-        expected = list(getattr(self.policy, key))
-        item = expected.pop(position)
-        self._adopt(edit.remove_item(self.policy.text or "", key, position), key, expected)
-        self.changes.append(f"removed from {key}: {render.flow(item)}")
+    def add(self, key: str, item: Item) -> None:
+        self.add_all(key, [item])
+
+    def add_all(self, key: str, items: Sequence[Item]) -> None:
+        if items:
+            expected = {key: [*getattr(self.policy, key), *items]}
+            self._adopt(edit.add_items(self._text, key, items), expected)
+            self.changes += [f"added to {key}: {render.flow(item)}" for item in items]
+
+    def remove(self, positions: Mapping[str, Sequence[int]]) -> None:
+        expected, changes = {}, []
+        for key, chosen in positions.items():
+            items = dict(enumerate(getattr(self.policy, key)))
+            changes += [f"removed from {key}: {render.flow(items.pop(each))}" for each in chosen]
+            expected[key] = list(items.values())
+        if changes:
+            self._adopt(edit.remove_items(self._text, positions), expected)
+            self.changes += changes
 
     def replace(self, key: str, position: int, item: Item) -> None:
         expected = list(getattr(self.policy, key))
         old, expected[position] = expected[position], item
-        self._adopt(edit.replace_item(self.policy.text or "", key, position, item), key, expected)
+        self._adopt(edit.replace_item(self._text, key, position, item), {key: expected})
         self.changes.append(f"replaced in {key}: {render.flow(old)} with {render.flow(item)}")
 
-    def _adopt(self, text: str, key: str, items: list[Item]) -> None:
+    def _adopt(self, text: str, lists: Mapping[str, list[Item]]) -> None:
         """Take an edit only if it changed what was meant, and nothing else."""
-        expected = self.policy._replace(**{key: tuple(items)})  # type: ignore[arg-type]
+        expected = self.policy._replace(**{key: tuple(lists[key]) for key in lists})  # type: ignore[arg-type]
         try:
             edited = load.parse(text, self.policy.source)
         except UserError:
             edited = None
         if edited is None or _meaning(edited) != _meaning(expected):
             raise UserError(
-                f"cannot edit `{key}` in {self.policy.source} without changing something else"
-                " (YAML anchors can cause this); nothing was written, so edit it by hand"
+                f"cannot edit `{'`, `'.join(lists)}` in {self.policy.source} without changing"
+                " something else (YAML anchors can cause this); nothing was written,"
+                " so edit it by hand"
             )
         self.policy = edited
 
     def save(self) -> None:
-        data = _encoded_like(self._original, self.policy.text or "")
+        data = _encoded_like(self._original, self._text)
         descriptor, scratch = tempfile.mkstemp(dir=os.path.dirname(self._location), suffix=".tmp")
         try:
             with os.fdopen(descriptor, "wb") as file:

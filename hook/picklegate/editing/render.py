@@ -1,6 +1,6 @@
 """Write policy items as YAML."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from picklegate.core.policy.model import Entry, Trust
 from picklegate.escape import yaml_scalar
@@ -45,3 +45,8 @@ def flow_value(value: object) -> str:
     if isinstance(value, list):
         return "[" + ", ".join(map(flow_value, value)) + "]"
     return yaml_scalar(value) if isinstance(value, str) else str(value)
+
+
+def additions(presets: Sequence[str], entries: Sequence[Entry]) -> list[str]:
+    lines = [f"presets: {flow_value(list(presets))}"] * bool(presets)
+    return lines + ["allow:", *block(entries)] * bool(entries)

@@ -41,6 +41,24 @@ class Shell:
             return None
         return git_line(words, [self.argument(path)])
 
+    def untrack(self, path: str) -> str | None:
+        return self.git("rm", "--cached", "-f", path=path) if self.is_tracked(path) else None
+
+    def is_tracked(self, path: str) -> bool:
+        return path in self._tracked
+
+    def is_addable(self, path: str) -> bool:
+        """Whether a file is in git, or `git add` would put it there."""
+        return path in self._tracked or path in self._untracked
+
+    @cached_property
+    def _tracked(self) -> set[str]:
+        return set(self._project.git_view().tracked() if self._project.repository else ())
+
+    @cached_property
+    def _untracked(self) -> set[str]:
+        return set(self._project.repository.untracked() if self._project.repository else ())
+
     @cached_property
     def _program(self) -> list[str]:
         if os.environ.get("GITHUB_ACTIONS"):

@@ -8,7 +8,8 @@ from picklegate.gate import policy_choice
 from picklegate.gate.files import Gate, Job, Opened
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
-from picklegate.results import Access, FileResult, Options, Report
+from picklegate.results import Access, FileResult, Notice, Options, Report
+from picklegate.sources import NOT_OPENED
 from picklegate.sources.git.view import is_attributes_file
 
 Results = dict[str, FileResult]
@@ -22,7 +23,20 @@ def check(
 ) -> Report:
     policies, scope, notices = policy_choice.settle(project, scope, options)
     report = check_by(project, scope, policies, options.access, on_read)
-    return report._replace(notices=(*notices, *report.notices))
+    has_changes = options.with_changes and scope.base
+    is_judged_by_base = options.policy_ref and report.failed
+    if has_changes or is_judged_by_base or any(each.exempts for each in notices):
+        from picklegate.gate.review import Review
+
+        review = Review(project, scope, options.access)
+        notices = list(review.explained(notices, report))
+        report = review.with_changes(report) if has_changes else report
+        report = review.with_own_policy(report) if is_judged_by_base else report
+    return report._replace(
+        notices=(*notices, *report.notices),
+        policy_ref=options.policy_ref,
+        ignores_policy=options.no_policy,
+    )
 
 
 def check_by(
@@ -40,10 +54,31 @@ def check_by(
     scope.view.prefetch((job.path for job in wanted if job.treatment.is_read), access)
     results = {result.path: result for result in gate.judge_all(jobs)}
     results |= dict(_failing_once_checked_out(gate, scope, access, results))
+    if pointers := [path for path in scope.paths if path.endswith((".dvc", "dvc.lock"))]:
+        results = {
+            each.path: each for each in _dvc_outputs(gate, project, scope, pointers)
+        } | results
     base = policies.base
     if policies.own.no_pickle or base.no_pickle or base.deny or base.strict:
         results |= dict(_failing_through_links(gate, scope, access, results))
     return Report(tuple(results.values()), policies, tuple(dict.fromkeys(gate.notices)))
+
+
+def _dvc_outputs(
+    gate: Gate, project: Project, scope: Scope, pointers: list[str]
+) -> list[FileResult]:
+    from picklegate.sources.dvc import DvcView
+
+    view = DvcView(project.root, scope.view)
+    for pointer in pointers:
+        try:
+            view.add(pointer)
+        except NOT_OPENED as error:
+            if gate.treatment(pointer).is_read:
+                gate.notices.append(Notice("content-missing", f"not read: {error}", pointer))
+    # What is on disk and was asked for is judged as it is.
+    asked = set(scope.paths)
+    return gate.judge_all(gate.jobs(view, (path for path in view.outputs if path not in asked)))
 
 
 def _failing_once_checked_out(

@@ -1,24 +1,23 @@
 """Take each file from its source, through the readers, to the judge."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
 from picklegate.core.exemption import Treatment, stance, treat
 from picklegate.core.formats import read_contents, sniff
-from picklegate.core.formats.pickles import LINE_ENDS
 from picklegate.core.judge import combine, judge, judge_by_base
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Trust, cite, days_left
 from picklegate.core.records import Contents, Finding
+from picklegate.gate import warnings
 from picklegate.gate.project import Project
 from picklegate.results import Access, FileResult, Notice
 from picklegate.sources import View, pointers
 from picklegate.sources.pointers import Pointer
 
 _NO_PICKLE = "holds no pickle"
-KEEP_LINE_ENDS = "give it `-text` in .gitattributes, and add it again as it was saved"
 _IN_FULL = Treatment("nothing", "names")
 
 
@@ -128,6 +127,8 @@ class Gate:
         if contents.has_pickle:
             blob.verify()
         result = self._judge(job, contents, for_base)
+        if not job.treatment.exemption:
+            self.notices += warnings.about(job.path, blob, contents)
         if self._on_read:
             self._on_read(Opened(result, blob, contents, job.pointer and job.pointer.sha256))
         return result
@@ -136,11 +137,9 @@ class Gate:
         path, policies = job.path, self._policies
         own, entries = judge(contents, path, policies, job.treatment.own)
         findings = combine(list(judge_by_base(for_base, path, policies, job.treatment.base)), own)
-        if not findings and not job.treatment.exemption:
-            self.notices += _warnings(path, contents)
-            if contents.unopened and not contents.has_pickle:
-                reason = f"not read: {contents.unopened} files are not opened"
-                return FileResult(path, "not_read", reason, contents.format)
+        if contents.unopened and not (findings or job.treatment.exemption or contents.has_pickle):
+            reason = f"not read: {contents.unopened} files are not opened"
+            return FileResult(path, "not_read", reason, contents.format)
         if not findings and (job.treatment.exemption or not contents.has_pickle):
             return self._unjudged(job, _NO_PICKLE, contents.format)
         names = tuple(sorted({s.dotted for s in contents.sightings if s.resolved and not s.owner}))
@@ -205,16 +204,11 @@ class Gate:
             demand == "names" and (was_asked_for or self._policies.base.strict)
         )
         is_needed = by_base or not job.treatment.exemption
+        if job.view.may_lack_content:
+            is_needed = self._policies.base.strict and "no-pickle" in (demand, job.treatment.own)
         if is_needed and not is_excused and not self._access.allow_missing:
             finding = Finding("content-missing", cause, from_base=by_base)
             return FileResult(path, "failed", findings=(finding,), fetch=missing.fetch)
         if not is_excused:
             self.notices.append(Notice("content-missing", f"not read: {cause}", path))
-        return FileResult(path, "not_read", f"not read: {cause}")
-
-
-def _warnings(path: str, contents: Contents) -> Iterator[Notice]:
-    if contents.has_converted_line_ends:
-        yield Notice("line-ends", f"{LINE_ENDS}; {KEEP_LINE_ENDS}", path)
-    if contents.unopened and contents.has_pickle:
-        yield Notice("content-missing", f"not read: the {contents.unopened} data in it", path)
+        return FileResult(path, "not_read", f"not read: {cause}", fetch=missing.fetch)

@@ -17,24 +17,30 @@ def could_fail_a_file(old: Policy, new: Policy) -> bool:
 
 
 def newly_permitted(old: Policy, new: Policy) -> Iterator[Notice]:
-    def notice(what: str, line: int = 0) -> Notice:
-        return Notice("policy-widened", f"the policy now {what}", new.source, line or None)
+    def notice(what: str, line: int = 0, exempts: str | None = None) -> Notice:
+        return Notice("policy-widened", f"the policy now {what}", new.source, line or None, exempts)
 
-    for preset in sorted(set(Policies(new).presets).difference(Policies(old).presets)):
+    before = Policies(old)
+    for preset in sorted(set(Policies(new).presets).difference(before.presets)):
         yield notice(f"allows the preset {preset}")
-    for entry in new.allow:
+    # Unchanged entries are set aside first, or the cost would be the square of their number.
+    unchanged = {each[:4] for each in (*old.allow, *old.trust)}
+    for entry in (each for each in new.allow if each[:4] not in unchanged):
+        namesakes = before.allow.named([canonical(entry.name)])
         if not any(
-            _covers(other, entry) and (other.reason or not entry.reason) for other in old.allow
+            _covers(each, entry) and (each.reason or not entry.reason) for each in namesakes
         ):
             yield notice(f"allows {_describe(entry)}", entry.line)
-    for trust in new.trust:
+    for trust in (each for each in new.trust if each[:4] not in unchanged):
         if not any(other[:2] == trust[:2] and _outlasts(other, trust) for other in old.trust):
-            yield notice(f"trusts {trust.path} with sha256 {trust.sha256[:12]}", trust.line)
+            yield notice(
+                f"trusts {trust.path} with sha256 {trust.sha256[:12]}", trust.line, trust.path
+            )
     for entry in old.deny:
         if not any(_covers(other, entry) for other in new.deny):
             yield notice(f"stops denying {_describe(entry)}")
     for pattern in _matching_more(old.exclude, new.exclude):
-        yield notice(f"excludes {pattern}, where nothing is checked")
+        yield notice(f"excludes {pattern}, where nothing is checked", 0, pattern)
     for pattern in _matching_more(new.no_pickle, old.no_pickle):
         yield notice(f"stops forbidding pickles in {pattern}")
     for key, was, now in zip(

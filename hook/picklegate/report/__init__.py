@@ -9,5 +9,6 @@ FORMATS = ("text", "json", "sarif", "github")
 
 
 def render(report: Report, format_name: str) -> str:
+    """With nothing left out."""
     renderer: Callable[[Report], str] = import_module(f"{__name__}.{format_name}").render
     return renderer(report)

@@ -35,6 +35,7 @@ def file_record(file: FileResult) -> dict[str, object]:
             _finding_record(finding, file.fixes.get(finding, ())) for finding in file.findings
         ],
         "advice": file.advice,
+        "changes": file.changes._asdict() if file.changes else None,
     }
 
 
@@ -47,6 +48,6 @@ def _finding_record(finding: Finding, fixes: tuple[Fix, ...]) -> dict[str, objec
         "message": wording.message(finding),
         "fixes": [
             {"kind": kind, "description": description, "policy": policy, "command": command}
-            for kind, description, policy, command in fixes
+            for kind, description, policy, command, _ in fixes
         ],
     }

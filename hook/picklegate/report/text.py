@@ -1,94 +1,90 @@
-"""The report for a person at a terminal."""
+"""The report for a person: worst first, like files folded, and the way out at the end."""
 
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterator, Sequence
 
-from picklegate.escape import printable
-from picklegate.report import wording
-from picklegate.results import FileResult, Remedy, Report
+from picklegate.report import failures, wording
+from picklegate.report.style import COMPLETE, Style
+from picklegate.results import FileResult, Notice, Remedy, Report, Swaps
 
-_WIDTH = 96
-_MOST_LISTED = 40
-
-
-def render(report: Report) -> str:
-    return "".join(printable(line) + "\n" for line in _lines(report))
+_SCREEN = 40
+_MOST_NOTICE_LINES = 7
+_SHORT_YAML = 7
+_MOST_SWAPS = 3
+_COMMAND_COLUMN = 28
 
 
-def _lines(report: Report) -> Iterator[str]:
-    for notice in report.notices:
-        level = "note" if notice.kind == "scope" else "warning"
-        yield f"{level}[{notice.kind}]: {wording.notice_text(notice)}"
-    if report.failed:
-        if report.notices:
-            yield ""
-        for alike in fold(report.failed):
-            yield from failure(alike)
-        yield from ways_out(report)
-    yield wording.summary(report)
+def render(report: Report, style: Style = COMPLETE) -> str:
+    return "".join(line + "\n" for line in lines(report, style))
 
 
-def fold(files: list[FileResult]) -> list[list[FileResult]]:
-    """Group the files that fail in the same way, as the checkpoints of one run do."""
-    groups: dict[object, list[FileResult]] = {}
-    for file in files:
-        key = tuple((each.rule, each.name, each.detail) for each in file.findings)
-        groups.setdefault(key, []).append(file)
-    return list(groups.values())
+def lines(report: Report, style: Style = COMPLETE) -> list[str]:
+    last = style.paint(wording.summary(report))
+    notes = _notices(
+        [*report.notices, *wording.change_notices(report, 10_000 if style.is_complete else 6)],
+        style,
+        bool(report.failed),
+    )
+    if not report.failed:
+        return [*notes, last]
+    opening = [*notes, *[""] * bool(notes), *style.prose(wording.opening(report)), ""]
+    closing = [*ways_out(report, style), last]
+    room = _SCREEN - len(opening) - len(closing)
+    return [*opening, *failures.lines(report.failed, style, room), *closing]
+
+
+def _notices(notices: Sequence[Notice], style: Style, shares_the_screen: bool) -> list[str]:
+    room = _MOST_NOTICE_LINES if shares_the_screen else _SCREEN - 2
+    shown: list[str] = []
+    ranked = sorted(
+        notices, key=lambda each: (each.kind != "secret", wording.level(each) == "note")
+    )
+    for count, notice in enumerate(ranked):
+        text = wording.notice_text(notice)
+        block = style.labelled(wording.level(notice), notice.kind, text)
+        if not style.is_complete and len(shown) + len(block) > room:
+            left = wording.counted(len(notices) - count, "more warning")
+            return [*shown, *style.prose(f"and {left}; `--verbose` shows everything")]
+        shown += block
+    return shown
 
 
 def failure(files: list[FileResult]) -> Iterator[str]:
-    for rule, group in groupby(files[0].findings, key=lambda finding: finding.rule):
-        findings = list(group)
-        yield f"error[{rule}]: {wording.WORDING[rule].heading}"
-        for file in files:
-            first = next(each for each in file.findings if each.rule == rule)
-            yield "  --> " + ", ".join(filter(None, (file.path, wording.place(first))))
-        for finding in findings[:_MOST_LISTED]:
-            elsewhere = wording.place(finding) if finding.member != findings[0].member else ""
-            if finding.name:
-                notes = "; ".join(filter(None, (finding.detail, elsewhere)))
-                yield f"    * {finding.name}" + (f"  ({notes})" if notes else "")
-            else:
-                yield f"    * {finding.detail}" + (f"  ({elsewhere})" if elsewhere else "")
-        if len(findings) > _MOST_LISTED:
-            yield f"    and {len(findings) - _MOST_LISTED} more, which `--format json` lists"
+    return failures.lines([each for each in files if each.findings], COMPLETE, 0)
+
+
+def ways_out(report: Report, style: Style = COMPLETE) -> Iterator[str]:
+    remedy, swaps = report.remedy, report.swaps
+    if remedy:
+        lead = "Either keep the pickles:" if swaps else "If you expected these names:"
+        yield _command(lead, remedy.command, style)
+        yield from _additions(remedy, style)
         yield ""
-
-
-def ways_out(report: Report) -> Iterator[str]:
-    import textwrap
-
-    yield from ("How to fix it", "")
-    for paragraph, commands in steps(report).items():
-        yield from textwrap.wrap(paragraph, _WIDTH, initial_indent="  ", subsequent_indent="  ")
-        yield from (f"      {command}" for command in commands[:_MOST_LISTED])
+    if swaps:
+        yield _command("Or replace them:" if remedy else "To replace them:", swaps.command, style)
+        yield from _swaps(swaps, style)
         yield ""
-    if report.remedy:
-        yield from _remedy(report.remedy)
+    if remedy and style.is_complete:
+        yield from style.prose(f"Or paste this into {remedy.policy_path} by hand:")
+        # At the margin, so that it is right as pasted.
+        yield from ("", *map(style.paint, paste_lines(remedy)), "")
 
 
-def steps(report: Report) -> dict[str, list[str]]:
-    """Advice and the fixes that are no policy addition, each said once, with their commands."""
-    found: dict[str, dict[str, None]] = {tip: {} for file in report.failed for tip in file.advice}
-    for file in report.failed:
-        for fix in (fix for fixes in file.fixes.values() for fix in fixes):
-            if fix.kind not in ("preset", "allow"):
-                commands = found.setdefault(fix.description, {})
-                commands |= {fix.command: None} if fix.command else {}
-    return {paragraph: list(commands) for paragraph, commands in found.items()}
+def _command(lead: str, command: str, style: Style) -> str:
+    return f"{lead} ".ljust(_COMMAND_COLUMN) + style.paint(command, "command")
 
 
-def _remedy(remedy: Remedy) -> Iterator[str]:
-    then = ", then stage the policy" if remedy.stage_command else ""
-    yield f"  To keep the pickles, and if you expected these names, allow them{then}:"
-    yield from (f"      {line}" for line in (remedy.command, remedy.stage_command) if line)
-    yield ""
-    yield f"  Or paste this into {remedy.policy_path} by hand:"
-    yield ""
-    # At the margin, so that it is right as pasted.
-    yield from paste_lines(remedy)
-    yield ""
+def _additions(remedy: Remedy, style: Style) -> list[str]:
+    if len(remedy.yaml) <= _SHORT_YAML and not style.is_complete:
+        return [style.paint(f"    {line}") for line in remedy.yaml]
+    return style.prose(f"{remedy.effect}; `--dry-run` shows that first", indent=4)
+
+
+def _swaps(swaps: Swaps, style: Style) -> Iterator[str]:
+    shown = swaps.kinds if style.is_complete else swaps.kinds[:_MOST_SWAPS]
+    for each in shown:
+        yield from style.prose(each, indent=4, hang=4)
+    if left := len(swaps.kinds) - len(shown):
+        yield f"    and {wording.counted(left, 'more kind')} of file"
 
 
 def paste_lines(remedy: Remedy) -> Iterator[str]:

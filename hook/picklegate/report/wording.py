@@ -1,9 +1,11 @@
 """How each rule is put to the reader, and the sentences that every format shares."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from picklegate.core.records import Finding, Rule
-from picklegate.results import Notice, Report
+from picklegate.results import Changes, Notice, Outcome, Report
 
 
 class Wording(NamedTuple):
@@ -70,6 +72,15 @@ WORDING: dict[Rule, Wording] = {
     ),
 }
 
+_LABELS: dict[Outcome, str] = {
+    "failed": "failed",
+    "passed": "passed",
+    "trusted": "trusted",
+    "skipped": "without a pickle",
+    "excluded": "excluded",
+    "not_read": "not read",
+}
+
 
 def message(finding: Finding) -> str:
     wording = WORDING[finding.rule]
@@ -88,18 +99,70 @@ def notice_text(notice: Notice) -> str:
 
 
 def counts(report: Report) -> dict[str, int]:
-    tally = dict.fromkeys(("failed", "passed", "skipped", "excluded", "not_read", "findings"), 0)
+    tally = dict.fromkeys(
+        ("failed", "passed", "skipped", "excluded", "not_read", "trusted", "findings"), 0
+    )
     for file in report.files:
         tally["passed" if file.outcome == "trusted" else file.outcome] += 1
+        tally["trusted"] += file.outcome == "trusted"
         tally["findings"] += len(file.findings)
     return tally
 
 
+def severity(finding: Finding) -> float:
+    return float(WORDING[finding.rule].severity)
+
+
+def level(notice: Notice) -> str:
+    return "note" if notice.kind in ("scope", "changes") else "warning"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def listed(words: Sequence[str], most: int) -> str:
+    shown = [*words[:most], f"{len(words) - most} more"] if len(words) > most + 1 else words
+    return " and ".join(filter(None, (", ".join(shown[:-1]), shown[-1])))
+
+
+def opening(report: Report) -> str:
+    rules = {finding.rule for file in report.failed for finding in file.findings}
+    ending = "These are not allowed yet:" if rules == {"not-allowed"} else "These files fail:"
+    return f"Loading a pickle imports and calls the names inside it. {ending}"
+
+
+def ordinary_names(names: Sequence[str]) -> str:
+    packages = Counter(name.partition(".")[0] for name in names)
+    origins = listed([package for package, _ in packages.most_common()], 3)
+    return f"{counted(len(names), 'ordinary name')} from {origins}"
+
+
+def change_notices(report: Report, most: int) -> Iterator[Notice]:
+    """The globals that files gained and lost, with like files said once."""
+    paths: dict[Changes, list[str]] = {}
+    for file in report.files:
+        if file.changes and any(file.changes):
+            paths.setdefault(file.changes, []).append(file.path)
+    for changes, alike in paths.items():
+        verbs = zip(("gains", "loses"), changes, strict=True)
+        message = "; ".join(f"{verb} {listed(names, most)}" for verb, names in verbs if names)
+        yield Notice("changes", message, listed(alike, max(most // 4, 1)))
+
+
 def summary(report: Report) -> str:
-    tally = counts(report)
-    labels = {"skipped": "without a pickle", "excluded": "excluded", "not_read": "not read"}
-    parts = [f"{tally['failed']} failed"] if tally["failed"] else []
-    parts.append(f"{tally['passed']} passed")
-    parts += [f"{tally[key]} {label}" for key, label in labels.items() if tally[key]]
-    noun = "file" if len(report.files) == 1 else "files"
-    return f"picklegate: {len(report.files)} {noun}: {', '.join(parts)}"
+    tally = Counter(file.outcome for file in report.files)
+    parts = [
+        f"{tally[key]} {label}" for key, label in _LABELS.items() if tally[key] or key == "passed"
+    ]
+    files = counted(len(report.files), "file")
+    return f"picklegate: {files}: {', '.join(parts)}; {_in_force(report)}"
+
+
+def _in_force(report: Report) -> str:
+    own, base = report.policies.own, report.policies.base
+    as_of = f" as of {report.policy_ref[:12]}" if report.policy_ref else ""
+    if own.text is not None:
+        return f"policy {own.source}{as_of}" + f" over {base.source}" * (base.text is not None)
+    cause = "--no-policy" if report.ignores_policy else f"no policy file{as_of}"
+    return f"{cause}, so {'the defaults' if base.text is None else base.source} applied"

@@ -17,6 +17,7 @@ class View:
     """One state of the project's files: the disk, the index or a commit."""
 
     is_recorded = False  # these are git's own bytes
+    may_lack_content = False  # most checkouts do, so that only warns
     commit: str | None = None
 
     def find(self, paths: Sequence[str]) -> list[str]:

@@ -60,7 +60,9 @@ def _presets_for(name: str) -> list[str]:
 def _is_about(preset: str, package: str) -> bool:
     counts = _packages(preset)
     is_large = counts[package] >= min(_A_FAMILY, max(counts.values()))
-    return package not in sys.stdlib_module_names and (is_large or package.replace("_", "-") == preset)
+    return package not in sys.stdlib_module_names and (
+        is_large or package.replace("_", "-") == preset
+    )
 
 
 def _share(preset: str, names: list[str]) -> int:

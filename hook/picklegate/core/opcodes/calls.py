@@ -64,7 +64,7 @@ class Calls:
         for position, argument in enumerate(args):
             if type(argument) is Global:
                 callee.handed.add((position, argument.canonical))
-            elif type(argument) is Node and position < 2:
+            elif type(argument) is Node and argument.maker not in ("list", "dict", "set"):
                 callee.handed.add((position, None))
         if callee.is_special:
             return self._special(callee, args, offset, bare, keep)

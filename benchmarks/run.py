@@ -19,7 +19,15 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 PEERS = ["picklescan==1.0.5", "hayward==1.4.1"]
-WRITERS = ["torch==2.13.0", "numpy", "joblib", "scikit-learn", "safetensors", "packaging"]
+WRITERS = ["torch==2.13.0", "numpy", "joblib", "scikit-learn", "pandas", "safetensors", "packaging"]
+EVERYDAY = [
+    "tfidf.joblib",
+    "frame.pkl",
+    "frame.pkl.gz",
+    "frame.joblib",
+    "tensors.pkl",
+    "tensors.pkl.gz",
+]
 # What the peers print when they give up on a file.
 NOT_READ = re.compile(
     r"could not parse [^:]* as pickle|could not be fully read|Scanned files: 0|ERROR|Traceback"
@@ -53,7 +61,7 @@ def environment(folder: Path, requirements: list[str], reinstall: bool = False) 
     return folder / "bin"
 
 
-def measure(command: list[object], folder: Path) -> Sample | None:
+def measure(command: list[object], folder: Path, may_fail: bool) -> Sample | None:
     """None if the command did not really read its input."""
     with tempfile.TemporaryFile() as output:
         start = time.perf_counter()
@@ -64,7 +72,8 @@ def measure(command: list[object], folder: Path) -> Sample | None:
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
-        if process.returncode or NOT_READ.search(output.read().decode(errors="replace")):
+        # One workload is meant to fail, and the peers have exit codes for their warnings.
+        if process.returncode > may_fail or NOT_READ.search(output.read().decode(errors="replace")):
             return None
     return Sample(seconds, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10))
 
@@ -74,12 +83,12 @@ def compare(title: str, folder: Path, commands: dict[str, list[object]], runs: i
     # The first round only fills the caches. Taking turns shares out the machine's noise.
     for round_number in range(runs + 1):
         for name in list(samples):
-            if sum(sample.seconds for sample in samples[name]) > 40:
+            if sum(sample.seconds for sample in samples[name]) > 20:
                 continue
-            sample = measure(commands[name], folder)
+            sample = measure(commands[name], folder, "failing" in title or name != "picklegate")
             if sample is None:
                 del samples[name]
-            elif round_number or sample.seconds > 10:
+            elif round_number or sample.seconds > 5:
                 samples[name].append(sample)
     if "picklegate" not in samples:
         sys.exit(f"picklegate did not pass {title}")
@@ -114,7 +123,7 @@ def main() -> None:
     table: dict[str, tuple[Path, dict[str, list[object]]]] = {}
     for name in (
         *("training_args.bin", "big.pt", "many.pt", "records.pkl", "records.pkl.gz", "array.pkl"),
-        *("instances.pkl", "forest.joblib"),
+        *("instances.pkl", "forest.joblib", *EVERYDAY, "many-failing.pt", "labels.tar.gz"),
     ):
         commands: dict[str, list[object]] = {
             "picklegate": [gate, "check", name],
@@ -122,7 +131,7 @@ def main() -> None:
             "hayward": [peers / "hayward", "scan", "--fail-on", "never", name],
         }
         with_policy: list[object] = [gate, "check", "--policy", "policy.yaml", name]
-        if name in ("training_args.bin", "instances.pkl", "forest.joblib"):
+        if name in ("training_args.bin", "instances.pkl", "forest.joblib", *EVERYDAY):
             commands["picklegate"] = with_policy
         if name == "big.pt":
             commands["picklegate with a policy file"] = with_policy

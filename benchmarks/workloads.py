@@ -1,18 +1,22 @@
-"""Write the benchmark's workloads. Needs torch, numpy, joblib, scikit-learn and git-lfs."""
+"""Write the benchmark's workloads. Needs torch, numpy, joblib, scikit-learn, pandas and git-lfs."""
 
 import gzip
+import io
 import pickle
 import random
 import shutil
 import subprocess
 import sys
+import tarfile
 from argparse import Namespace
 from pathlib import Path
 
 import joblib
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.feature_extraction.text import TfidfVectorizer
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "run" / "checkpoint-2" / "training_args.bin"
 SOURCE_OPENINGS = [
@@ -41,7 +45,7 @@ def records(count: int) -> bytes:
 def write_files(folder: Path) -> None:
     shutil.copyfile(EXAMPLE, folder / "training_args.bin")
     (folder / "policy.yaml").write_text(
-        "presets: [huggingface, sklearn]\nallow: [argparse.Namespace]\n"
+        "presets: [huggingface, sklearn, pandas]\nallow: [argparse.Namespace]\n"
     )
     layers = {f"layers.{n}.weight": torch.randn(1000, 1000).bfloat16() for n in range(500)}
     torch.save(layers, folder / "big.pt")
@@ -60,6 +64,31 @@ def write_files(folder: Path) -> None:
     forest = RandomForestClassifier(500, random_state=0, n_jobs=-1)
     forest.fit(generator.random((10_000, 8)), generator.integers(0, 2, 10_000))
     joblib.dump(forest, folder / "forest.joblib")
+
+
+def write_everyday_files(folder: Path) -> None:
+    """Files that do not suit a fast path: their names lie among millions of other opcodes."""
+    vocabulary = [f"w{number}" for number in range(30_000)]
+    texts = [" ".join(random.choices(vocabulary, k=100)) for _ in range(10_000)]
+    joblib.dump(TfidfVectorizer(ngram_range=(1, 2)).fit(texts), folder / "tfidf.joblib")
+
+    rows = 2_000_000
+    users = pd.Series([f"user_{number}" for number in range(rows)], dtype=object)
+    table = pd.DataFrame({"id": users, "x": np.arange(rows) % 7})
+    table.to_pickle(folder / "frame.pkl")
+    joblib.dump(table, folder / "frame.joblib", compress=3)
+    scalars = [torch.tensor([number % 10]) for number in range(50_000)]
+    (folder / "tensors.pkl").write_bytes(pickle.dumps(scalars, protocol=4))
+    for name in ("frame.pkl", "tensors.pkl"):
+        (folder / f"{name}.gz").write_bytes(gzip.compress((folder / name).read_bytes(), 6))
+
+    experts = {f"experts.{number}.weight": torch.zeros(8, 8) for number in range(30_000)}
+    torch.save({"model": experts, "args": Namespace(lr=0.1)}, folder / "many-failing.pt")
+    with tarfile.open(folder / "labels.tar.gz", "w:gz", format=tarfile.GNU_FORMAT) as archive:
+        for number in range(60_000):
+            label = tarfile.TarInfo(f"labels/{number:06}.txt")
+            label.size = 2
+            archive.addfile(label, io.BytesIO(b"%d\n" % random.randrange(10)))
 
 
 def write_repositories(folder: Path) -> None:
@@ -86,4 +115,5 @@ if __name__ == "__main__":
     random.seed(0)
     torch.manual_seed(0)
     write_files(Path(sys.argv[1]))
+    write_everyday_files(Path(sys.argv[1]))
     write_repositories(Path(sys.argv[1]))

@@ -65,11 +65,8 @@ def test_without_dvcs_version_an_output_is_not_read(project):
 def test_no_path_is_followed_out_of_the_repository(repo, path):
     write("../outside.pkl", BAD)
     os.symlink("../outside.pkl", "link.pkl")
-    stage(
-        {
-            "m.dvc": f"outs:\n- md5: {hashlib.md5(BAD).hexdigest()}\n  path: {path.format(repo.parent)}\n"
-        }
-    )
+    md5 = hashlib.md5(BAD).hexdigest()
+    stage({"m.dvc": f"outs:\n- md5: {md5}\n  path: {path.format(repo.parent)}\n"})
     outcome = check("--staged")
     assert outcome.code == 0 and "not read" in outcome.json["warnings"][0]["message"]
 

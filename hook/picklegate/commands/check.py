@@ -101,7 +101,8 @@ def operands(project: Project, chosen: scope.Scope, args: argparse.Namespace) ->
     named = getattr(args, "paths", [] if project.repository else ["."])
     words = [f"./{each}" if each[:1] == "-" else each for each in named]
     words = words or ["--all"] * (not is_staged)
-    return words + ["--base-policy", args.base_policy] * bool(args.base_policy)
+    base = getattr(args, "base_policy", None)
+    return [*words, "--base-policy", base] if base else words
 
 
 def check_and_print(project: Project, chosen: scope.Scope, args: argparse.Namespace) -> int:

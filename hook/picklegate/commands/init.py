@@ -50,7 +50,9 @@ def main(parser: Parser, arguments: list[str]) -> int:
         say(f"Wrote {path}. Review it: each entry lets loading import that name.", "")
         say(*content.splitlines(), "")
 
-        remaining = check.check_with_fixes(project, files, Options(access=check.access(args)))
+        remaining = check.check_with_fixes(
+            project, files, Options(access=check.access(args)), ["."]
+        )
         if remaining.failed:
             check.show(remaining._replace(notices=()), args)
             say("")

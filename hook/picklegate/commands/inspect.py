@@ -4,7 +4,7 @@ import json
 import os
 
 from picklegate.commands import Parser, say
-from picklegate.commands.check import check_with_fixes
+from picklegate.commands.check import check_with_fixes, operands
 from picklegate.explain import Explainer, inventory, render
 from picklegate.fixes.shell import Shell
 from picklegate.gate import scope
@@ -28,7 +28,8 @@ def main(parser: Parser, arguments: list[str]) -> int:
         is_one &= not os.path.isdir(as_typed(args.paths[0]))
         if args.decompile and not is_one:
             parser.error("--decompile takes one file")
-        report = check_with_fixes(project, chosen, Options(no_policy=args.no_policy))
+        options = Options(no_policy=args.no_policy)
+        report = check_with_fixes(project, chosen, options, operands(project, chosen, args))
         shell = Shell(project)
         explainer = Explainer(
             project,

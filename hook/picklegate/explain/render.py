@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Iterator, Mapping
 
 from picklegate.explain import Explanation, PickleInfo
-from picklegate.report import json, text
+from picklegate.report import failures, json, text
+from picklegate.report.style import COMPLETE
 from picklegate.results import FileResult, Report
 
 
@@ -73,9 +74,8 @@ def lines(report: Report, explained: Explanation) -> Iterator[str]:
         yield from ("", f"  Or convert it: {copy.why}.", f"      {copy.command}")
     if file.findings:
         yield ""
-        not_listed = tuple(finding for finding in file.findings if not finding.name)
-        yield from text.failure([file._replace(findings=not_listed)])
-        yield from text.ways_out(report)
+        yield from failures.lines([file], COMPLETE, 0)
+        yield from text.ways_out(report, COMPLETE)
 
 
 def _pickle(info: PickleInfo) -> Iterator[str]:

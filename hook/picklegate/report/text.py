@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from picklegate.report import failures, wording
 from picklegate.report.style import COMPLETE, Style
-from picklegate.results import FileResult, Notice, Remedy, Report, Swaps
+from picklegate.results import Notice, Remedy, Report, Swaps
 
 _SCREEN = 40
 _MOST_NOTICE_LINES = 7
@@ -48,11 +48,7 @@ def _notices(notices: Sequence[Notice], style: Style, shares_the_screen: bool) -
     return shown
 
 
-def failure(files: list[FileResult]) -> Iterator[str]:
-    return failures.lines([each for each in files if each.findings], COMPLETE, 0)
-
-
-def ways_out(report: Report, style: Style = COMPLETE) -> Iterator[str]:
+def ways_out(report: Report, style: Style) -> Iterator[str]:
     remedy, swaps = report.remedy, report.swaps
     if remedy:
         lead = "Either keep the pickles:" if swaps else "If you expected these names:"

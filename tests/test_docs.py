@@ -9,11 +9,24 @@ from pathlib import Path
 import pytest
 import yaml
 
-from picklegate import __version__
 from picklegate.cli import COMMANDS
 from picklegate.core.policy import catalog, load
+from picklegate.editing.patterns import lasting_pattern
 from picklegate.report.wording import WORDING
-from tests.support import BAD, ROOT, check, commit, git, picklegate, posix_only, run, sample, write
+from tests.support import (
+    BAD,
+    ROOT,
+    WRITTEN,
+    check,
+    commit,
+    git,
+    picklegate,
+    posix_only,
+    run,
+    sample,
+    shell,
+    write,
+)
 
 PAGES = {
     page.name: (page, page.read_text(encoding="utf-8"))
@@ -31,14 +44,50 @@ def blocks(language, *names):
 def test_the_readmes_refusal_is_the_real_one(repo):
     shutil.copytree(ROOT / "examples/run", "run")
     git("add", ".")
-    shown = blocks("text", "README.md")[0].partition("\n")[2]
-    pattern = ".*".join(map(re.escape, shown.split("    ...\n")))
-    assert re.fullmatch(pattern, picklegate("check", "--staged").out, re.DOTALL)
+    assert picklegate("check", "--staged").out == blocks("text", "README.md")[0].partition("\n")[2]
+
+
+@posix_only
+@pytest.mark.parametrize("block", blocks("sh", "tasks.md"), ids=lambda block: block[11:36])
+def test_each_task_ends_well(repo, block):
+    shutil.copytree(WRITTEN / "trainer/tf4_numpy1/checkpoint-2", "run")
+    write("../policies/organisation.yaml", blocks("yaml", "tasks.md")[0])
+    write("downloaded/model.pt", sample("torch/state_dict.pt"))
+    if "--baseline" in block:
+        write("legacy/agent.pkl", BAD)
+    git("add", ".")
+    write("model.pt", sample("torch/checkpoint_namespace.pth.tar"))
+    assert check("--staged").code == 1
+    for line in block.splitlines():
+        outcome = shell(line)
+        assert outcome.code == (line == "picklegate inspect model.pt"), outcome
+    assert "git commit" not in block or check("--all").code == 0
+
+
+def test_the_lines_to_audit_are_counted_truly():
+    source = ROOT / "hook" / "picklegate"
+    counted = set()
+    for names, lines in re.findall(r"(?m)^\| (`.*`) \| ([\d,]+) \|", PAGES["architecture.md"][1]):
+        files = {
+            file
+            for name in re.findall("`(.*?)`", names)
+            for file in source.glob(name + "**/*.py" * name.endswith("/"))
+        }
+        total = sum(len(file.read_bytes().splitlines()) for file in files - counted)
+        assert abs(total - int(lines.replace(",", ""))) < 50, (names, total)
+        counted |= files
+    assert counted == {
+        file for part in ("core", "gate", "sources") for file in (source / part).rglob("*.py")
+    }
 
 
 @pytest.mark.parametrize(
     "block",
-    [each for each in blocks("sh") if each.startswith("picklegate ")],
+    [
+        each
+        for each in blocks("sh", *sorted(PAGES.keys() - {"tasks.md"}))
+        if each.startswith("picklegate ")
+    ],
     ids=lambda b: b[11:30],
 )
 def test_commands_run_as_shown(repo, block):
@@ -47,22 +96,22 @@ def test_commands_run_as_shown(repo, block):
     write("legacy/agent.pkl", BAD)
     for line in block.splitlines():
         outcome = picklegate(*shlex.split(line, comments=True)[1:])
-        judges = line.split()[1] in ("check", "inspect")
+        judges = line.split()[1] in ("check", "inspect", "fix")
         assert outcome.code in (0, judges) and outcome.out and not outcome.err, line
 
 
 @pytest.mark.parametrize("block", blocks("yaml"), ids=lambda block: block.split()[1])
 def test_yaml_examples_are_valid(block):
     name = block.split()[1]
-    if name == ".picklegate.yaml":
-        assert load.parse(block, name).allow
+    if name in (".picklegate.yaml", "organisation.yaml"):
+        assert load.parse(block, name).no_pickle
     elif name == ".pre-commit-config.yaml":
         write(name, block)
         assert run("pre-commit", "validate-config", name).code == 0
-        assert f"rev: v{__version__}" in block
+        assert "rev: main" in block
     else:
         steps = yaml.safe_load(block)["jobs"]["picklegate"]["steps"]
-        (ours,) = [step for step in steps if step["uses"].endswith(f"/picklegate@v{__version__}")]
+        (ours,) = [step for step in steps if step["uses"].endswith("/picklegate@main")]
         assert set(ours.get("with", {})) <= set(ACTION["inputs"])
 
 
@@ -96,3 +145,8 @@ def test_links_lead_somewhere():
                 r"(?m)^#+ (.*)", (page.parent / target).read_text(encoding="utf-8")
             )
             assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
+
+
+def test_the_patterns_shown_are_those_suggested():
+    rows = re.findall(r"(?m)^\| `(\S+/\S+)` \| `(\S+)` \|$", PAGES["commands.md"][1])
+    assert len(rows) == 4 and all(lasting_pattern(path) == shown for path, shown in rows)

@@ -49,7 +49,7 @@ def attempt(*arguments):
 
 def refused(*arguments):
     outcome = attempt(*arguments)
-    assert outcome.code == 1 and "How to fix it" in outcome.out, outcome.out
+    assert outcome.code == 1 and "Loading a pickle" in outcome.out, outcome.out
     return outcome.out
 
 
@@ -59,12 +59,12 @@ def accepted(*arguments):
 
 
 def test_from_a_refused_first_commit_to_an_accepted_one_by_pasting(install):
-    install(first_commit=False)
+    install(first_commit=False, settings="args: [--verbose]")
     for name in ("sft", "custom-args"):
         shutil.copytree(WRITTEN / "hub" / name, name)
         git("add", name)
         report = refused()
-        assert report.count("-->") == 1 and f"--> {name}/training_args.bin" in report
+        assert report.count("error[") == 1 and f"]: {name}/training_args.bin" in report
         assert ("- huggingface" in report) == (name == "sft")
         paste(report)
         refused()  # the policy is not staged yet
@@ -74,9 +74,9 @@ def test_from_a_refused_first_commit_to_an_accepted_one_by_pasting(install):
 
     stage({"model.data": BAD})
     report = refused()
-    assert "os.system" in report and " allow " not in report and "paste" not in report
+    assert "os.system" in report and "picklegate fix" not in report and "paste" not in report
     everything = run("pre-commit", "run", "--all-files")
-    assert everything.code == 1 and "--> model.data" in everything.out
+    assert everything.code == 1 and "]: model.data" in everything.out
 
 
 @posix_only
@@ -87,9 +87,9 @@ def test_the_printed_command_works_for_someone_who_has_only_the_hook(install, mo
     if shutil.which("picklegate"):
         pytest.skip("picklegate is installed system-wide")
     stage({"training_args.bin": sample("hub/custom-args/training_args.bin")})
-    command, add = refused().split("stage the policy:\n")[1].splitlines()[:2]
+    command = refused().split("keep the pickles:")[1].splitlines()[0]
     assert "pre-commit-home" in command
-    assert shell(f"{command} && {add}").code == 0
+    assert shell(command).code == 0
     accepted()
 
 
@@ -97,19 +97,19 @@ def test_each_way_of_committing_judges_what_it_commits(install):
     install(settings="exclude: ^fixtures/")
     commit({"a.pkl": GOOD, "b.pkl": GOOD})
     write("a.pkl", BAD)
-    assert "--> a.pkl" in refused("commit", "-qam", "all")
+    assert "]: a.pkl" in refused("commit", "-qam", "all")
     git("add", "a.pkl")
     write("b.pkl", GOOD + b"\n")
     accepted("commit", "-qm", "partial", "b.pkl")
     write("a.pkl", GOOD)
-    assert "--> a.pkl" in refused()
+    assert "]: a.pkl" in refused()
     git("reset", "-q", "--hard")
     stage({"fixtures/bad.pkl": BAD})
     accepted()
     stage(
         {"--help": "text", "--allow-missing": "text", "c.bin": sample("nopickle/lfs_pointer.bin")}
     )
-    assert "--> c.bin" in refused()
+    assert "]: c.bin" in refused()
 
 
 @posix_only
@@ -125,8 +125,8 @@ def test_deleting_the_policy_rechecks_everything(install):
     install()
     commit({"net.pkl": naming("a.Net"), ".picklegate.yaml": "allow: [a.Net]"})
     git("rm", "-q", ".picklegate.yaml")
-    assert "--> net.pkl" in refused()
-    assert "--> net.pkl" in run("pre-commit", "run").out
+    assert "]: net.pkl" in refused()
+    assert "]: net.pkl" in run("pre-commit", "run").out
 
 
 @pytest.mark.parametrize("settings", ["", "exclude: yaml$"])
@@ -153,9 +153,9 @@ def test_merges(install, conflict):
     if conflict:
         assert "CONFLICT" in attempt("merge", "topic").out
         stage({"notes": "both"})
-        assert "--> bad.pkl" in refused()
+        assert "]: bad.pkl" in refused()
     else:
-        assert "--> bad.pkl" in refused("merge", "--no-edit", "topic")
+        assert "]: bad.pkl" in refused("merge", "--no-edit", "topic")
 
 
 def test_the_manual_stage_and_named_files(install):
@@ -172,9 +172,9 @@ def test_a_push_judges_the_pushed_commit_whatever_is_on_disk(install):
     git("checkout", "-qb", "topic")
     commit({"bad.pkl": BAD})
     git("checkout", "-q", "main")
-    assert "--> bad.pkl" in refused("push", "origin", "topic")  # with its root commit
+    assert "]: bad.pkl" in refused("push", "origin", "topic")  # with its root commit
     accepted("push", "origin", "main")
-    assert "--> bad.pkl" in refused("push", "origin", "topic")
+    assert "]: bad.pkl" in refused("push", "origin", "topic")
 
 
 @needs_lfs
@@ -188,7 +188,7 @@ def test_the_documented_pre_push_set_up_uploads_lfs_objects(install, repo):
     accepted("push", "origin", "main")
     assert any(path.is_file() for path in (repo.parent / "remote/lfs/objects").rglob("*"))
     commit({"bad.pt": BAD})
-    assert "--> bad.pt" in refused("push", "origin", "main")
+    assert "]: bad.pt" in refused("push", "origin", "main")
 
 
 def test_under_prek(repo, release, monkeypatch):
@@ -199,6 +199,6 @@ def test_under_prek(repo, release, monkeypatch):
     commit({"model.pkl": GOOD})
     assert run("prek", "install").code == 0
     write("model.pkl", BAD)
-    assert "--> model.pkl" in refused("commit", "-qam", "all")
+    assert "]: model.pkl" in refused("commit", "-qam", "all")
     write("model.pkl", GOOD + b"\n")
     accepted("commit", "-qam", "all")

@@ -25,7 +25,7 @@ def compare(given: bytes) -> None:
     """The first byte chooses the loader, and whether the fast paths start at once."""
     if given:
         data, suffix = given[1:], SUFFIXES[given[0] % len(SUFFIXES)]
-        machine.BATCH = 4000 if given[0] < 128 else 5
+        machine.BATCH = 1000 if given[0] < 128 else 5
         listed = oracle.verdict(data, suffix)
         # docs/guarantees.md: text that names a module, and then breaks off, is no pickle.
         if listed:

@@ -2,12 +2,11 @@
 
 import os
 import re
-import shlex
 from collections.abc import Iterable
 
-_PLAIN_YAML = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)
+_PLAIN_YAML = r"(?a)[A-Za-z_][\w./-]*"
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
-_PLAIN_POWERSHELL = re.compile(r"(--?[a-z][a-z0-9-]*|[A-Za-z_./][\w./:\\-]*)", re.ASCII)
+_PLAIN_POWERSHELL = r"(?a)(--?[a-z][a-z0-9-]*|[A-Za-z_./][\w./:\\-]*)"
 
 
 def _escape_character(character: str) -> str:
@@ -27,7 +26,7 @@ def printable(text: str) -> str:
 
 
 def yaml_scalar(text: str) -> str:
-    if _PLAIN_YAML.fullmatch(text) and text.lower() not in _YAML_WORDS:
+    if re.fullmatch(_PLAIN_YAML, text) and text.lower() not in _YAML_WORDS:
         return text
     # In double quotes, the escapes that a narrow console falls back on are valid YAML too.
     return '"' + printable(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
@@ -53,11 +52,9 @@ def shell_line(words: Iterable[str], windows: bool = os.name == "nt") -> str:
     return f"& {line}" if windows and line.startswith(("'", '"')) else line
 
 
-def join_lines(lines: Iterable[str], windows: bool = os.name == "nt") -> str:
-    return ("; " if windows else " && ").join(lines)
-
-
 def _posix_word(word: str) -> str:
+    import shlex
+
     if word.isprintable():
         return shlex.quote(word).replace("##[", "##''[")
     octal = "".join(
@@ -68,7 +65,7 @@ def _posix_word(word: str) -> str:
 
 
 def _powershell_word(word: str) -> str:
-    if _PLAIN_POWERSHELL.fullmatch(word):
+    if re.fullmatch(_PLAIN_POWERSHELL, word):
         return word
     if word.isprintable() and "##[" not in word:
         # PowerShell closes a string on a typographic quote too.

@@ -22,7 +22,7 @@ _PUBLIC_MODULES = {
 }
 
 # Hyphens occur in the modules that transformers makes for code from a hub.
-_LISTABLE = re.compile(r"\w[\w-]*(\.[\w-]+)+")
+_LISTABLE = r"\w[\w-]*(\.[\w-]+)+"
 
 
 @lru_cache(maxsize=4096)
@@ -58,7 +58,7 @@ def is_identifier_path(text: str) -> bool:
 
 def is_listable(dotted: str) -> bool:
     """Whether a policy entry can name exactly this global."""
-    return _LISTABLE.fullmatch(dotted) is not None
+    return re.fullmatch(_LISTABLE, dotted) is not None
 
 
 def is_dunder(name: str) -> bool:

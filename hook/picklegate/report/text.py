@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from picklegate.report import failures, wording
+from picklegate.report import wording
 from picklegate.report.style import COMPLETE, Style
 from picklegate.results import Notice, Remedy, Report, Swaps
 
@@ -26,6 +26,8 @@ def lines(report: Report, style: Style = COMPLETE) -> list[str]:
     )
     if not report.failed:
         return [*notes, last]
+    from picklegate.report import failures
+
     opening = [*notes, *[""] * bool(notes), *style.prose(wording.opening(report)), ""]
     closing = [*ways_out(report, style), last]
     room = _SCREEN - len(opening) - len(closing)

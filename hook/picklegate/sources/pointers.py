@@ -15,7 +15,7 @@ _LFS_START = re.compile(
     rb"[\s\x80-\xe3]*(ext-\d-.*\s+)*version\s+(https://git-lfs\.github\.com/spec/"
     rb"|https://hawser\.github\.com/spec/|http://git-media\.io/v/)"
 )
-_LFS = re.compile(r"version \S+\s*\noid sha256:([0-9a-f]{64})\s*\nsize \+?([0-9]{1,19})")
+_LFS = r"version \S+\s*\noid sha256:([0-9a-f]{64})\s*\nsize \+?([0-9]{1,19})"
 _ANNEX = re.compile(rb"/annex/objects/([A-Z][^/\\\s\0]*--[^/\\\r\n\0]*)\r?(\n|\Z)")
 
 # Hashing a larger object would cost far more than reading its pickles.
@@ -43,7 +43,7 @@ def parse_pointer(head: bytes, size: int) -> Pointer | None:
         text = head.decode(errors="replace").strip()
         if re.search(r"^ext-\d-", text, re.MULTILINE):
             raise Unreadable("a Git LFS extension transforms its content, which hides it")
-        match = _LFS.fullmatch(text)
+        match = re.fullmatch(_LFS, text)
         if match is None or size >= 1024:
             raise Unreadable("it is a malformed Git LFS pointer; add the real file again")
         return Pointer(match[1], int(match[2]))

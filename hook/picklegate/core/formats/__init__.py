@@ -70,7 +70,7 @@ def _read_as_compressed(scan: Scan, blob: Blob, head: bytes, place: Place, expec
     if codec is None:
         # Many files start as lzma could. In decompressed bytes there may be no end to the zeros.
         may_be_lzma = compression.ANY_LZMA.match(head) and (blob.known_size or any(head[:18]))
-        if may_be_lzma and expect != "raw":
+        if may_be_lzma and expect != "raw" and not head.startswith(zipdir.MAGIC):
             with compression.inflate(blob, "lzma", scan.budget) as inflated:
                 scan.read(inflated, place.inside("lzma"), "raw")
                 if inflated.damage and scan.pickles > before:

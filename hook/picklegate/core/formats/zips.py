@@ -10,7 +10,7 @@ from picklegate.core.errors import Damaged
 from picklegate.core.formats import zipdir
 from picklegate.core.formats.scan import Expect, Place, Scan
 
-_NATIVE_CODE = re.compile(r"\.(so(\.\d+)*|dll|dylib|pyd|cubin)$")
+_NATIVE_CODE = r"\.(so(\.\d+)*|dll|dylib|pyd|cubin)$"
 
 
 class Layout(NamedTuple):
@@ -117,7 +117,7 @@ def recognise(names: list[str]) -> Layout:
         return Layout(
             "pt2",
             lambda name: "raw" if name.startswith(weights) else "anything",
-            _NATIVE_CODE.search,
+            lambda name: re.search(_NATIVE_CODE, name),
         )
     if root + "data.pkl" in present:
         raw = re.compile(re.escape(root) + r"(data|constants|traced_inputs|bytecode)/\d+")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from picklegate.core.errors import Irregular
 from picklegate.core.opcodes.values import is_kind
 
-_TYPE_CODE = re.compile(r"[<>|=]?([biufcSUVMmO])(\d{0,18})(\[\w+\])?", re.ASCII)
+_TYPE_CODE = r"(?a)[<>|=]?([biufcSUVMmO])(\d{0,18})(\[\w+\])?"
 _HOLDS_OBJECTS = 1  # a bit of a pickled dtype's flags
 
 
@@ -18,7 +18,7 @@ class NumpyType(NamedTuple):
 
 
 def parse_type_code(text: str) -> NumpyType | None:
-    match = _TYPE_CODE.fullmatch(text)
+    match = re.fullmatch(_TYPE_CODE, text)
     if match is None or not (match[2] or match[1] == "O"):
         return None
     size = int(match[2] or 8) * (4 if match[1] == "U" else 1)

@@ -7,7 +7,6 @@ set, plain data is dropped; if some of it turns out to matter, `load` raises Not
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +30,7 @@ from picklegate.core.opcodes.values import (
 )
 
 # A pickle shorter than this is read opcode by opcode; it is not worth loading the fast paths.
-BATCH = 4000
+BATCH = 1000
 MODULE_SOURCE = "BINPERSID of a module's source"
 _CONTAINERS = {"EMPTY_LIST": "list", "LIST": "list", "EMPTY_DICT": "dict", "DICT": "dict"}
 
@@ -109,6 +108,7 @@ class Machine:
     def act(self, code: int, offset: int) -> None:
         """Carry out an opcode that has no argument, for the quick loop."""
         self.offset = offset
+        self.opcodes_seen.add(OPCODES[code].name)
         self.budget.spend_work(EXACT_OPCODE)
         try:
             _ACTIONS[code](self, OPCODES[code], None)
@@ -119,6 +119,8 @@ class Machine:
         """A pickle that names nothing can do nothing, so its stack need not be followed."""
         if self.calls.touched or self.keep_values:
             return False
+        import copy
+
         from picklegate.core.opcodes.skim import skim
 
         ahead = copy.copy(self.cursor)
@@ -148,11 +150,11 @@ class Machine:
                 done += pushed // 8
             self.expects_a_run = False
             if not self._sparse_memo:
-                count = quick.run(self, BATCH)
+                count = quick.run(self, 4 * BATCH)
                 self.budget.spend_work(count * QUICK_OPCODE)
             # The quick loop has none of protocol 0's opcodes, so do not keep trying it.
             steps = 1 if count or self.calls.protocol else 64
-            if (recent := recent + done + count) < 4 * BATCH:
+            if (recent := recent + done + count) < 16 * BATCH:
                 continue
             if not self.keep_values:
                 remembered = memory.forget(self.memo, remembered, self.calls.words)

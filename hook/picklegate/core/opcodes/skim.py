@@ -32,7 +32,8 @@ def skim(cursor: Cursor, budget: Budget) -> bool:
 
 def skip_literals(cursor: Cursor) -> tuple[int, int]:
     """Step over like strings and numbers. Returns how many were pushed, and how many memoized."""
-    for pattern, pushes, slots in _literal_runs():
+    is_likely = cursor.peek(1) in b"\x8cKMJG"  # otherwise the patterns are not worth compiling
+    for pattern, pushes, slots in _literal_runs() if is_likely else ():
         if count := _UNITS * cursor.skip_repeats(pattern):
             return count * pushes, count * slots
     return 0, 0

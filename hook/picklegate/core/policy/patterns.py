@@ -6,7 +6,6 @@ exponential time.
 
 import contextlib
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -99,6 +98,8 @@ def composed(text: str) -> str:
     """One spelling of an accented letter, whatever the system or the locale made of it."""
     if text.isascii():
         return text
+    import unicodedata
+
     with contextlib.suppress(UnicodeError):
         text = text.encode("utf-8", "surrogateescape").decode()
     return unicodedata.normalize("NFC", text)

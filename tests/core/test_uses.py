@@ -33,6 +33,8 @@ def state(key, value):
     return b"}" + text(key) + value + b"s"
 
 
+HOOK = state("__setstate__", COUNTER)
+PLANTED = bare("pkg.Net") + state("run", COUNTER) + text("RED") + COUNTER + b"sb"
 ODD = {
     "build on a class": COUNTER + b"N" + state("x", b"N") + b"\x86b",
     "build on one's own class": ref("pkg.Net") + b"}b",
@@ -44,6 +46,11 @@ ODD = {
     "call of an instance": bare("pkg.Net") + b")R",
     "call of a result": call("pkg.make") + b")R",
     "computed arguments": COUNTER + call("builtins.tuple", b"]") + b"R",
+    "arguments in a list": COUNTER + b"]R",
+    "a call that pandas rescues": b"N" + COUNTER + b"\x85R",
+    "planted method": call("builtins.getattr", PLANTED, text("run")) + b")R",
+    "planted member": call("builtins.getattr", PLANTED, text("RED")) + b")R",
+    "method by __dict__": bare("pkg.Net") + b"N" + state("__dict__", HOOK) + b"\x86b}b",
     "ndarray": call("numpy.ndarray", b"K\x01"),
     "ndarray's __new__": ref("numpy.ndarray") + b"K\x01\x85\x81",
     "ndarray through copyreg": call("copyreg.__newobj__", ref("numpy.ndarray"), b"K\x01"),
@@ -68,6 +75,7 @@ ORDINARY = {
     "factory": call("collections.defaultdict", NAMESPACE),
     "old-style instance": b"(iargparse\nNamespace\n}b",
     "own function on a class": call("pkg.rebuild", COUNTER) + b"}b",
+    "slice to an ellipsis": call("builtins.slice", b"N", ref("builtins.Ellipsis"), b"N"),
     "empty state after items": bare(ATTRIBUTES) + text("lr") + b"Ns}b",
 }
 
@@ -132,3 +140,16 @@ def test_dills_plain_types_are_judged_as_themselves():
     load_type, entry = "dill._dill._load_type", "allow: [dill._dill._load_type]"
     assert rules_of(pickled(call(call(load_type, text("set")), b"]")), entry) == set()
     assert rules_of(pickled(call(call(load_type, text("CodeType")))), entry) == {"dangerous"}
+
+
+def test_only_a_member_that_is_fetched_from_the_class_and_stored_passes_with_a_preset():
+    member = call("builtins.getattr", ref("collections.UserDict"), text("RED"))
+    planted = call("builtins.getattr", bare("collections.UserDict"), text("RED"))
+    assert rules_of(pickled(member)) == set()
+    assert rules_of(pickled(member, b")R")) == rules_of(pickled(planted)) == {"not-allowed"}
+
+
+def test_turning_the_defaults_off_does_not_lift_their_marks():
+    entry = "allow: [collections.UserList]\ndefaults: false"
+    assert rules_of(pickled(bare("collections.UserList")), entry) == set()
+    assert rules_of(pickled(call("collections.UserList")), entry) == {"irregular"}

@@ -18,6 +18,7 @@ from tests.support import (
     git,
     naming,
     pickled,
+    picklegate,
     policy,
     posix_only,
     ref,
@@ -37,6 +38,7 @@ CONTENTS = {
     "own.pkl": naming("pkg.Net", "collections.OrderedDict"),
     "cut.pkl": naming("pkg.Net")[:-3],
     "computed.pkl": pickled(call("builtins.str", text("pkg")), text("Net"), b"\x93"),
+    "misused.pkl": pickled(call("collections.UserList")),
     "library.pt2": ONLY_A_LIBRARY,
     "crowded.pt": CROWDED,
     "deep.zip": zipped({"a": zipped({"b": zipped({"c": naming("pkg.Net")})})}),
@@ -92,7 +94,7 @@ def test_policies_only_tighten(seed):
     for path, data in FILES.items():
         write(path, data)
     own, more = any_policy(rng), restrictions(rng)
-    base = restrictions(rng) | {"strict": rng.random() < 0.3}
+    base = restrictions(rng) | {"strict": rng.random() < 0.3, "defaults": rng.random() < 0.7}
     stricter = own | {key: [*own.get(key, []), *items] for key, items in more.items()}
     before, with_base = failing(own), failing(own, base)
     assert before <= failing(stricter)
@@ -153,6 +155,48 @@ def test_a_base_no_pickle_sees_through_links(repo, links):
     for scope in ("--staged", "--all"):
         assert check(scope, *BASE).failed == ["release/m.pkl"]
         assert check(scope).code == 0
+
+
+@posix_only
+def test_each_link_to_one_folder_gives_a_path_of_its_own(repo):
+    stage({"weights/m.pkl": GOOD, "view/notes.txt": "text"})
+    os.symlink("view", "release")
+    for name in "abc":
+        os.symlink("../weights", f"view/{name}")
+    git("add", "-A")
+    write("../org.yaml", "no-pickle: [/release/]")
+    assert sorted(check("--staged", *BASE).failed) == [f"release/{name}/m.pkl" for name in "abc"]
+
+
+@posix_only
+def test_links_that_multiply_without_end_are_refused(repo):
+    stage({f"24/{number}.txt": "text" for number in range(500)})
+    for level in range(24):
+        os.mkdir(str(level))
+        for name in "ab":
+            os.symlink(f"../{level + 1}", f"{level}/{name}")
+    git("add", "-A")
+    write("../org.yaml", "no-pickle: [/release/]")
+    outcome = picklegate("check", "--staged", *BASE)
+    assert outcome.code == 2 and "links inside linked folders" in outcome.err
+
+
+@posix_only
+def test_a_link_leads_to_what_a_checkout_makes_of_a_file(repo):
+    os.symlink("m.txt", "release")
+    git("add", "-A")
+    commit({".picklegate.yaml": "exclude: [m.txt]", "m.txt": BAD.decode("latin-1").encode()})
+    write("../org.yaml", "no-pickle: [/release]")
+    stage({".gitattributes": "*.txt working-tree-encoding=ISO-8859-1"})
+    assert check("--staged", *BASE).failed == ["release"]
+
+
+def test_a_format_that_is_not_read_may_still_become_a_pickle_on_checkout(repo):
+    recorded = BAD.decode("latin-1").encode().ljust(511) + "\x89HDF\r\n".encode()
+    stage({"m.txt": recorded})
+    assert check("--staged").json["summary"]["not_read"] == 1
+    stage({".gitattributes": "*.txt working-tree-encoding=ISO-8859-1"})
+    assert check("--staged").failed == ["m.txt"]
 
 
 @pytest.mark.parametrize(

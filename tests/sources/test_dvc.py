@@ -75,3 +75,19 @@ def test_no_path_is_followed_out_of_the_repository(repo, path):
 def test_a_malformed_pointer_is_a_warning(repo, content):
     stage({"m.dvc": content})
     assert "not as DVC writes it" in check("--staged").json["warnings"][0]["message"]
+
+
+def test_aliases_cannot_multiply_outputs(repo):
+    rows = ", ".join(["*file"] * 200)
+    outs = ", ".join(["*out"] * 200)
+    stages = ", ".join(f"s{number}: *stage" for number in range(200))
+    lock = f"""
+        schema: '2.0'
+        a: &file {{relpath: a, md5: b}}
+        b: &out {{path: p, files: [{rows}]}}
+        c: &stage {{outs: [{outs}]}}
+        stages: {{{stages}}}
+    """
+    stage({"dvc.lock": lock})
+    (warning,) = check("--staged").json["warnings"]
+    assert "not as DVC writes it" in warning["message"]

@@ -11,7 +11,6 @@ from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Refused
 from picklegate.core.formats import compression, legacy, npy, sniff, zipdir
 from picklegate.core.formats.zips import recognise, torch_root
-from picklegate.core.opcodes.calls import Calls
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.values import Node, Span
 from picklegate.core.records import Limits
@@ -86,7 +85,7 @@ def _open_uncompressed(blob: Blob, head: bytes, budget: Budget, resources: ExitS
 
 
 def open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
-    machine = Machine(blob, start, budget, Calls(), keep_values=True)
+    machine = Machine(blob, start, budget, keep_values=True)
     try:
         value = machine.load()
     except Damaged as damage:

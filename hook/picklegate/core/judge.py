@@ -100,9 +100,10 @@ def decide(sighting: Sighting, path: str, policies: Policies) -> Verdict:
         return Verdict("dangerous", f"it {danger}{note}")
     if name == GETATTR:
         return Verdict(None, "each attribute that it fetches is judged by its own name")
+    if misuse := misuse_of(sighting, policies.presets):
+        return Verdict("irregular", misuse)
     if presets := catalog.presets_with(name, policies.presets):
-        misuse = misuse_of(sighting, policies.presets)
-        return Verdict("irregular", misuse) if misuse else Verdict(None, f"preset {presets[0]}")
+        return Verdict(None, f"preset {presets[0]}")
     keys = [name, *wildcards_over(name), *wildcards_over(sighting.dotted)]
     for entry in policies.allow.in_force(keys, path):
         if entry.name[-1] != "*" or wildcard_allows(entry, sighting):
@@ -114,9 +115,11 @@ def decide(sighting: Sighting, path: str, policies: Policies) -> Verdict:
 
 def _decide_member(sighting: Sighting, path: str, policies: Policies) -> Verdict | None:
     """An enum's member, fetched with `getattr`, passes with its class."""
-    if sighting.owner is None or not sighting.name.rpartition(".")[2].isupper():
+    is_member = sighting.name.rpartition(".")[2].isupper() and "bound" not in sighting.uses
+    if sighting.owner is None or not is_member:
         return None
-    if presets := catalog.presets_with(sighting.owner, policies.presets):
+    presets = catalog.presets_with(sighting.owner, policies.presets)
+    if presets and sighting.uses <= {"held"}:
         return Verdict(None, f"a member of a class in preset {presets[0]}")
     for entry in policies.allow.in_force([sighting.owner], path):
         return Verdict(None, f"a member of a class allowed by {cite(entry)}", entry)

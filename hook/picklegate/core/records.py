@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 # How a pickle uses a global. "instantiated" is bare creation, which skips the constructor.
 # "held" is passed as an argument or stored. "irregular" is a call that could not be followed.
 # "filled" is an instance given state or appended to, and "hooked" the same after it was given
-# items that could pass for its methods.
-Use = Literal["called", "instantiated", "filled", "hooked", "held", "irregular"]
+# items that could pass for its methods. "bound" is fetched from an instance, where the file may
+# have stored anything under that name.
+Use = Literal["called", "instantiated", "filled", "hooked", "held", "bound", "irregular"]
 # What some findings need to be told apart by. "use": what a pickle does with its globals.
 Cause = Literal["use", "line-ends"]
 

@@ -39,6 +39,10 @@ def depends_on_use(name: str) -> bool:
 
 def misuse_of(sighting: Sighting, presets: Sequence[str]) -> str | None:
     """How a name in one of these presets is used other than its marks allow."""
+    if "bound" in sighting.uses and sighting.uses & {"called", "instantiated"}:
+        return "it is fetched from an object and called, where ordinary pickles call only globals"
+    # The defaults' marks hold even while they are off, or turning them off would clear a failure.
+    presets = (*catalog.DEFAULTS, *presets)
     marks = catalog.marks(sighting.canonical, presets)
     if marks is None:
         return None
@@ -51,7 +55,7 @@ def misuse_of(sighting: Sighting, presets: Sequence[str]) -> str | None:
         if name is None:
             fits = not is_called
         elif is_called:
-            other = catalog.marks(name, presets) or catalog.marks(name, catalog.DEFAULTS)
+            other = catalog.marks(name, presets)
             fits = other is None or other.called
         else:
             fits = position in marks.takes

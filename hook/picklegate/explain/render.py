@@ -32,7 +32,7 @@ def _record(file: FileResult, explained: Explanation) -> dict[str, object]:
             "global": sighting.dotted,
             "member": sighting.member,
             "offset": sighting.offset,
-            "uses": sorted(sighting.uses),
+            "uses": sorted(sighting.uses & {"called", "instantiated", "held", "irregular"}),
             "verdict": verdict.rule or "allowed",
             "why": verdict.detail or None,
         }

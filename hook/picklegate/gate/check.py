@@ -53,7 +53,10 @@ def check_by(
     wanted = (job for job in jobs if takes_all or not gate.may_go_unread(job))
     scope.view.prefetch((job.path for job in wanted if job.treatment.is_read), access)
     results = {result.path: result for result in gate.judge_all(jobs)}
-    results |= dict(_failing_once_checked_out(gate, scope, access, results))
+    if scope.view.is_recorded:
+        paths = scope.view.tracked() if _changes_attributes(scope) else scope.paths
+        left = (path for path in paths if path not in results or not results[path].findings)
+        results |= _failing_once_checked_out(gate, scope, access, gate.jobs(scope.view, left))
     if pointers := [path for path in scope.paths if path.endswith((".dvc", "dvc.lock"))]:
         results = {
             each.path: each for each in _dvc_outputs(gate, project, scope, pointers)
@@ -81,27 +84,25 @@ def _dvc_outputs(
     return gate.judge_all(gate.jobs(view, (path for path in view.outputs if path not in asked)))
 
 
-def _failing_once_checked_out(
-    gate: Gate, scope: Scope, access: Access, results: Results
-) -> Iterator[tuple[str, FileResult]]:
-    view = scope.view
-    if not view.is_recorded:
-        return
-    candidates = [
-        path
-        for path in (view.tracked() if any(map(is_attributes_file, scope.changed)) else scope.paths)
-        if path not in results or results[path].outcome not in ("failed", "not_read")
-        if gate.treatment(path).is_read
-    ]
-    if not candidates:
-        return
-    with view.checked_out(candidates, access) as (checkout, chosen):
-        for result in gate.judge_all(gate.jobs(checkout, chosen)):
+def _changes_attributes(scope: Scope) -> bool:
+    return any(map(is_attributes_file, scope.changed))
+
+
+def _failing_once_checked_out(gate: Gate, scope: Scope, access: Access, jobs: list[Job]) -> Results:
+    jobs = [job for job in jobs if job.treatment.is_read]
+    failing: Results = {}
+    if not jobs:
+        return failing
+    stored = list(dict.fromkeys(job.stored_at for job in jobs))
+    with scope.view.checked_out(stored, access) as (checkout, chosen):
+        rewritten = set(chosen)
+        again = [job._replace(view=checkout) for job in jobs if job.stored_at in rewritten]
+        for result in gate.judge_all(again):
             # Line ends turn an honest text pickle's names into junk that nothing can import.
-            findings = [each for each in result.findings if each.cause != "line-ends"]
-            note = "once checked out, as .gitattributes rewrites it"
-            if findings:
-                yield result.path, _noted(result._replace(findings=tuple(findings)), note)
+            if findings := tuple(each for each in result.findings if each.cause != "line-ends"):
+                note = "once checked out, as .gitattributes rewrites it"
+                failing[result.path] = _noted(result._replace(findings=findings), note)
+    return failing
 
 
 def _failing_through_links(
@@ -111,16 +112,19 @@ def _failing_through_links(
     from picklegate.sources.links import aliases
 
     jobs, in_scope = [], set(scope.paths)
-    has_new_link = not in_scope.isdisjoint(scope.view.links())
+    takes_all = _changes_attributes(scope) or not in_scope.isdisjoint(scope.view.links())
     for path, file in aliases(scope.view):
         base, own, *_ = gate.treatment(path)
         treatment = Treatment(base, own if own == "no-pickle" else "nothing", "excluded")
         has_failed = path in results and results[path].findings
-        if treatment.is_read and not has_failed and (has_new_link or file in in_scope):
+        if treatment.is_read and not has_failed and (takes_all or file in in_scope):
             jobs.append(Job(path, scope.view, file, treatment))
     scope.view.prefetch((job.stored_at for job in jobs), access)
-    for job, result in zip(jobs, gate.judge_all(jobs), strict=True):
-        if result.findings:
+    rewritten = (
+        _failing_once_checked_out(gate, scope, access, jobs) if scope.view.is_recorded else {}
+    )
+    for job, recorded in zip(jobs, gate.judge_all(jobs), strict=True):
+        if (result := rewritten.get(job.path, recorded)).findings:
             yield job.path, _noted(result, f"a link leads from here to {job.stored_at}")
 
 

@@ -67,13 +67,22 @@ class DvcView(View):
             stages = document.get("stages", {}) if "schema" in document else document
             beside = self._recorded.find([posixpath.join(folder, "dvc.yaml")])
             definitions = self._document(beside[0]).get("stages", {}) if beside else {}
+        seen: set[int] = set()
+
+        def once(rows: Any) -> Any:
+            """YAML's aliases can multiply a list without end, and no output belongs to two."""
+            if rows and id(rows) in seen:
+                raise ValueError
+            seen.add(id(rows))
+            return rows or ()
+
         for name, stage in stages.items():
             definition = definitions.get(name.partition("@")[0], {})
             start = definition.get("do", definition).get("wdir", "")
-            for out in stage.get("outs") or ():
+            for out in once(stage.get("outs")):
                 path = posixpath.normpath(posixpath.join(folder, start, out["path"]))
                 if "files" in out:  # with cloud versioning, a folder is listed in place
-                    yield from _listed(path, out["files"])
+                    yield from _listed(path, once(out["files"]))
                 else:
                     yield Output(path, out.get("md5", "").strip())
 

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import lzma
+import os
 import struct
 import sys
 import tarfile
@@ -284,6 +285,14 @@ def test_lzma_is_whatever_the_lzma_module_opens(before, properties):
     for data in (before + stream, before + lzma.compress(GUARD)):
         assert lzma.open(io.BytesIO(data)).read() == GUARD  # noqa: SIM115
         assert names_in(data) == {CANARY}
+
+
+def test_a_header_that_also_suits_safetensors_hides_no_lzma():
+    filters = [{"id": lzma.FILTER_LZMA1, "dict_size": 4096, "lc": 4}]
+    stream = lzma.compress(GUARD + os.urandom(1_200_000), lzma.FORMAT_ALONE, filters=filters)
+    data = stream[:5] + struct.pack("<Q", ord("{") << 24) + stream[13:]
+    assert lzma.open(io.BytesIO(data)).read(len(GUARD)) == GUARD  # noqa: SIM115
+    assert names_in(data) == {CANARY}
 
 
 def test_numbers_that_start_like_lzma_are_no_archive():

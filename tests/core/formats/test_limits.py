@@ -77,6 +77,14 @@ BOMBS = {
     "memo": lambda: repeated(b"\x94", 1 << 20),
     "strings": lambda: repeated(b"\x8c\xf0" + b"x" * 240, 1 << 15),
     "tuples": lambda: repeated(b"\x85", 1 << 20),
+    "states": lambda: pickled(ref("pkg.Net"), b")R", b"}b" * 15_000),
+    "arguments": lambda: pickled(
+        ref("pkg.f"), b"q\0(", b"N" * 40_000, b"tq\1", b"h\0h\1R0" * 20_000
+    ),
+    "handed": lambda: pickled(
+        b"(" + ref("pkg.Net") + b"2" * 20_000 + b"tq\0",
+        *(ref(f"pkg.f{number}") + b"h\0R0" for number in range(300)),
+    ),
     "skimmed": lambda: gzip.compress(b"\x80\x04") + gzip.compress(b"N0" * (1 << 22)) * 100,
     "pickles": lambda: gzip.compress(b"\x80\x04N." * (1 << 20)) * 50,
     "zips": lambda: zipped(
@@ -92,7 +100,7 @@ def test_a_bomb_hits_a_limit_within_512_megabytes(name):
     import resource
 
     data = BOMBS[name]()
-    assert len(data) < 1_500_000
+    assert len(data) < 2_000_000
     write("bomb", data)
     outcome = run(
         *COMMAND, "check", "--format", "json", "bomb",

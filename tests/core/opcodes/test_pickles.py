@@ -210,3 +210,42 @@ def test_joblibs_arrays_are_not_taken_for_opcodes(padding):
 )
 def test_a_wrapper_has_exactly_joblibs_form(opcodes):
     assert [each.rule for each in read(pickled(opcodes)).problems] == ["irregular"]
+
+
+TOUCH = b"ccanary_pkg\ntouch\n)R."
+
+
+@pytest.mark.parametrize("odd_call", [b"]R", b"}R", b"Vab\nR", b"]\x81"])
+def test_reading_goes_on_after_a_call_that_some_loader_survives(odd_call):
+    opcodes = b"cbuiltins\nlist\n" + odd_call + b"0" + TOUCH
+    in_an_array = wrapper(shape=b"K%c\x85" % len(opcodes)) + opcodes
+    for data in (opcodes, pickled(in_an_array)):
+        assert CANARY in names_in(data)
+
+
+def test_a_broken_text_pickle_can_call_into_a_module_with_a_hyphen():
+    assert names_in(b"cmy-script\nrun\n)R") == {"my-script.run"}
+
+
+def test_a_frame_that_only_plain_pickle_meets_in_an_array_is_refused():
+    array = b"0\x95" + (2).to_bytes(8, "little") + b"M\0\0\xff" + TOUCH
+    assert "frame" in problems_in(pickled(wrapper(shape=b"K%c\x85" % len(array)), array))[0]
+
+
+def test_nested_files_of_every_reading_are_read():
+    harmless = pickled(binary(GOOD), b"\x94")
+    loads = call("torch.storage._load_from_bytes", b"h\0")
+    for first, second in ((GOOD, GUARD), (GUARD, GOOD)):
+        data = pickled(binary(first), b"\x94") + pickled(binary(second), b"\x940", loads)
+        assert CANARY in names_in(data + pickled(b"h\0"))
+    assert CANARY not in names_in(harmless + pickled(binary(GOOD), b"\x940", loads))
+
+
+def test_an_object_arrays_pickle_is_also_read_with_the_outer_memo():
+    state = b"(K\x03" + text("|") + b"NNN" + b"J\xff\xff\xff\xff" * 2 + b"K\x3ftb"
+    objects = wrapper(dtype=call("numpy.dtype", text("O8"), b"\x89\x88") + state)
+    outer, inner = (
+        text(module) + b"\x940" + text(name) + b"\x940"
+        for module, name in (("canary_pkg", "touch"), ("builtins", "list"))
+    )
+    assert CANARY in names_in(pickled(outer, objects, pickled(inner, b"h\0h\1\x93)R")))

@@ -44,13 +44,16 @@ def _read_layer(scan: Scan, blob: Blob, place: Place, expect: Expect) -> None:
         return
     if expect == "anything":
         scan.unopened = scan.unopened or sniff.unopened_format(head)
-    if expect == "anything" and sniff.is_safetensors(head, blob.known_size):
-        expect = "raw"
     for read in (_read_as_zip, _read_as_tar, _read_as_compressed, _read_as_sequence):
         try:
             read(scan, blob, head, place, expect)
         except Damaged as damage:
             scan.damaged(damage, place)
+
+
+def _is_raw(blob: Blob, head: bytes, expect: Expect) -> bool:
+    """Whether a magic number here may be chance. That excuses damage, and spares no reading."""
+    return expect == "raw" or (expect == "anything" and sniff.is_safetensors(head, blob.known_size))
 
 
 def _read_as_zip(scan: Scan, blob: Blob, head: bytes, place: Place, expect: Expect) -> None:
@@ -77,7 +80,8 @@ def _read_as_compressed(scan: Scan, blob: Blob, head: bytes, place: Place, expec
                     raise Damaged(inflated.damage)
         return
     with compression.inflate(blob, codec, scan.budget) as inflated:
-        is_compressed = (expect != "raw" and codec not in compression.WEAK) or inflated.reaches(512)
+        is_certain = codec not in compression.WEAK and not _is_raw(blob, head, expect)
+        is_compressed = is_certain or inflated.reaches(512)
         if is_compressed:
             scan.found_container(codec)
         scan.read(inflated, place.inside(codec))
@@ -87,7 +91,7 @@ def _read_as_compressed(scan: Scan, blob: Blob, head: bytes, place: Place, expec
 
 def _read_as_sequence(scan: Scan, blob: Blob, head: bytes, place: Place, expect: Expect) -> None:
     """One open file can take several `pickle.dump`, `np.save` and `torch.save` calls in turn."""
-    position = 0
+    position, expect = 0, "raw" if _is_raw(blob, head, expect) else expect
     while True:
         inside, due = place, expect if position == 0 else "anything"
         if head.startswith(sniff.NPY_MAGIC):

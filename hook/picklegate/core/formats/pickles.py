@@ -29,6 +29,9 @@ def read_pickles(scan: Scan, blob: Blob, start: int, place: Place, expect: Expec
     main = readings[0]
     if any(reading.is_pickle() for reading in readings):
         _record_outcome(scan, main, start, place)
+        for reading in readings:
+            if reading.damage and reading.may_have_gone_on():
+                scan.damaged(reading.damage, place, reading.machine.offset)
         _record_names(scan, readings, usual.machine.first_array or (-1, False), place)
         for offset in main.storage_starts:
             # One `pickle.load` too many would take the tensor data for a sixth pickle.
@@ -63,39 +66,36 @@ def _record_names(
     scan: Scan, readings: list[Reading], first_array: tuple[int, bool], place: Place
 ) -> None:
     main, (array_offset, holds_objects) = readings[0], first_array
-    nested: dict[int, object] = {}
+    nested: dict[object, tuple[int, object]] = {}
     for reading in readings:
         # `pickle.load` takes an object array's own pickle with the outer memo.
         is_jumbled = reading.loader == "no-arrays" and holds_objects
-        counted = _counted_beside(main, reading, is_jumbled)
+        mixes_memos = reading is not main and (is_jumbled or reading.loader == "kept-memo")
+        counted = _counted_beside(main, reading, mixes_memos)
         for found in main.calls.globals.values() if reading is main else counted:
             scan.add(found.sighting(place.member))
-        if not is_jumbled:
-            nested = dict(reading.calls.nested_files.values()) | nested
-        if reading is main or not (is_jumbled or reading.loader == "kept-memo"):
-            for offset, oddity in reading.calls.oddities.items():
-                # An array's first byte is some opcode by chance, and finds the wrapper on top.
-                if reading is main or offset != array_offset:
-                    scan.odd_use(oddity, place, offset)
+        nested = reading.calls.nested_files | nested
+        for offset, oddity in () if mixes_memos else reading.calls.oddities.items():
+            # An array's first byte is some opcode by chance, and finds the wrapper on top.
+            if reading is main or offset != array_offset:
+                scan.odd_use(oddity, place, offset)
     if nested:
         from picklegate.core.formats.nested import read_nested_file
 
-        for offset, value in sorted(nested.items()):
+        for offset, value in nested.values():
             read_nested_file(scan, value, offset, place)
 
 
-def _counted_beside(main: Reading, other: Reading, is_jumbled: bool) -> Iterator[Global]:
+def _counted_beside(main: Reading, other: Reading, mixes_memos: bool) -> Iterator[Global]:
     """The globals to report from a reading that the file's writer probably did not mean."""
     known = {found.dotted for found in main.calls.globals.values()}
     names = {found.name for found in main.calls.globals.values()}
-    kept_memo = other.loader == "kept-memo"
     for found in other.calls.globals.values():
-        # Picklers take a module's name from the memo where they can. In ordinary files a kept
-        # memo then pairs the class with some other value: an accident, not a second meaning.
-        is_accident = kept_memo and found.name in names
         if found.dotted in known:
-            counts = not is_jumbled and (not kept_memo or depends_on_use(found.canonical))
-        elif is_jumbled or is_accident:
+            counts = not mixes_memos or depends_on_use(found.canonical)
+        elif mixes_memos and found.name in names:
+            # Picklers take a module's name from the memo where they can. In ordinary files another
+            # memo then pairs the class with some other value: an accident, not a second meaning.
             counts = known_danger(found.canonical) is not None
         else:
             counts = bool(found.uses) or is_well_formed(found)

@@ -10,11 +10,10 @@ from typing import Literal
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.danger import known_danger
-from picklegate.core.errors import Damaged, LimitExceeded
+from picklegate.core.errors import Damaged, Irregular, LimitExceeded
 from picklegate.core.formats import legacy
 from picklegate.core.formats.scan import Expect
-from picklegate.core.names import is_identifier_path
-from picklegate.core.opcodes.calls import Calls
+from picklegate.core.names import is_identifier_path, is_listable
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.table import FIRST_BYTES
 from picklegate.core.opcodes.values import Global, Node, NotKept
@@ -34,14 +33,8 @@ def is_well_formed(found: Global) -> bool:
 
 def read(blob: Blob, start: int, budget: Budget, expect: Expect, loader: Loader) -> "Reading":
     def attempt(keep_values: bool) -> Reading:
-        machine = Machine(
-            blob,
-            start,
-            budget,
-            Calls(),
-            keep_values=keep_values,
-            inline_arrays=loader != "no-arrays",
-        )
+        inline_arrays = loader != "no-arrays"
+        machine = Machine(blob, start, budget, keep_values=keep_values, inline_arrays=inline_arrays)
         return Reading(machine, expect, loader).to_the_end()
 
     try:
@@ -80,6 +73,11 @@ class Reading:
         if self._is_legacy:
             return "torch-legacy"
         return "joblib" if self.machine.first_array else "pickle"
+
+    def may_have_gone_on(self) -> bool:
+        """Whether it broke off where some loader would not, so that names may have gone unseen."""
+        is_odd = isinstance(self.damage, Irregular) and self.loader != "kept-memo"
+        return is_odd or self.machine.cursor.broken_frame
 
     def is_pickle(self) -> bool:
         """Protocols 0 and 1 have no magic number, so text can read as one for a while."""
@@ -144,6 +142,6 @@ class Reading:
     def _shows_a_pickle(self, found: Global) -> bool:
         """Whether this global makes a pickle of bytes that declare no protocol and break off."""
         if found.uses:
-            return is_identifier_path(found.module)
+            return is_listable(f"{found.module}.name")
         follows_a_pickle = self._certain or self._expect == "raw"
         return follows_a_pickle and is_well_formed(found)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from picklegate.core.budget import MAX_GLOBALS, MAX_NAME_LENGTH
-from picklegate.core.errors import Damaged, Irregular, LimitExceeded
+from picklegate.core.budget import MAX_GLOBALS, MAX_NAME_LENGTH, PICKLE, Budget
+from picklegate.core.errors import Damaged, LimitExceeded
 from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, is_dunder
 from picklegate.core.opcodes.joblib import WRAPPERS
 from picklegate.core.opcodes.values import (
@@ -11,6 +11,7 @@ from picklegate.core.opcodes.values import (
     Global,
     Node,
     Span,
+    identity_of_bytes,
     is_constant_bytes,
     require_kept,
 )
@@ -29,10 +30,11 @@ _SPECIAL = {GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, "numpy.ndarray", *_KEPT, *_CREA
 
 
 class Calls:
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
         self.globals: dict[tuple[object, ...], Global] = {}
         self.touched: set[Global] = set()  # since the caller last cleared it
-        self.nested_files: dict[int, tuple[int, Any]] = {}  # by identity: offset and bytes
+        self.nested_files: dict[object, tuple[int, Any]] = {}  # by identity: offset and bytes
         self.oddities: dict[int, str] = {}  # by offset: what no ordinary pickle does
         self.words: set[str] = set()  # the strings that names were made of
         self.overlong_name = False
@@ -56,16 +58,21 @@ class Calls:
         """A `bare` call makes an instance without running its constructor."""
         if type(callee) is not Global or type(args) is not tuple:
             require_kept(callee, args)
-            if type(callee) not in (Global, Node) or type(args) is not tuple:
-                raise Irregular("it makes a call that is no function with a tuple of arguments")
-            self.note("it calls an object, where ordinary pickles call only globals", offset)
-            return Node((callee,), args) if keep else COMPUTED
+            if type(callee) is Global:
+                callee.use("called")
+                callee.uses.add("irregular")
+                self.note("it makes a call whose arguments are no tuple", offset)
+            else:
+                self.note("it calls an object, where ordinary pickles call only globals", offset)
+            return Node((callee,), args) if keep and type(args) is tuple else COMPUTED
         callee.use("instantiated" if bare else "called")
+        known = len(callee.handed)
         for position, argument in enumerate(args):
             if type(argument) is Global:
                 callee.handed.add((position, argument.canonical))
             elif type(argument) is Node and argument.maker not in ("list", "dict", "set"):
                 callee.handed.add((position, None))
+        self.budget.spend_work(4 * len(args) + PICKLE * (len(callee.handed) - known))
         if callee.is_special:
             return self._special(callee, args, offset, bare, keep)
         return Node(callee, args) if keep else callee.new_instance
@@ -80,7 +87,7 @@ class Calls:
         if name == LOAD_TYPE and len(args) == 1 and args[0] in _PLAIN_TYPES:
             return self._fetched("builtins", args[0], offset, callee)
         if name == LOAD_FROM_BYTES and len(args) == 1 and is_constant_bytes(args[0]):
-            self.nested_files[id(args[0])] = (offset, args[0])
+            self.nested_files[identity_of_bytes(args[0])] = (offset, args[0])
         elif name in (LOAD_FROM_BYTES, LOAD_TYPE):
             callee.uses.add("irregular")
         elif name == "numpy.ndarray":
@@ -130,7 +137,10 @@ class Calls:
             getter.uses.add("irregular")
             return COMPUTED
         self.words.add(attribute)
-        return self._fetched(owner.module, f"{owner.name}.{attribute}", offset, owner)
+        found = self._fetched(owner.module, f"{owner.name}.{attribute}", offset, owner)
+        if owner is not args[0]:
+            found.uses.add("bound")
+        return found
 
     def _fetched(self, module: str, name: str, offset: int, owner: Global) -> Global:
         found = self._register(module, name, offset, owner)

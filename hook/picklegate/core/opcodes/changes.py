@@ -6,12 +6,14 @@ called. Ordinary pickles append, then set items, then give state once, to what t
 
 from typing import Any, Literal
 
+from picklegate.core.budget import EXACT_OPCODE
 from picklegate.core.opcodes.calls import Calls
 from picklegate.core.opcodes.values import COMPUTED, Global, Node, NotKept, is_kind, require_kept
 
 Change = Literal["append", "set-item", "build"]
 
-_HOOKS = ("__setstate__", "append", "extend", "add")
+# State can also be set by attribute, and the last two then replace all the others.
+_HOOKS = ("__setstate__", "append", "extend", "add", "__dict__", "__class__")
 _HOOKED = "it gives an object a method, and has that called"
 
 
@@ -39,11 +41,13 @@ def target_of(change: Change, value: Any, calls: Calls, offset: int) -> Node | N
 
 
 def _check_hooks(change: Change, node: Node, maker: Global, calls: Calls, offset: int) -> None:
+    parts = [part for s in node.states for part in (s if type(s) is tuple else [s])]
+    keys = sum(len(each.pairs) for each in (node, *parts) if type(each) is Node)
+    calls.budget.spend_work(EXACT_OPCODE * len(parts) + keys)
     has_items = node is maker.hooked_instance or has_hook(node.pairs)
     if has_items or (node.args and is_kind(node.args[-1], "dict")):
         maker.uses.add("hooked")
     # State comes twice only to an object that is part of its own constructor's arguments.
-    parts = (part for s in node.states for part in (s if type(s) is tuple else [s]))
     if (has_items and change == "append") or any(
         part is not None and (not is_kind(part, "dict") or has_hook(part.pairs)) for part in parts
     ):

@@ -26,6 +26,7 @@ from picklegate.core.opcodes.values import (
     PERSISTENT,
     Global,
     Node,
+    fails_in_every_loader,
     require_kept,
 )
 
@@ -41,13 +42,13 @@ class Machine:
         blob: Blob,
         start: int,
         budget: Budget,
-        calls: Calls,
+        calls: Calls | None = None,
         *,
         keep_values: bool = False,
         inline_arrays: bool = True,
     ) -> None:
         self.cursor = Cursor(blob, start, 4096 if keep_values else 255)
-        self.budget, self.calls = budget, calls
+        self.budget, self.calls = budget, calls or Calls(budget)
         self.keep_values, self._inline_arrays = keep_values, inline_arrays
         self.stack: list[Any] = []
         self.marked: list[list[Any]] = []
@@ -314,6 +315,8 @@ class Machine:
         self.push_again(self.calls.extension(int.from_bytes(argument, "little"), self.offset))
 
     def _call(self, callee: Any, args: Any, bare: bool = False) -> None:
+        if fails_in_every_loader(callee, args):
+            raise Damaged("it makes a call that is no function with arguments")
         result = self.calls.call(callee, args, self.offset, bare, self.keep_values)
         if self._inline_arrays and joblib.is_wrapper(result):
             self.open_wrappers += 1

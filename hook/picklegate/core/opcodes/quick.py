@@ -27,6 +27,8 @@ def run(machine: Machine, limit: int) -> int:
     end -= _MARGIN
     stack, marked, memo, checked = machine.stack, machine.marked, machine.memo, machine.checked
     drops_data = not machine.keep_values and not machine.open_wrappers
+    if len(checked) > limit:
+        checked.clear()
     value: Any
     done = 0
     try:
@@ -64,7 +66,7 @@ def run(machine: Machine, limit: int) -> int:
                 at += 1
             elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
                 callee, args = stack[-2], stack[-1]
-                is_usual = type(callee) is Global and type(args) is tuple
+                is_usual = type(callee) is Global and type(args) is tuple and len(args) < 16
                 key = (code, callee, *map(type, args)) if is_usual else None
                 if key in checked:
                     callee.loose -= 1

@@ -136,6 +136,20 @@ class Span:
             raise Damaged("text that stands for bytes is not Latin-1") from None
 
 
+def fails_in_every_loader(callee: object, args: object) -> bool:
+    """Whether a call certainly ends the loading, so that nothing after it can matter.
+
+    Python's unpickler takes any iterable for the arguments, and pandas rescues a failed call
+    whose first argument is a class.
+    """
+    if args is None or isinstance(args, int | float):
+        return True
+    if type(callee) in (Global, Node) or callee is FORGOTTEN:
+        return False
+    first = args[0] if type(args) is tuple and args else args
+    return first is None or isinstance(first, int | float | str | bytes | tuple | Span)
+
+
 def is_kind(value: object, *kinds: str) -> bool:
     return isinstance(value, Node) and value.kind in kinds
 
@@ -148,8 +162,18 @@ def is_constant_bytes(value: Any) -> bool:
             return False
         if isinstance(args[0], Span):
             return args[0].encoding in ("utf-8", "raw-unicode-escape")
-        return isinstance(args[0], str) and max(args[0], default="") <= "\xff"
+        return isinstance(args[0], str) and _is_latin1(args[0])
     return type(value) is bytes or (isinstance(value, Span) and value.encoding is None)
+
+
+def identity_of_bytes(value: Any) -> object:
+    """The same for the same constant bytes, in every reading of a pickle."""
+    value = value.args[0] if type(value) is Node else value
+    return (value.offset, value.length) if type(value) is Span else value
+
+
+def _is_latin1(text: str) -> bool:
+    return len(text.encode("latin-1", "ignore")) == len(text)
 
 
 def open_bytes(value: Any) -> Blob:
@@ -162,7 +186,7 @@ def open_bytes(value: Any) -> Blob:
         return (
             value.window() if value.encoding in (None, "latin-1") else Sequential(value.as_latin1)
         )
-    if isinstance(value, str) and max(value, default="") <= "\xff":
+    if isinstance(value, str) and _is_latin1(value):
         value = value.encode("latin-1")
     if not isinstance(value, bytes):
         raise Damaged("the bytes of a value are not in the file")

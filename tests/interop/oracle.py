@@ -4,10 +4,14 @@ An audit hook records each name that a loader asks for, and stops it at any that
 """
 
 import contextlib
+import faulthandler
 import io
+import json
 import lzma
+import os
 import pickle
 import resource
+import signal
 import sys
 import tarfile
 import tempfile
@@ -31,12 +35,16 @@ HARMLESS = {
     *("Thing", "OrderedDict", "NumpyArrayWrapper", "ndarray", "dtype", "_reconstruct"),
     *("_frombuffer", "_rebuild_tensor_v2", "FloatStorage", "ByteStorage"),
 }
-events = None
+events = None  # a file, in the process that loads
+
+
+def _record(event):
+    print(json.dumps(event), file=events)
 
 
 def _audit(event, arguments):
     if event == "pickle.find_class" and events is not None:
-        events.append(".".join(arguments))
+        _record(".".join(arguments))
         package = arguments[0].partition(".")[0]
         is_known = package in ("stand_ins", "collections", "joblib", "numpy", "torch")
         if not is_known or arguments[1] not in HARMLESS or arguments[0] not in sys.modules:
@@ -45,7 +53,7 @@ def _audit(event, arguments):
 
 class Watched(type):
     def __setattr__(cls, name, value):
-        events.append("a class was changed")
+        _record("a class was changed")
 
     __setitem__ = __setattr__
 
@@ -54,7 +62,7 @@ class Thing(metaclass=Watched):
     __module__ = "stand_ins"
 
     def __call__(self, *arguments):
-        events.append("an object was called")
+        _record("an object was called")
 
 
 sys.addaudithook(_audit)
@@ -108,31 +116,34 @@ LOADERS = {
 }
 
 
-@contextlib.contextmanager
-def _little_memory():
-    """A loader allocates whatever size a file declares."""
-    before = resource.getrlimit(resource.RLIMIT_AS)
+def _load_in_child(path, log):
+    global events
+    events = log
+    # A loader allocates whatever size a file declares.
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (in_use + (256 << 20), before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + (256 << 20),) * 2)
+    faulthandler.disable()
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(10)
+    for load in LOADERS[path.suffix]:
+        with contextlib.suppress(Exception):
+            load(path)
 
 
 def loaded_events(data, suffix):
-    global events
-    seen = set()
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), _little_memory():
+    """In a child process, since numpy corrupts its memory on some dtypes' state."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        path = Path(folder, "m" + suffix)
+        path, log = Path(folder, "m" + suffix), Path(folder, "log")
         path.write_bytes(data)
-        for load in LOADERS[suffix]:
-            events = []
-            with contextlib.suppress(Exception):
-                load(path)
-            seen, events = seen | set(events), None
-    return seen
+        with log.open("w", buffering=1) as file:
+            if not (child := os.fork()):
+                try:
+                    _load_in_child(path, file)
+                finally:
+                    os._exit(0)
+        os.waitpid(child, 0)
+        return set(map(json.loads, log.read_text().splitlines()))
 
 
 def verdict(data, suffix):

@@ -90,7 +90,13 @@ def mutated_joblib(random):
     frame = b"\x95" + struct.pack("<Q", random.randrange(300))
     pieces = [b"K\0", b"\0", b"\1", b"K\x15", b"N", b"0", b"b", b"\x88", b"?", b"O", b"", frame]
     pieces += [text("shape") + b"K\0\x85", text("numpy_array_alignment_bytes") + b"N"]
-    return with_bytes_changed(random, data, len(data) - 64, pieces), ".joblib"
+    if random.random() < 0.5:
+        return with_bytes_changed(random, data, len(data) - 64, pieces), ".joblib"
+    # A shape, a size, a flag or the alignment, as another value or as the same one spelled oddly.
+    number = random.choice(list(re.finditer(rb"K.", data[:-64], re.DOTALL)))
+    spellings = [b"K%c" % random.randrange(70), b"N", b"\x88", b"\x89", b"I%d\n" % number[0][1]]
+    spellings += [b"cbuiltins\nint\n" + number[0] + b"\x85R", b"J\xff\xff\xff\xff"]
+    return data[: number.start()] + random.choice(spellings) + data[number.end() :], ".joblib"
 
 
 def mutated_npy(random):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.convert.making import CASES
-from tests.support import BAD, WRITTEN, check, picklegate, policy, posix_only, sample, write
+from tests.convert.making import CASES, checkpoint, mapping
+from tests.support import BAD, WRITTEN, bare, check, picklegate, policy, posix_only, sample, write
 
 
 def content_of(folder):
@@ -107,3 +107,18 @@ def test_the_output_must_be_a_new_folder_elsewhere(options):
     write("taken/mine", "")
     assert picklegate("convert", "run", *options).code == 2
     assert (sorted(os.listdir()), os.listdir("taken")) == (["run", "taken"], ["mine"])
+
+
+@posix_only
+def test_a_folder_of_links_is_refused_with_the_way_round():
+    os.mkdir("snapshot")
+    os.symlink("../run/config.json", "snapshot/config.json")
+    outcome = picklegate("convert", "snapshot", "-o", "out")
+    assert outcome.code == 2 and "cp -RL" in outcome.err and not os.path.exists("out")
+
+
+def test_two_files_that_would_get_one_name_are_told_so():
+    for name in ("a.pt", "a.pth"):
+        write(f"twins/{name}", checkpoint(mapping(args=bare("argparse.Namespace") + b"}b")))
+    outcome = picklegate("convert", "twins", "-o", "out")
+    assert outcome.code == 1 and "another file converts to a.plain.pt" in outcome.out

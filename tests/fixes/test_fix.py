@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pickle
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from picklegate.fixes import transaction
+from tests.convert.making import checkpoint, header_of, mapping, tensor
 from tests.support import (
     BAD,
     COMMAND,
@@ -210,6 +212,86 @@ def test_it_never_overwrites_what_is_not_its_own(repo):
         b"mine",
         True,
     )
+
+
+def save_model(weights, shards=1):
+    write("m/config.json", '{"model_type": "bert"}')
+    parts = {key: checkpoint(mapping(**{key: tensor((weights,), (1,))})) for key in "abc"[:shards]}
+    if shards == 1:
+        return write("m/pytorch_model.bin", parts["a"])
+    names = {key: f"pytorch_model-0000{n}-of-0000{shards}.bin" for n, key in enumerate(parts, 1)}
+    for key, name in names.items():
+        write(f"m/{name}", parts[key])
+    return write("m/pytorch_model.bin.index.json", json.dumps({"weight_map": names}))
+
+
+def swap():
+    """Run the command, and return the length of each tensor that the commit then holds."""
+    outcome = picklegate("fix", "--convert")
+    assert outcome.code == 0 and "warning" not in outcome.out
+    commit()
+    assert git("status", "--short") == "" and not list(Path("m").glob("*.bin*"))
+    headers = map(header_of, sorted(Path("m").glob("*.safetensors")))
+    return [each["shape"][0] for header in headers for each in header.values() if "shape" in each]
+
+
+@pytest.mark.parametrize("is_a_clone", [False, True])
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (1, 2), (2, 1), (2, 2), (3, 2)])
+def test_no_earlier_weights_outlive_retraining(repo, before, after, is_a_clone):
+    save_model(1, before)
+    git("add", "-A")
+    assert swap() == [1] * before
+    save_model(2, after)
+    if is_a_clone:
+        shutil.rmtree(".git/picklegate")
+        git("add", "-A")
+    assert swap() == [2] * after
+    assert Path("m/model.safetensors.index.json").exists() == (after > 1)
+
+
+def test_it_knows_its_outputs_on_each_branch(repo):
+    def retrain(name):
+        stage({"training_args.bin": sample(f"hub/{name}/training_args.bin")})
+        assert picklegate("fix", "--convert").code == 0 and not Path("training_args.bin").exists()
+        commit()
+
+    retrain("sft")
+    git("checkout", "-b", "trial")
+    retrain("custom-args")
+    git("checkout", "-")
+    retrain("custom-args")
+
+
+def test_an_ignored_pickle_is_converted_only_to_keep_an_earlier_output_fresh(repo):
+    save_model(1)
+    commit({".gitignore": "*.bin", "m/config.json": Path("m/config.json").read_bytes()})
+    assert "ignored by git: m/pytorch_model.bin" in picklegate("fix", "--convert", "m").out
+    git("add", "-f", "m")
+    assert swap() == [1]
+    save_model(2)
+    assert swap() == [2]
+
+
+def test_someones_own_single_file_stands_in_the_way_of_shards(repo):
+    save_model(1, 2)
+    write("m/model.safetensors", b"mine")
+    git("add", "-A")
+    assert "m/model.safetensors is in the way" in picklegate("fix", "--convert").out
+    converted = picklegate("convert", "m/pytorch_model.bin.index.json")
+    assert "loaders take m/model.safetensors in place of the shards" in converted.out
+
+
+def test_a_masked_word_is_a_loss(repo):
+    stage({"words.pkl": pickle.dumps({"secret": "geheim"}), POLICY.name: "no-pickle: ['*']\n"})
+    assert picklegate("fix", "--convert").code == 1 and Path("words.pkl").exists()
+    assert "Keep it" in picklegate("convert", "words.pkl").out
+
+
+def test_the_swap_that_convert_prints_stages_an_ignored_output(repo):
+    stage({".gitignore": "*.pt", "m.pth": sample("torch/state_dict.pt")})
+    lines = picklegate("convert", "m.pth", "--to", "torch").out.splitlines()
+    assert [shell(line).code for line in lines if line.startswith("    git ")] == [0, 0]
+    assert staged() == [".gitignore", "m.plain.pt"]
 
 
 def test_it_converts_what_the_policy_leaves_no_other_way(repo):

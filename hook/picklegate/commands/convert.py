@@ -106,8 +106,10 @@ def _require_free(conversion: Conversion) -> None:
         is_input = os.path.exists(path) and any(os.path.samefile(path, p) for p in source.paths)
         if is_input and conversion.is_equivalent:
             problem = None if force else "is the input; pass `--force` to rewrite it in place"
-        elif is_input or os.path.isdir(path):
-            problem = "is an input or a folder; choose another name with `-o`"
+        elif is_input:
+            problem = "is an input, and the result does not stand in for it; choose another `-o`"
+        elif os.path.isdir(path):
+            problem = "is a folder; choose another name with `-o`"
         elif force:
             problem = None
         elif path.endswith(".json") and not source.index and not is_our_json(path, source.files):
@@ -131,11 +133,15 @@ def _how_to_swap(conversion: Conversion, project: Project, replaces_input: bool)
     if repository is None or not all(map(disk.is_inside, paths)):
         yield "The input is unchanged."
         return
-    yield "The input is unchanged. To swap the files in git:"
+    yield "The input is unchanged. Move it away afterwards, or `git add -A` brings it back."
+    yield "To swap the files in git:"
     if "filter: lfs" in (repository.ask("check-attr", "filter", "--", paths[0]) or ""):
         for suffix in (".safetensors", ".plain.pt"):
             if any(each.endswith(suffix) for each in conversion.outputs):
                 yield f"    git lfs track '*{suffix}'"
                 yield "    git add .gitattributes"
     yield "    " + git_line(["rm", "--cached", "-f", "--ignore-unmatch"], _operands(inputs))
-    yield "    " + git_line(["add"], _operands(conversion.outputs))
+    is_ignored = repository.ask(
+        "ls-files", "-oi", "--exclude-standard", "--", *paths[len(inputs) :]
+    )
+    yield "    " + git_line(["add", "-f"] if is_ignored else ["add"], _operands(conversion.outputs))

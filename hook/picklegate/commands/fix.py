@@ -56,7 +56,9 @@ def _fix(project: Project, file: PolicyFile, args: argparse.Namespace) -> int:
     policies = Policies(file.policy, settled.base)
     swapper = Swapper(project) if args.convert else None
     if swapper:
-        swapper.plan([*chosen.paths, *(() if args.paths else swapper.saved_again())], policies)
+        swapper.plan(
+            [*chosen.paths, *(() if args.paths else swapper.earlier.saved_again())], policies
+        )
     swapped = swapper.paths() if swapper else []
     rest = chosen._replace(paths=sorted(set(chosen.paths).difference(swapped)))
 
@@ -82,10 +84,18 @@ def _fix(project: Project, file: PolicyFile, args: argparse.Namespace) -> int:
         file.save()
 
     say(*_swaps_made(project, swapper, args.dry_run, remarks))
-    say(*_additions(fixer, source, stages_policy, args.dry_run, bool(swapped)))
+    has_more = bool(swapped or (swapper and swapper.passed_over))
+    say(*_additions(fixer, source, stages_policy, args.dry_run, has_more))
     if not args.dry_run and swapped:
         rest = rest._replace(paths=[*rest.paths, *_found(rest, swapped)])
-    say(*["Afterwards, the check would say:"] * args.dry_run)
+    say(
+        *[
+            "Afterwards, the check would say of the other files:"
+            if swapped
+            else "Afterwards, the check would say:"
+        ]
+        * args.dry_run
+    )
     after = Policies(file.policy, settled.base)
     report = check_by(project, rest, after, options.access, examiner.on_read)
     return check.show(examiner.with_fixes(report, check.operands(project, chosen, args)), args)
@@ -145,7 +155,7 @@ def _swaps_made(
 
 
 def _additions(
-    fixer: Fixer, source: str, is_staged: bool, is_dry: bool, has_swapped: bool
+    fixer: Fixer, source: str, is_staged: bool, is_dry: bool, has_more: bool
 ) -> Iterator[str]:
     if lines := render.additions(fixer.presets, fixer.entries):
         then = (", and stage it" if is_dry else ", and staged it") if is_staged else ""
@@ -153,7 +163,7 @@ def _additions(
         yield from (f"    {line}" for line in lines)
     elif is_staged:
         yield f"Would stage {source}." if is_dry else f"Staged {source}."
-    elif not has_swapped:
+    elif not has_more:
         yield "There was nothing for `fix` to change."
     if fixer.called:
         yield "Loading calls these, with arguments from the file, so be sure of what they do:"

@@ -40,6 +40,11 @@ class Export:
             else:
                 self.paths.append(path)
                 self._files.watch(path)
+        if self.links and not self.paths:
+            raise UserError(
+                f"{folder} holds only links, which are not followed; copy it with `cp -RL`, and"
+                " convert the copy"
+            )
 
     def write(self, findings: Mapping[str, Sequence[Finding]], on_bytes: OnBytes) -> None:
         """Fill a draft beside the output, then rename it. `findings` are the policy's."""
@@ -107,6 +112,8 @@ class Export:
                 if listed.issuperset(offer.inputs) and taken.isdisjoint(touched):
                     offers.append(offer)
                     taken |= touched
+                elif offer not in offers and (twice := taken.intersection(offer.outputs)):
+                    self.pickles[path] = f"another file converts to {min(twice)}; rename one"
         return offers
 
     def _convert(self, offer: Offer, draft: str, on_bytes: OnBytes) -> None:

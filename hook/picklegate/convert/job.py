@@ -93,8 +93,8 @@ class Source:
 class Conversion:
     """Planned on creation, with nothing written yet."""
 
-    def __init__(self, source: Source, settings: Settings) -> None:
-        self.source, self.settings = source, settings
+    def __init__(self, source: Source, settings: Settings, signature: str | None = None) -> None:
+        self.source, self.settings, self._signature = source, settings, signature
         self.walks: dict[str, Walk] = {}  # by input
         self.outputs: dict[str, writing.Writer] = {}
         self.tied: dict[str, str] = {}
@@ -110,7 +110,17 @@ class Conversion:
 
     @property
     def is_lossy(self) -> bool:
-        return any(walk.dropped or walk.is_partial for walk in self.walks.values())
+        """In training arguments a masked value is a secret. Elsewhere it may be data."""
+        return any(
+            walk.dropped or walk.is_partial or (walk.masked and not walk.is_settings)
+            for walk in self.walks.values()
+        )
+
+    @property
+    def rival(self) -> str | None:
+        """A single file that is there, and that a loader would take in place of the new shards."""
+        single = naming.unsharded(list(self.outputs)[-1])
+        return single if self.source.index and self.source.files.exists(single) else None
 
     @property
     def is_equivalent(self) -> bool:
@@ -180,6 +190,8 @@ class Conversion:
             is_torch = any(tensor.is_torch for tensor in tensors.values())
             # Ties go in the metadata as safetensors' own `save_model` records them.
             metadata = {**ties, "format": "pt" if is_torch else "np"}
+            if self._signature:
+                metadata[pair.SIGNATURE_KEY] = self._signature
             if not plan.is_flat:
                 metadata[pair.HEADER_KEY] = pair.fingerprint(plan.document(aliases))
             self.byte_count += sum(tensor.byte_count for tensor in tensors.values())

@@ -71,6 +71,15 @@ def is_index(path: str) -> bool:
     return _INDEX.search(path) is not None
 
 
+def unsharded(path: str) -> str:
+    """For an index, what the same model is called as a single file."""
+    index = _INDEX.search(path)
+    if index is None:
+        return path
+    start, suffix = os.path.splitext(path[: index.start()])
+    return start + index[1].replace(".index", "", 1) + suffix
+
+
 def find_index(source: str, files: Files) -> str | None:
     """The index of a sharded model, given that or one of the shards."""
     if is_index(source):

@@ -124,12 +124,16 @@ def identify(source: Source, path: str, format_name: str | None = None) -> Loade
 
 
 def perform(
-    offer: Offer, files: Files, folder: str, on_bytes: OnBytes = lambda count: None
+    offer: Offer,
+    files: Files,
+    folder: str,
+    on_bytes: OnBytes = lambda count: None,
+    signature: str | None = None,
 ) -> list[str]:
     """Write the outputs into a folder, under their base names. Returns what to tell the user."""
     with ExitStack() as resources:
         source = Source(offer.path, files, resources, alone=not offer.is_pickle_free)
-        conversion = Conversion(source, offer.settings)
+        conversion = Conversion(source, offer.settings, signature)
         if tuple(conversion.outputs) != offer.outputs:
             raise UserError(f"{offer.path} changed while it was being read; run this again")
         targets = {path: os.path.join(folder, os.path.basename(path)) for path in offer.outputs}
@@ -225,7 +229,7 @@ def _offer(conversion: Conversion, loader: Loader) -> Offer:
         settings,
         source.paths,
         outputs,
-        in_the_way=tuple(existing),
+        in_the_way=(*existing, *filter(None, [conversion.rival])),
         is_drop_in=is_drop_in,
         is_lossy=not loaders.stands_in(loader, conversion),
         is_equivalent=conversion.is_equivalent,
@@ -252,7 +256,9 @@ def _sentences(
             yield loader.bytecode
     if any(each.module == "__main__" for each in contents.sightings):
         yield _IN_MAIN
-    if offer and offer.in_the_way:
+    if offer and offer.in_the_way and offer.in_the_way[0] not in offer.outputs:
+        yield f"Loaders take {os.path.basename(offer.in_the_way[0])} in place of these shards."
+    elif offer and offer.in_the_way:
         yield (
             f"Its conversion would be called {os.path.basename(offer.in_the_way[0])}, which exists."
             " If that is an earlier one, `picklegate convert` replaces it when given `--force`."

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 
 VERSION = 1
 HEADER_KEY = "$picklegate"
+SIGNATURE_KEY = "$picklegate.fix"
 TENSOR_KEY = "$tensor"
 STATE_DICT = "state_dict"  # the type of a whole module, whose nested keys join with dots
 
@@ -32,3 +34,8 @@ def fingerprint(document: object) -> str:
     for piece in encode(document):
         digest.update(piece)
     return digest.hexdigest()
+
+
+def signature(model: str) -> str:
+    """By which `fix --convert` knows its own safetensors files."""
+    return f"converted from {os.path.basename(model)!a}"

@@ -46,6 +46,8 @@ def load_pair(path: str | os.PathLike[str], framework: str) -> Any:
     if start == given:
         raise ValueError(f"{given}: name the .safetensors or .json that `picklegate convert` wrote")
     os.stat(given)
+    if re.search(r"\.safetensors(\.\w+)?\.index", os.path.basename(start)):
+        raise ValueError(f"{given} is a shard index; load each .safetensors file that it lists")
     tensors_file, json_file = start + ".safetensors", start + ".json"
     has_tensors = os.path.exists(tensors_file)
     tensors, metadata = _read_tensors(tensors_file, framework) if has_tensors else ({}, {})

@@ -162,6 +162,8 @@ class Rewrite(Walk):
             return tuple(converted)
         if kind.startswith(("numpy.", "joblib.")):
             self._change(path, "numpy.ndarray of objects", "list", "pass it to `np.array`")
+        elif kind in ("builtins.range", "builtins.slice"):
+            self._change(path, kind, "[start, stop, step]", "make it again from those")
         elif kind not in ("list", "builtins.list"):
             self._change(path, kind, "list", "make it again from the list")
         return Made("list", items=converted)

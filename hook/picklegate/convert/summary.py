@@ -15,7 +15,9 @@ _MOST_NAMED = 8
 def remarks(conversion: Conversion) -> Iterator[str]:
     """Each way in which the outputs differ from the inputs."""
     is_shared = conversion.settings.share_tied
-    stored = "stored once" if is_shared else "each has a copy; --share-tied stores one"
+    stored = (
+        "stored once" if is_shared else "each has a copy; `convert FILE --share-tied` stores one"
+    )
     for key, first in conversion.tied.items():
         yield f"tied: {key} is the same tensor as {first} ({stored})"
     for path, walk in conversion.walks.items():
@@ -58,8 +60,10 @@ def how_to_load(conversion: Conversion, loader: Loader) -> Iterator[str]:
     is_drop_in = is_read_by(loader, conversion)
     if isinstance(walk, Rewrite) and walk.needs_edits:
         yield "Code that reads it must change, as noted above."
-    elif isinstance(walk, Rewrite) and not walk.dropped:
+    elif isinstance(walk, Rewrite) and not conversion.is_lossy:
         yield "Code that reads it needs no change."
+    if conversion.rival:
+        yield f"warning: loaders take {conversion.rival} in place of the shards; move it away."
     if loader.caveat and not stands_in(loader, conversion):
         yield f"warning: {loader.caveat}."
     if isinstance(walk, Plan) and loader.key and not conversion.settings.key:

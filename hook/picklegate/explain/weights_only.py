@@ -84,7 +84,7 @@ def ask(blob: Blob, contents: Contents) -> Answer | None:
             if contents.format == "pickle" and any(
                 s.module[:6] == "torch." for s in contents.sightings
             ):
-                raise Refused("`pickle.dump` wrote it; save it with `torch.save`")
+                raise Refused("`pickle.dump` wrote it, and `torch.load` is for `torch.save`")
             return None
         if contents.problems:
             raise Damaged(contents.problems[0].detail)

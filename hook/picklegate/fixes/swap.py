@@ -1,6 +1,5 @@
 """`fix --convert`: put conversions in the place of their pickles, and keep the originals."""
 
-import json
 import os
 import posixpath
 import re
@@ -8,11 +7,13 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from picklegate.convert import naming, pair
 from picklegate.convert.files import Files
 from picklegate.convert.offers import Adviser, Offer, perform
 from picklegate.convert.writing import OnBytes
 from picklegate.core.errors import UserError
 from picklegate.core.policy.match import Policies
+from picklegate.fixes.earlier import Earlier
 from picklegate.fixes.evidence import is_swap
 from picklegate.fixes.shell import Shell
 from picklegate.fixes.transaction import Transaction
@@ -29,60 +30,61 @@ _LFS = "filter=lfs diff=lfs merge=lfs -text"
 
 class Swap(NamedTuple):
     offer: Offer
-    earlier: tuple[str, ...]  # what this command wrote for the same file before
+    earlier: tuple[str, ...]  # what this command wrote for the same model before
+    unchanged: tuple[str, ...]  # those of them that could be written again, and need not be kept
 
 
 class Swapper:
     def __init__(self, project: Project) -> None:
         self._project, self._git = project, project.git_view().repository
         self._home = os.path.join(self._git.common_dir, "picklegate")
-        # By input, the hash of each output: only a file that still has it is ours to replace.
-        self._record_file = os.path.join(self._git.git_dir, "picklegate", "outputs.json")
         self._files, self._disk = Files(self._git, project.root), DiskView(project.root)
-        self._record: dict[str, dict[str, str]] = Files(None).read_json(self._record_file)
+        self.earlier = Earlier(self._git.git_dir, self._files, self._disk)
         self.swaps: list[Swap] = []
         self.passed_over: list[str] = []
         self.originals: str | None = None
 
-    def saved_again(self) -> list[str]:
-        """The pickles that were swapped before and are back, as after retraining."""
-        return self._disk.find(list(self._record))
-
     def plan(self, paths: Sequence[str], policies: Policies) -> None:
-        adviser, shell = Adviser(self._files, is_thorough=True), Shell(self._project)
+        offers, shell, ignored = self._offers(paths, policies), Shell(self._project), []
+        for offer in offers.values():
+            written, unchanged = (
+                self.earlier.outputs(offer.path),
+                self.earlier.unchanged(offer.path),
+            )
+            ours = tuple(dict.fromkeys([*unchanged, *self.earlier.signed(offer.path)]))
+            taken = [
+                *offer.in_the_way,
+                *self._disk.find([path for path in offer.outputs if path in written]),
+                *offers.keys() & {naming.unsharded(offer.path)},
+            ]
+            if not written and not all(map(shell.is_addable, offer.inputs)):
+                ignored.append(offer.path)
+            elif theirs := [path for path in taken if path not in (*ours, *offer.inputs)]:
+                stale = ", and is what loaders read" * theirs[0].endswith(".safetensors")
+                self._pass_over(offer, f"{theirs[0]} is in the way{stale}; move or delete it first")
+            elif any(os.path.islink(self._project.location(path)) for path in offer.inputs):
+                self._pass_over(offer, "it is a link")
+            else:
+                self.swaps.append(Swap(offer, ours, tuple(unchanged)))
+        if ignored:
+            more = f" and {len(ignored) - 1:,} more" if ignored[1:] else ""
+            self.passed_over.append(f"not converted, being ignored by git: {ignored[0]}{more}")
+
+    def _offers(self, paths: Sequence[str], policies: Policies) -> dict[str, Offer]:
+        adviser = Adviser(self._files, is_thorough=True)
         offers: dict[str, Offer] = {}
 
         def consider(opened: Opened) -> None:
             path, findings = opened.result.path, opened.result.findings
             offer = adviser.consult(path, opened.blob, opened.contents, findings).offer
-            if offer and is_swap(offer, findings) and all(map(shell.is_addable, offer.inputs)):
+            if offer and is_swap(offer, findings):
                 offers[offer.path] = offer
 
-        on_disk = Scope(self._disk, self._disk.find(self._with_shards(paths)))
+        indexes = (path for path in paths if naming.is_index(path) and self.earlier.outputs(path))
+        shards = [shard for index in indexes for shard in self.earlier.shards(index)]
+        on_disk = Scope(self._disk, self._disk.find(list(dict.fromkeys([*paths, *shards]))))
         check_by(self._project, on_disk, policies, Access(allow_missing=True), consider)
-        for offer in offers.values():
-            written = self._record.get(offer.path, {})
-            ours = tuple(path for path in written if self._disk.sha256(path) == written[path])
-            taken = [
-                *offer.in_the_way,
-                *self._disk.find([n for n in offer.outputs if n in written]),
-            ]
-            if theirs := [path for path in taken if path not in (*ours, *offer.inputs)]:
-                self._pass_over(offer, f"{theirs[0]} is in the way; move or delete that first")
-            elif any(os.path.islink(self._project.location(path)) for path in offer.inputs):
-                self._pass_over(offer, "it is a link")
-            else:
-                self.swaps.append(Swap(offer, ours))
-
-    def _with_shards(self, paths: Sequence[str]) -> list[str]:
-        """An index stands for its shards."""
-        shards = (
-            posixpath.join(posixpath.dirname(path), name)
-            for path in paths
-            if path in self._record and path.endswith(".json")
-            for name in map(str, self._files.read_json(path).get("weight_map", {}).values())
-        )
-        return list(dict.fromkeys([*paths, *shards]))
+        return offers
 
     def _pass_over(self, offer: Offer, cause: str) -> None:
         self.passed_over.append(f"{offer.path} was not converted: {cause}")
@@ -90,7 +92,7 @@ class Swapper:
     def paths(self) -> list[str]:
         """Everything in the work tree that would change."""
         changed = [
-            path for offer, old in self.swaps for path in (*offer.inputs, *offer.outputs, *old)
+            path for offer, old, _ in self.swaps for path in (*offer.inputs, *offer.outputs, *old)
         ]
         return list(dict.fromkeys(changed)) + [ATTRIBUTES] * bool(self.needing_lfs())
 
@@ -112,28 +114,25 @@ class Swapper:
         """Yields what the conversions have to say."""
         locate = self._project.location
         folders = [change.new_folder() for _ in self.swaps]
-        for (offer, _), folder in zip(self.swaps, folders, strict=True):
-            remarks = perform(offer, self._files, folder, on_bytes)
+        for (offer, *_), folder in zip(self.swaps, folders, strict=True):
+            signature = pair.signature(naming.unsharded(offer.path))
+            remarks = perform(offer, self._files, folder, on_bytes, signature)
             yield from (f"{posixpath.basename(offer.path)}: {remark}" for remark in remarks)
         self._track_in_lfs(change)
         unique = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
         self.originals = os.path.join(self._home, "originals", unique)
-        for (offer, earlier), folder in zip(self.swaps, folders, strict=True):
+        for (offer, earlier, unchanged), folder in zip(self.swaps, folders, strict=True):
             self._files.require_unchanged(*offer.inputs)
             for path in self._disk.find(
                 list(dict.fromkeys((*offer.inputs, *offer.outputs, *earlier)))
             ):
-                # What was written here before can be written again, so it need not be kept.
-                is_ours = path in earlier and path not in offer.inputs
+                is_ours = path in unchanged and path not in offer.inputs
                 keep_in = change.new_folder() if is_ours else self.originals
                 change.move(locate(path), os.path.join(keep_in, path))
             for path in offer.outputs:
                 change.move(os.path.join(folder, posixpath.basename(path)), locate(path))
-            new = [path for path in offer.outputs if path not in offer.inputs]
-            self._record[offer.path] = {path: self._disk.sha256(path) or "" for path in new}
-        change.will_edit(self._record_file)
-        with open(self._record_file, "w", encoding="utf-8") as file:
-            json.dump({path: each for path, each in self._record.items() if each}, file)
+            self.earlier.add(offer.path, (p for p in offer.outputs if p not in offer.inputs))
+        self.earlier.save(change)
 
     def _track_in_lfs(self, change: Transaction) -> None:
         if not (paths := self.needing_lfs()):

@@ -6,8 +6,10 @@ import pickle
 import pytest
 
 from tests.support import (
+    GOOD,
     ROOT,
     bare,
+    binary,
     call,
     check,
     manifest,
@@ -59,6 +61,7 @@ ODD = {
     "instance through torch": call(FROM_TYPE, bare("pkg.Net"), COUNTER, b")N"),
     "instance through pandas": call(NEW_INDEX, bare("pkg.Net"), b"}"),
     "instance through copyreg": call("copyreg._reconstructor", COUNTER, bare("pkg.Net"), b"N"),
+    "helper through a helper": call(FROM_TYPE, ref(FROM_TYPE), COUNTER, b")N"),
     "handed back": call("torch.jit._pickle.restore_type_tag", COUNTER, b"N"),
     "constructor of a state-only class": call("argparse.Namespace"),
     "a stored function called": call("numpy.mean", b"]"),
@@ -153,3 +156,20 @@ def test_turning_the_defaults_off_does_not_lift_their_marks():
     entry = "allow: [collections.UserList]\ndefaults: false"
     assert rules_of(pickled(bare("collections.UserList")), entry) == set()
     assert rules_of(pickled(call("collections.UserList")), entry) == {"irregular"}
+
+
+LOADS, NEW = ref("torch.storage._load_from_bytes"), ref("copyreg.__newobj_ex__")
+NESTED = binary(GOOD) + b"\x85"
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [
+        NEW + b"(" + LOADS + NESTED + b"}Nt\x94R" + NEW + b"h\0R",
+        b"(" + text("reduce_package") + b"N" + LOADS + NESTED + b"t\x94Qh\0Q",
+        NEW + ref("copyreg.__newobj__") + LOADS + binary(GOOD) + b"\x86}\x87\x94R" + NEW + b"h\0R",
+    ],
+    ids=["long tuple", "persistent id", "inner tuple"],
+)
+def test_reused_arguments_do_not_hide_that_a_global_is_stored(twice):
+    assert rules_of(pickled(LOADS) + pickled(twice)) == {"dangerous"}

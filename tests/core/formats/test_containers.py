@@ -316,3 +316,48 @@ def test_what_is_not_opened_is_counted_as_not_read(data):
     assert (outcome.code, outcome.json["summary"]["not_read"]) == (0, 1)
     write("m", tarred({"a": data, "b": GOOD}))
     assert "not read" in check("m").json["warnings"][0]["message"]
+
+
+def test_a_dictionary_past_the_limit_is_never_taken_for_chance():
+    xz = bytearray(lzma.compress(GUARD))
+    xz[16] = 34  # 512 MiB
+    xz[20:24] = struct.pack("<I", zlib.crc32(xz[12:20]))
+    for before in (b"", lzma.compress(b"", lzma.FORMAT_ALONE)):
+        assert "256 MiB" in problems_in(before + xz)[0]
+
+
+def test_damaged_gzip_is_not_excused_as_safetensors():
+    first, second = bytearray(gzip.compress(b"", mtime=0)), bytearray(gzip.compress(GUARD))
+    first[8], second[3] = ord("{"), 0x20  # a flag that zlib refuses and `gzip` ignores
+    assert gzip.decompress(first + second) == GUARD
+    assert "corrupt" in problems_in(bytes(first + second) + bytes(600_000))[0]
+
+
+def test_a_zip_is_found_as_far_from_the_end_as_zipfile_looks():
+    assert names_in(b"#" + zipped({"a": GUARD}) + bytes(0x10000), path="m.zip") == {CANARY}
+
+
+def test_each_member_called_storages_counts():
+    data = tarred({"storages": b""})[:512] + tarred({"storages": GOOD})
+    assert "oldest format" in problems_in(data)[0]
+
+
+@pytest.mark.parametrize(
+    ("descr", "size"),
+    [
+        ("'int8'", 1),
+        ("'float32'", 4),
+        ("'?'", 1),
+        ("[('a', ('<i2', (2,)), (3,))]", 12),
+        ("'b'", None),
+    ],
+)
+def test_an_array_ends_where_numpy_ends_it_or_is_irregular(descr, size):
+    header = f"{{'descr': {descr}, 'fortran_order': False, 'shape': (1,)}}".encode()
+    array = b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + b"\xff" * (size or 1)
+    assert names_in(array + GUARD) == {CANARY} if size else "unknown" in problems_in(array)[0]
+
+
+def test_a_number_too_large_for_an_npy_header_is_damage():
+    header = b"{'descr': 1" + b"0" * 400 + b"+1j}"
+    assert "malformed" in problems_in(b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header)[0]

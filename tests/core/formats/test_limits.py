@@ -3,7 +3,9 @@ import gzip
 import os
 import pickle
 import re
+import struct
 import sys
+import tarfile
 import zipfile
 
 import pytest
@@ -72,7 +74,28 @@ def repeated(unit, count):
     return gzip.compress(pickled(ref("builtins.getattr"))[:-1]) + gzip.compress(unit * count) * 50
 
 
+def pax(kind, records, members):
+    header = tarfile.TarInfo("pax")
+    header.type, header.size = kind, len(records)
+    padded = records + bytes(-len(records) % 512)
+    return gzip.compress(
+        header.tobuf() + padded + tarfile.TarInfo("a").tobuf() * members + bytes(1024)
+    )
+
+
+def overlapping(content, count):
+    one = zipped({"a": content})
+    start, end = one.rindex(b"PK\1\2"), one.rindex(b"PK\5\6")
+    record = struct.pack("<4s4xHHIIH", b"PK\5\6", count, count, (end - start) * count, start, 0)
+    return gzip.compress(one[:start] + one[start:end] * count + record)
+
+
 BOMBS = {
+    "pax digits": lambda: pax(tarfile.XHDTYPE, b"1" * 400_000, 1),
+    "pax keys": lambda: pax(
+        tarfile.XGLTYPE, b"".join(b"11 k%05d=\n" % n for n in range(50_000)), 20_000
+    ),
+    "overlapping": lambda: overlapping(b"V" * 20_000_000, 20_000),
     "marks": lambda: repeated(b"(", 1 << 20),
     "memo": lambda: repeated(b"\x94", 1 << 20),
     "strings": lambda: repeated(b"\x8c\xf0" + b"x" * 240, 1 << 15),

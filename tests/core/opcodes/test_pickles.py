@@ -13,6 +13,7 @@ from tests.support import (
     GUARD,
     binary,
     call,
+    check,
     names_in,
     pickled,
     problems_in,
@@ -20,6 +21,7 @@ from tests.support import (
     ref,
     sample,
     text,
+    write,
 )
 
 
@@ -241,11 +243,47 @@ def test_nested_files_of_every_reading_are_read():
     assert CANARY not in names_in(harmless + pickled(binary(GOOD), b"\x940", loads))
 
 
-def test_an_object_arrays_pickle_is_also_read_with_the_outer_memo():
+def object_wrapper(allow_mmap):
     state = b"(K\x03" + text("|") + b"NNN" + b"J\xff\xff\xff\xff" * 2 + b"K\x3ftb"
-    objects = wrapper(dtype=call("numpy.dtype", text("O8"), b"\x89\x88") + state)
+    dtype = call("numpy.dtype", text("O8"), b"\x89\x88") + state
+    return wrapper(dtype=dtype, allow_mmap=allow_mmap)
+
+
+def test_an_object_arrays_pickle_is_also_read_with_the_outer_memo():
+    objects = object_wrapper(b"\x89")
     outer, inner = (
         text(module) + b"\x940" + text(name) + b"\x940"
         for module, name in (("canary_pkg", "touch"), ("builtins", "list"))
     )
     assert CANARY in names_in(pickled(outer, objects, pickled(inner, b"h\0h\1\x93)R")))
+
+
+@pytest.mark.parametrize("end", [b"", b"Vx\n.env\n"])
+def test_a_call_of_a_computed_name_makes_text_a_pickle(end):
+    write("m.txt", b"ccanary_pkg\n__name__\nVtouch\n\x93)R" + end)
+    assert "unresolved" in {rule for rule, _ in check("m.txt").verdicts}
+
+
+def test_the_last_line_of_a_call_needs_no_line_end():
+    assert names_in(b"(icanary_pkg\ntouch.") == {CANARY}
+
+
+@pytest.mark.parametrize("padding", [b"", b"N0" * 5000], ids=["short", "skimmed"])
+@pytest.mark.parametrize(
+    ("inside", "after"), [(b"B\xff", bytes(4)), (b"M\0", b"\0\xff"), (b"\x8c\x02\xff", b"ab")]
+)
+def test_an_opcode_that_fails_across_a_frames_end_proves_nothing(padding, inside, after):
+    frame = b"\x95" + len(padding + inside).to_bytes(8, "little") + padding + inside
+    assert "frame" in problems_in(frame + after + TOUCH)[0]
+
+
+def test_an_object_array_that_could_be_mapped_is_irregular():
+    assert problems_in(pickled(object_wrapper(b"\x89"), GOOD)) == []
+    assert "mapped" in problems_in(pickled(object_wrapper(b"\x88"), GOOD))[0]
+
+
+def test_a_python_2_string_is_no_constant_for_a_nested_file():
+    nested = b"C\x02\xc2\xa0."
+    encoded = call("_codecs.encode", b"U%c" % len(nested) + nested, text("latin1"))
+    write("m.pkl", pickled(call("torch.storage._load_from_bytes", encoded)))
+    assert check("m.pkl").verdicts == {("dangerous", "torch.storage._load_from_bytes")}

@@ -51,11 +51,6 @@ def _read_layer(scan: Scan, blob: Blob, place: Place, expect: Expect) -> None:
             scan.damaged(damage, place)
 
 
-def _is_raw(blob: Blob, head: bytes, expect: Expect) -> bool:
-    """Whether a magic number here may be chance. That excuses damage, and spares no reading."""
-    return expect == "raw" or (expect == "anything" and sniff.is_safetensors(head, blob.known_size))
-
-
 def _read_as_zip(scan: Scan, blob: Blob, head: bytes, place: Place, expect: Expect) -> None:
     if head.startswith(zipdir.MAGIC):
         read_zip(scan, blob, place)
@@ -80,8 +75,7 @@ def _read_as_compressed(scan: Scan, blob: Blob, head: bytes, place: Place, expec
                     raise Damaged(inflated.damage)
         return
     with compression.inflate(blob, codec, scan.budget) as inflated:
-        is_certain = codec not in compression.WEAK and not _is_raw(blob, head, expect)
-        is_compressed = is_certain or inflated.reaches(512)
+        is_compressed = (expect != "raw" and codec not in compression.WEAK) or inflated.reaches(512)
         if is_compressed:
             scan.found_container(codec)
         scan.read(inflated, place.inside(codec))
@@ -91,7 +85,9 @@ def _read_as_compressed(scan: Scan, blob: Blob, head: bytes, place: Place, expec
 
 def _read_as_sequence(scan: Scan, blob: Blob, head: bytes, place: Place, expect: Expect) -> None:
     """One open file can take several `pickle.dump`, `np.save` and `torch.save` calls in turn."""
-    position, expect = 0, "raw" if _is_raw(blob, head, expect) else expect
+    if expect == "anything" and sniff.is_safetensors(head, blob.known_size):
+        expect = "raw"
+    position = 0
     while True:
         inside, due = place, expect if position == 0 else "anything"
         if head.startswith(sniff.NPY_MAGIC):
@@ -100,7 +96,7 @@ def _read_as_sequence(scan: Scan, blob: Blob, head: bytes, place: Place, expect:
             scan.found_container("npy")
             header = read_header(blob, position, scan.budget)
             position, inside = header.data_offset + (header.data_size or 0), place.inside("npy")
-            due = "pickle" if header.holds_objects else "raw"
+            due = "pickle"
             head = blob.read_at(position, 16)
             if header.data_size is not None:
                 continue

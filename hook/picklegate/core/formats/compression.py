@@ -9,7 +9,7 @@ from typing import Any
 
 from picklegate.core.blobs import CHUNK, Blob, Sequential
 from picklegate.core.budget import PICKLE, Budget
-from picklegate.core.errors import Damaged
+from picklegate.core.errors import Damaged, LimitExceeded
 
 MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ)"
@@ -131,9 +131,11 @@ def _decompress(
                 output, data = decoder.decompress(data, step(done)), b""
             except MemoryError:
                 raise
-            except Exception:  # each codec has its own type; lz4's is RuntimeError
-                too_large = ", or needs over 256 MiB of memory" * (codec == "xz")
-                raise _Corrupt(f"the {codec} stream is corrupt{too_large}") from None
+            except Exception as error:  # each codec has its own type; lz4's is RuntimeError
+                # A loader has no such limit, and lzma has no type for this error.
+                if str(error) == "Memory usage limit exceeded":
+                    raise LimitExceeded("its dictionary is past the limit of 256 MiB") from None
+                raise _Corrupt(f"the {codec} stream is corrupt") from None
             done += len(output)
             yield output
         if codec in ("deflate", "zip-lzma"):

@@ -7,16 +7,24 @@ from typing import Any, NamedTuple
 
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
-from picklegate.core.errors import Damaged
+from picklegate.core.errors import Damaged, Irregular
 from picklegate.core.opcodes.dtypes import element_count, parse_type_code
 
 _LONGEST_HEADER = 1 << 18
+_MALFORMED = (
+    SyntaxError,
+    ValueError,
+    TypeError,
+    LookupError,
+    OverflowError,
+    RecursionError,
+    MemoryError,
+)
 
 
 class Header(NamedTuple):
     data_offset: int
-    data_size: int | None  # None: the data is a pickle, or its type is spelled in an unusual way
-    holds_objects: bool
+    data_size: int | None  # None: the data is a pickle
     fields: dict[str, Any]
 
 
@@ -34,23 +42,25 @@ def read_header(blob: Blob, start: int, budget: Budget) -> Header:
         codes: list[str] = []
         item_size = _item_size(fields["descr"], codes)
         size = None if item_size is None else item_size * element_count(fields["shape"])
-    except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError):
+    except _MALFORMED:
         raise Damaged("the npy header is malformed") from None
     holds_objects = any(re.search(r"O|T|object", code) for code in codes)
-    return Header(
-        start + 8 + width + length, None if holds_objects else size, holds_objects, fields
-    )
+    if size is None and not holds_objects:
+        raise Irregular("the array's type is not as numpy spells it, so its end is unknown")
+    return Header(start + 8 + width + length, None if holds_objects else size, fields)
 
 
 def _item_size(descr: Any, codes: list[str]) -> int | None:
     """Also gathers the type codes, leaving out field names, which can be `O` too."""
     if isinstance(descr, str):
         codes.append(descr)
+        if named := re.fullmatch(r"(?:u?int|float|complex)([0-9]{1,3})|[<>|=]?\?|bool", descr):
+            return int(named[1] or 8) // 8  # as writers in other languages may spell it
         plain = parse_type_code(descr)
         return plain.size if plain else None
-    if isinstance(descr, tuple):
-        _item_size(descr[0], codes)
-        return None
+    if isinstance(descr, tuple):  # with its metadata, or a shape
+        size = _item_size(descr[0], codes)
+        return size and size * element_count(() if isinstance(descr[1], dict) else descr[1])
     total: int | None = 0
     for _, field_type, *shape in descr:
         size = _item_size(field_type, codes)

@@ -83,7 +83,7 @@ class Reading:
         """Protocols 0 and 1 have no magic number, so text can read as one for a while."""
         if self._certain or self.end == self._start:
             return self._certain
-        named = [found for found in self.calls.globals.values() if found.resolved]
+        named = self.calls.globals.values()
         rest = self.blob.read_at(self.end, 64)
         if not rest.strip() and len(rest) < 64:
             return self._expect != "raw" or bool(self.calls.globals)
@@ -142,6 +142,6 @@ class Reading:
     def _shows_a_pickle(self, found: Global) -> bool:
         """Whether this global makes a pickle of bytes that declare no protocol and break off."""
         if found.uses:
-            return is_listable(f"{found.module}.name")
+            return not found.resolved or is_listable(f"{found.module}.name")
         follows_a_pickle = self._certain or self._expect == "raw"
         return follows_a_pickle and is_well_formed(found)

@@ -1,6 +1,7 @@
 """Tar archives. Members are read in place, never extracted."""
 
 import io
+import re
 import tarfile
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,8 @@ class _Stream(io.RawIOBase):
             raise LimitExceeded("a tar header is past the limit of 4 MiB")
         self._budget.spend_work(size // 4)
         data = self._blob.read_at(self._position, size)
+        if size > tarfile.BLOCKSIZE:  # older Pythons search it in time quadratic in its numbers
+            self._budget.spend_work(sum(len(run) ** 2 for run in re.findall(rb"\d{9,}", data)) // 4)
         self._position += len(data)
         return data
 
@@ -39,7 +42,7 @@ class _Stream(io.RawIOBase):
 
 def read_tar(scan: Scan, blob: Blob, place: Place) -> None:
     scan.found_container("tar")
-    unseen = {"storages", "tensors"}
+    seen = set()
     for member, content in _members(blob, scan.budget):
         scan.budget.spend_member(MEMBER)
         inside = place.inside("tar", member.name)
@@ -47,11 +50,13 @@ def read_tar(scan: Scan, blob: Blob, place: Place) -> None:
         with content:
             if member.size:
                 scan.read(content, inside)
-        if member.name.rstrip("/") not in unseen or member.isdir():
+        if (name := member.name.rstrip("/")) not in ("storages", "tensors") or member.isdir():
             continue
-        unseen.remove(member.name.rstrip("/"))
+        seen.add(name)
         # Torch unpickles `storages` before it looks for `tensors`.
-        if not unseen or ("tensors" in unseen and (scan.pickles > before or not member.isfile())):
+        if len(seen) == 2 or (
+            name == "storages" and (scan.pickles > before or not member.isfile())
+        ):
             scan.unreadable(
                 "it is in torch's oldest format, a tar that mixes pickles with raw bytes", inside
             )
@@ -65,6 +70,7 @@ def _members(blob: Blob, budget: Budget) -> Iterator[tuple[tarfile.TarInfo, Blob
             archive: Any = tarfile.TarFile(fileobj=_Stream(part, budget))
             while member := archive.next():
                 archive.members.clear()
+                budget.spend_work(10 * len(archive.pax_headers))  # each member gets them all
                 if member.size < 0:
                     raise Damaged("a tar member has a negative size")
                 yield member, _content(part, member, budget)

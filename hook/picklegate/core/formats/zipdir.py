@@ -48,7 +48,7 @@ class Archive(NamedTuple):
 
 def find_archive(blob: Blob, before: int) -> Archive | None:
     """The archive whose end record is the last one before an offset."""
-    for reach in (_END.size, _END.size + 0xFFFF):
+    for reach in (_END.size, _END.size + 0x10000):  # as far back as `zipfile` looks
         tail_start = max(before - reach, 0)
         tail = blob.read_at(tail_start, before - tail_start)
         index = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))

@@ -61,8 +61,12 @@ def _read_members(
         expect = "pickle" if name in pickles else layout.expect(name)
         if expect or not is_torchs:
             wanted.append((entry, expect or "raw"))
+    read_up_to = 0
     # In the file's order, so that a compressed archive is decompressed once.
     for entry, expect in sorted(wanted, key=lambda pair: pair[0].header_offset):
+        if entry.header_offset < read_up_to:  # members that overlap multiply the file
+            scan.budget.spend_bytes(entry.stored_size)
+        read_up_to = max(read_up_to, entry.header_offset + entry.stored_size)
         inside = place.inside(layer, entry.name)
         if layout.is_code(entry.name.lower()):
             scan.problem("embedded-code", "its loader runs this member", inside)

@@ -24,9 +24,14 @@ _FORWARDERS = (
     "torch._tensor._rebuild_from_type_v2",
     "torch.tensor._rebuild_from_type",
 )
+_HELPERS = (*_CREATORS, *_FORWARDERS)
 # With dill installed, torch writes even these by their names.
 _PLAIN_TYPES = ("set", "frozenset", "dict", "list", "tuple", "int", "float", "str", "slice")
-_SPECIAL = {GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, "numpy.ndarray", *_KEPT, *_CREATORS, *_FORWARDERS}
+_SPECIAL = {GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, "numpy.ndarray", *_KEPT, *_HELPERS}
+
+
+def _is_helper(value: object) -> bool:
+    return type(value) is Global and value.canonical in _HELPERS
 
 
 class Calls:
@@ -92,8 +97,10 @@ class Calls:
             callee.uses.add("irregular")
         elif name == "numpy.ndarray":
             self.note("it calls numpy.ndarray, which can read and write any memory", offset)
+        elif name in _HELPERS and any(map(_is_helper, args[:2])):
+            self._refuse_chain(callee, offset)
         elif name in _FORWARDERS and len(args) > 2:
-            self._call_for_helper(args[0], args[2], offset)
+            self.call_for_helper(args[0], args[2], offset)
         elif name in _CREATORS and args:
             return self._create(name, args, offset, keep)
         return Node(callee, args) if keep or name in _KEPT else callee.new_instance
@@ -108,7 +115,7 @@ class Calls:
         base, state = rest
         if type(base) is Global and base.canonical == "builtins.object":
             return self.call(kind, (), offset, True, keep)
-        self._call_for_helper(base, (state,), offset)
+        self.call_for_helper(base, (state,), offset)
         if type(kind) is not Global:
             return self.call(kind, (), offset, True, keep)
         kind.uses.add("instantiated")
@@ -117,10 +124,17 @@ class Calls:
             Node(kind, (state,)) if keep else kind.hooked_instance if is_dict else kind.new_instance
         )
 
-    def _call_for_helper(self, callee: Any, args: Any, offset: int) -> None:
+    def call_for_helper(self, callee: Any, args: Any, offset: int) -> None:
+        if _is_helper(callee):
+            return self._refuse_chain(callee, offset)
         if type(callee) is Global:
             callee.loose += 1  # it was passed, too
         self.call(callee, args, offset, False, False)
+        return None
+
+    def _refuse_chain(self, helper: Global, offset: int) -> None:
+        helper.uses.add("irregular")
+        self.note("it has one of pickle's helpers call another", offset)
 
     def _get_attribute(self, getter: Global, args: tuple[Any, ...], offset: int) -> object:
         owner, attribute = args if len(args) == 2 else (None, None)

@@ -13,7 +13,6 @@ from picklegate.core.opcodes.values import Span
 
 _SMALLEST_READ = 2048
 _LARGEST_READ = 1 << 18
-_ENDS_EARLY = "the pickle breaks off before its end"
 
 
 class Cursor:
@@ -53,14 +52,14 @@ class Cursor:
     def take(self, count: int) -> bytes:
         data = self._buffer[self._index : self._index + count]
         if len(data) < count and len(data := self.peek(count)) < count:
-            raise Damaged(_ENDS_EARLY)
+            raise self._ends_early()
         self._index += count
         return data
 
     def step_over(self, length: int) -> Span:
         span = Span(self.blob, self.position, length)
         if not self.blob.reaches(span.offset + length):
-            raise Damaged(_ENDS_EARLY)
+            raise self._ends_early()
         self.seek(span.offset + length)
         return span
 
@@ -84,7 +83,7 @@ class Cursor:
         # Every zip starts with PERSID. This spares searching its weights for a line end.
         if name == "PERSID" and not self.peek(256).partition(b"\n")[0].isascii():
             raise Damaged("a persistent id is not ASCII")
-        return opcode, self._line() if width == 1 else (self._line(), self._line())
+        return opcode, self._line() if width == 1 else (self._line(), self._line(name == "INST"))
 
     def window(self) -> tuple[bytes, int, int, int]:
         """A buffer, the stretch of it that is opcodes from here on, and its offset in the blob."""
@@ -120,17 +119,25 @@ class Cursor:
         self.broken_frame |= end < self.position or self.blob.reaches(end + 1)
         return True
 
+    def break_off(self) -> None:
+        """The last opcode failed, which proves nothing if it crossed the end of a frame."""
+        self.broken_frame |= self._frame_end is not None and self.position > self._frame_end
+
+    def _ends_early(self) -> Damaged:
+        self.leave_frame()
+        return Damaged("the pickle breaks off before its end")
+
     def _prepare(self) -> None:
         """Make the next opcode readable, and note how far that holds for those after it."""
         if self._frame_end is not None and self.position >= self._frame_end:
             self.leave_frame()
         if not self.peek(1):
-            raise Damaged(_ENDS_EARLY)
+            raise self._ends_early()
         self._safe_end = len(self._buffer)
         if self._frame_end is not None:
             self._safe_end = min(self._safe_end, self._frame_end - self._base)
 
-    def _line(self) -> bytes | Span:
+    def _line(self, may_end_the_file: bool = False) -> bytes | Span:
         line, newline, _ = self.peek(self.longest_inline + 1).partition(b"\n")
         if newline:
             self._index += len(line) + 1
@@ -138,7 +145,10 @@ class Cursor:
         start = self.position
         while (end := self._buffer.find(b"\n", self._index)) < 0:
             self._index = len(self._buffer)
+            if not self.peek(1) and may_end_the_file and self.position > start:
+                end = self._index - 1  # Python's unpickler takes the last byte for the line end
+                break
             if not self.peek(1):
-                raise Damaged(_ENDS_EARLY)
+                raise self._ends_early()
         self._index = end + 1
         return Span(self.blob, start, self.position - 1 - start)

@@ -31,6 +31,8 @@ def read_array(wrapper: Node, cursor: Cursor, load_inner_pickle: Callable[[], An
     if cursor.leave_frame():
         raise Irregular(f"{ODD_WRAPPER}: a frame is open at its array")
     dtype = pickled_dtype(state["dtype"])
+    if dtype.has_objects and state["allow_mmap"] is not False:
+        raise Irregular(f"{ODD_WRAPPER}: its objects could be mapped as raw bytes")
     if dtype.has_objects:
         return load_inner_pickle()
     if state.get(_ALIGNMENT) is not None:

@@ -53,7 +53,7 @@ class Machine:
         self.stack: list[Any] = []
         self.marked: list[list[Any]] = []
         self.memo: list[Any] = []
-        self._sparse_memo: dict[int, Any] = {}
+        self._sparse_memo: dict[str, Any] = {}  # by text, whose hashes cannot be made to collide
         self.offset = start  # of the current opcode
         self.on_persistent_id: Callable[[Any], object] | None = None
         self.opcodes_seen: set[str] = set()  # but for those of the fast paths
@@ -81,6 +81,7 @@ class Machine:
 
     def abandon(self) -> None:
         """The reading broke off. A global that still waited on the stack was never used."""
+        self.cursor.break_off()
         for stack in (*self.marked, self.stack):
             for value in stack:
                 if type(value) is Global:
@@ -129,7 +130,7 @@ class Machine:
             if not skim(ahead, self.budget):
                 return False
         except Damaged:
-            self.offset = ahead.position
+            self.offset, self.cursor = ahead.position, ahead
             raise
         self.cursor, self.stack = ahead, [OPAQUE]
         return True
@@ -176,9 +177,12 @@ class Machine:
             keep_values=self.keep_values,
             inline_arrays=False,
         )
-        value = inner.load()
+        try:
+            value = inner.load()
+        finally:
+            inner.cursor.break_off()
+            self.cursor.broken_frame |= inner.cursor.broken_frame
         self.calls.protocol = protocol
-        self.cursor.broken_frame |= inner.cursor.broken_frame
         self.cursor.seek(inner.cursor.position)
         return value
 
@@ -187,11 +191,9 @@ class Machine:
             value.loose += 1
         elif type(value) is Node:
             value = stand_in(value, "old")
-        elif type(value) is tuple and len(value) <= 3:
-            # Calls account for the globals in such argument tuples, so a second use must count.
-            for item in value:
-                if type(item) is Global:
-                    item.loose += 1
+        elif type(value) is tuple and value and type(value[0]) is Global:
+            # Besides its callee, a call can take only its first argument off the tally.
+            value[0].loose += 1
         self.stack.append(value)
 
     def _take_marked(self) -> list[Any]:
@@ -286,8 +288,8 @@ class Machine:
         self.memo_matters = True
         if index < len(self.memo):
             self.push_again(self.memo[index])
-        elif index in self._sparse_memo:
-            self.push_again(self._sparse_memo[index])
+        elif hex(index) in self._sparse_memo:
+            self.push_again(self._sparse_memo[hex(index)])
         else:
             raise Damaged(f"memo entry {index} is used before it is set")
 
@@ -303,7 +305,7 @@ class Machine:
         elif index < len(self.memo):
             self.memo[index] = self.stack[-1]
         else:
-            self._sparse_memo[index] = self.stack[-1]
+            self._sparse_memo[hex(index)] = self.stack[-1]
 
     def _on_global(self, opcode: Opcode, argument: tuple[Any, Any]) -> None:
         self.push_again(self.calls.name(*argument, self.offset))
@@ -376,7 +378,7 @@ class Machine:
             self.opcodes_seen.add(MODULE_SOURCE)
             return self.push_again(identity[1])  # legacy torch hands back the module's class
         elif kind == "reduce_package" and kind is not identity and len(identity) == 4:
-            self.calls.call(identity[2], identity[3], self.offset, False, False)
+            self.calls.call_for_helper(identity[2], identity[3], self.offset)
         elif kind in ("module", b"module", b"reduce_package") or type(kind) is Node:
             self.calls.note("a persistent id is not as torch writes it", self.offset)
         require_kept(kind)

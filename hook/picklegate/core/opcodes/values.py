@@ -162,7 +162,9 @@ def is_constant_bytes(value: Any) -> bool:
             return False
         if isinstance(args[0], Span):
             return args[0].encoding in ("utf-8", "raw-unicode-escape")
-        return isinstance(args[0], str) and _is_latin1(args[0])
+        # Each loader decodes a Python 2 string in its own way.
+        is_text = type(args[0]) is str or (type(args[0]) is Py2String and args[0].isascii())
+        return is_text and _is_latin1(args[0])
     return type(value) is bytes or (isinstance(value, Span) and value.encoding is None)
 
 

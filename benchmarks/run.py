@@ -28,9 +28,10 @@ EVERYDAY = [
     "tensors.pkl",
     "tensors.pkl.gz",
 ]
-# What the peers print when they give up on a file.
+# What the tools print when they have not read their input.
 NOT_READ = re.compile(
     r"could not parse [^:]* as pickle|could not be fully read|Scanned files: 0|ERROR|Traceback"
+    r"|picklegate: 0 files"
 )
 READ_512 = """
 import os

@@ -1,7 +1,6 @@
 """A copy of a folder that is ready to upload, with each pickle converted that can be."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -49,7 +48,7 @@ class Export:
     def write(self, findings: Mapping[str, Sequence[Finding]], on_bytes: OnBytes) -> None:
         """Fill a draft beside the output, then rename it. `findings` are the policy's."""
         offers = self._choose(findings)
-        draft = f"{self._out}.{secrets.token_hex(4)}.tmp"
+        draft = f"{self._out}.{os.urandom(4).hex()}.tmp"
         try:
             os.makedirs(draft)
             for offer in offers:

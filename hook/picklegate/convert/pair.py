@@ -1,6 +1,5 @@
 """What `convert` and `picklegate.load` agree on about a safetensors file and its JSON."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -30,6 +29,8 @@ def encode(document: object, indent: int | None = None) -> Iterator[bytes]:
 
 def fingerprint(document: object) -> str:
     """By which a safetensors file knows its own JSON, whatever the layout or line ends."""
+    import hashlib
+
     digest = hashlib.sha256()
     for piece in encode(document):
         digest.update(piece)

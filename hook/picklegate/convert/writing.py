@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import secrets
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -70,7 +69,7 @@ def write_all(
     writers: Mapping[str, Writer], on_bytes: OnBytes, before_renaming: Callable[[], object]
 ) -> None:
     """Write beside each target, then rename. On any failure, put back what was there."""
-    suffix = secrets.token_hex(4)
+    suffix = os.urandom(4).hex()
     drafts = {path: f"{path}.{suffix}.tmp" for path in writers}
     backups = {path: f"{path}.{suffix}.old" for path in writers if os.path.lexists(path)}
     touched: list[str] = []

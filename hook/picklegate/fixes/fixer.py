@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from picklegate.convert.offers import Offer
 from picklegate.core.policy.model import Entry, Trust
 from picklegate.core.records import Finding
-from picklegate.editing import edit, render
+from picklegate.editing import render
 from picklegate.editing.patterns import lasting_pattern, literal_pattern
 from picklegate.escape import shell_line
 from picklegate.fixes import advice
@@ -17,7 +17,7 @@ from picklegate.fixes.shell import Shell
 from picklegate.fixes.suggest import LookAlikes, choose_presets, without_companions
 from picklegate.gate.project import Project
 from picklegate.report.wording import counted
-from picklegate.results import FileResult, Fix, Remedy, Report, Swaps
+from picklegate.results import FileResult, Fix, Paste, Remedy, Report, Swaps
 from picklegate.sources import View
 from picklegate.sources.disk_view import DiskView
 
@@ -67,12 +67,18 @@ class Fixer:
             return None
         parts = [f"the presets {', '.join(presets)}"] * bool(presets)
         parts += [f"entries for {counted(len(entries), 'name')}"] * bool(entries)
+        lines = (line for key in additions for line in (f"{key}:", *render.block(additions[key])))
+        pastes = [Paste(f"at the end of {policy.source}", tuple(lines))]
+        if policy.text:
+            from picklegate.editing import edit  # and with it PyYAML
+
+            pastes = list(edit.pastes(policy.text, policy.source, additions))
         return Remedy(
             policy.source,
             self._shell.edit_policy("fix", *operands),
             f"adds {', and '.join(parts)} to {policy.source}",
             tuple(render.additions(presets, entries)),
-            tuple(edit.pastes(policy.text or "", policy.source, additions)),
+            tuple(pastes),
         )
 
     def _swapping(self, operands: Sequence[str]) -> Swaps | None:

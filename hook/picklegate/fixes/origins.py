@@ -1,7 +1,7 @@
 """Where the project defines a name, found by parsing its source and never by importing it."""
 
-import ast
-import warnings
+import os
+import sys
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -27,13 +27,24 @@ class Origins:
     def _search(self, parts: list[str]) -> Iterator[str]:
         if parts[0] == "__torch__":  # TorchScript's prefix for the project's own modules
             parts = parts[1:]
-        for split in range(len(parts) - 1, 0, -1):
+        for split in (
+            range(len(parts) - 1, 0, -1) if parts[0] not in sys.stdlib_module_names else ()
+        ):
             module = "/".join(parts[:split])
             endings = (f"/{module}.py", f"/{module}/__init__.py")
-            paths = [path for path in self._sources if f"/{path}".endswith(endings)]
+            alike = self._by_module.get(parts[split - 1], ())
+            paths = [path for path in alike if f"/{path}".endswith(endings)]
             for path in self._sources[:_MOST_SCRIPTS] if module == "__main__" else paths:
                 if line := self._line_of(path, parts[split:]):
                     yield f"{path}:{line}"
+
+    @cached_property
+    def _by_module(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for path in self._sources:
+            name = path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2]
+            found.setdefault(name, []).append(path)
+        return found
 
     @cached_property
     def _sources(self) -> list[str]:
@@ -42,13 +53,16 @@ class Origins:
         repository = self._project.repository
         if repository is None:
             # Not the whole tree: the current folder could be a home folder.
-            patterns = ("*.py", "*/*.py", "*/*/*.py")
-            found = (path for each in patterns for path in glob.glob(each))
-            return sorted(disk.relative_path(path, self._project.root) for path in found)
+            here = (disk.relative_path(".", self._project.root) + "/").removeprefix("./")
+            found = (path for each in ("*.py", "*/*.py", "*/*/*.py") for path in glob.glob(each))
+            return sorted(here + path.replace(os.sep, "/") for path in found)
         listing = repository.run("ls-files", "--cached", "--others", "--exclude-standard", "-z")
         return sorted(path for path in listing.split("\0") if path.endswith(".py"))
 
     def _line_of(self, path: str, names: list[str]) -> int | None:
+        import ast
+        import warnings
+
         try:
             with disk.open_regular(self._project.location(path)) as blob:
                 source = blob.read_at(0, _LARGEST_SOURCE)

@@ -11,7 +11,7 @@ import struct
 from typing import TYPE_CHECKING, Any
 
 from picklegate.core.opcodes.table import BARE, OPCODES
-from picklegate.core.opcodes.values import LONG_BATCH, OPAQUE, Global, Node
+from picklegate.core.opcodes.values import LONG_BATCH, OPAQUE, PERSISTENT, Global, Node
 
 if TYPE_CHECKING:
     from picklegate.core.opcodes.machine import Machine
@@ -39,30 +39,38 @@ def run(machine: Machine, limit: int) -> int:
             if code == 0x68:  # BINGET
                 value = memo[data[at + 1]]
                 at += 2
-                if type(value) is Global:
+                if type(value) is str:
+                    stack.append(value)
+                elif type(value) is Global:
                     value.loose += 1
-                elif type(value) is not str:
+                    stack.append(value)
+                else:
                     machine.push_again(value)
-                    continue
-            elif code == 0x4B:  # BININT1
-                value = data[at + 1]
+                continue
+            if code == 0x4B:  # BININT1
+                stack.append(data[at + 1])
                 at += 2
-            elif code == 0x28 and not machine.expects_a_run:  # MARK
+                continue
+            if code == 0x28 and not machine.expects_a_run:  # MARK
                 marked.append(stack)
                 stack = machine.stack = []
                 at += 1
                 continue
-            elif code == 0x8C and (after := at + 2 + data[at + 1]) < end:  # SHORT_BINUNICODE
+            if code == 0x8C and (after := at + 2 + data[at + 1]) < end:  # SHORT_BINUNICODE
                 value, at = data[at + 2 : after].decode(), after
             elif code == 0x29:  # EMPTY_TUPLE
-                value = ()
+                stack.append(())
                 at += 1
+                continue
             elif code == 0x58 and (size := _uint32(data, at + 1)[0]) < min(end - at, 256):
                 value = data[at + 5 : at + 5 + size].decode()  # BINUNICODE
                 at += 5 + size
             elif code == 0x74:  # TUPLE
                 value, stack = tuple(stack), marked.pop()
                 machine.stack = stack
+                at += 1
+            elif code == 0x86:  # TUPLE2
+                value = stack.pop(-2), stack.pop()
                 at += 1
             elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
                 callee, args = stack[-2], stack[-1]
@@ -79,6 +87,13 @@ def run(machine: Machine, limit: int) -> int:
                     if key and drops_data and not callee.is_special and Global not in key:
                         checked[key] = value
                 at += 1
+            elif code == 0x51 and drops_data and not machine.on_persistent_id:  # BINPERSID
+                if type(value := stack[-1]) is tuple and len(value) > 1 and value[0] == "storage":
+                    stack[-1] = PERSISTENT
+                else:
+                    machine.act(code, base + at)
+                at += 1
+                continue
             elif (code == 0x7D or code == 0x5D) and drops_data:  # EMPTY_DICT, EMPTY_LIST
                 value = OPAQUE
                 at += 1
@@ -109,9 +124,6 @@ def run(machine: Machine, limit: int) -> int:
             elif code == 0x4A:  # BININT
                 value = _int32(data, at + 1)[0]
                 at += 5
-            elif code == 0x86:  # TUPLE2
-                value = stack.pop(-2), stack.pop()
-                at += 1
             elif code == 0x85:  # TUPLE1
                 value = (stack.pop(),)
                 at += 1

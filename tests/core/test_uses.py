@@ -62,6 +62,15 @@ ODD = {
     "instance through pandas": call(NEW_INDEX, bare("pkg.Net"), b"}"),
     "instance through copyreg": call("copyreg._reconstructor", COUNTER, bare("pkg.Net"), b"N"),
     "helper through a helper": call(FROM_TYPE, ref(FROM_TYPE), COUNTER, b")N"),
+    "dtype of a dtype": call("numpy.dtype", call("numpy.dtype", text("V8"))),
+    "dtype through pandas": call(NEW_INDEX, ref("numpy.dtype"), b"}"),
+    "shared object through pandas": call(NEW_INDEX, ref("pandas.Timestamp"), b"}"),
+    "no tensor through torch": call(FROM_TYPE, ref("types.SimpleNamespace"), COUNTER, b")N"),
+    "an argument back through torch": call(
+        FROM_TYPE, ref("torch.jit._pickle.build_intlist"), COUNTER, b")N"
+    ),
+    "masked array over an address": call("numpy.ma.MaskedArray", bare("argparse.Namespace")),
+    "state for NaT": call("pandas.Timestamp", text("NaT")) + b"}b",
     "handed back": call("torch.jit._pickle.restore_type_tag", COUNTER, b"N"),
     "constructor of a state-only class": call("argparse.Namespace"),
     "a stored function called": call("numpy.mean", b"]"),
@@ -78,6 +87,8 @@ ORDINARY = {
     "factory": call("collections.defaultdict", NAMESPACE),
     "old-style instance": b"(iargparse\nNamespace\n}b",
     "own function on a class": call("pkg.rebuild", COUNTER) + b"}b",
+    "tensor subclass": call(FROM_TYPE, ref("torch._utils._rebuild_tensor_v2"), ref("pkg.T"), b")}"),
+    "index subclass": call(NEW_INDEX, ref("pkg.Index"), b"}"),
     "slice to an ellipsis": call("builtins.slice", b"N", ref("builtins.Ellipsis"), b"N"),
     "empty state after items": bare(ATTRIBUTES) + text("lr") + b"Ns}b",
 }

@@ -56,7 +56,9 @@ def misuse_of(sighting: Sighting, presets: Sequence[str]) -> str | None:
             fits = not is_called
         elif is_called:
             other = catalog.marks(name, presets)
-            fits = other is None or other.called
+            # What a sealed name makes may be shared, and here it would come without its seal.
+            is_kin = name.partition(".")[0] == sighting.canonical.partition(".")[0]
+            fits = other is None or (other.called and is_kin and not other.sealed)
         else:
             fits = position in marks.takes
         if not fits:

@@ -287,3 +287,21 @@ def test_a_python_2_string_is_no_constant_for_a_nested_file():
     encoded = call("_codecs.encode", b"U%c" % len(nested) + nested, text("latin1"))
     write("m.pkl", pickled(call("torch.storage._load_from_bytes", encoded)))
     assert check("m.pkl").verdicts == {("dangerous", "torch.storage._load_from_bytes")}
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(b")\x81", b"20"), (b")\x81}", b"q\x000h\0")], ids=["wrapper", "state"]
+)
+def test_a_wrapper_or_its_state_that_a_call_could_have_changed_is_irregular(before, after):
+    opcodes = wrapper().replace(before, before + after) + bytes(6)
+    assert "not as joblib writes it" in problems_in(pickled(opcodes))[0]
+
+
+def test_nothing_is_appended_to_what_an_array_turned_out_to_be():
+    assert "not as joblib" in problems_in(pickled(object_wrapper(b"\x89"), GOOD, b"Na"))[0]
+
+
+def test_a_dtype_of_records_has_its_size_in_its_state():
+    state = b"(K\x03" + text("|") + b"NNNK\x02K\x01K\x10tb"
+    dtype = call("numpy.dtype", ref("numpy.record"), b"\x89\x88") + state
+    assert problems_in(pickled(wrapper(dtype=dtype), b"\xff" * 12)) == []

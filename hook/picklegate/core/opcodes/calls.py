@@ -97,6 +97,9 @@ class Calls:
             callee.uses.add("irregular")
         elif name == "numpy.ndarray":
             self.note("it calls numpy.ndarray, which can read and write any memory", offset)
+        elif name == "numpy.dtype" and args and not isinstance(args[0], str | Global):
+            # It could hand back another dtype, whose size would then change unseen.
+            self.note("it makes a dtype from something other than a name or a class", offset)
         elif name in _HELPERS and any(map(_is_helper, args[:2])):
             self._refuse_chain(callee, offset)
         elif name in _FORWARDERS and len(args) > 2:

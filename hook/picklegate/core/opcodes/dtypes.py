@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from picklegate.core.errors import Irregular
-from picklegate.core.opcodes.values import is_kind
+from picklegate.core.opcodes.values import Global, is_kind
 
 _TYPE_CODE = r"(?a)[<>|=]?([biufcSUVMmO])(\d{0,18})(\[\w+\])?"
 _HOLDS_OBJECTS = 1  # a bit of a pickled dtype's flags
@@ -32,7 +32,9 @@ def pickled_dtype(value: Any) -> NumpyType:
     args = value.args if is_kind(value, "numpy.dtype") else None
     if type(args) is tuple and len(args) == 3 and args[2] == 1 and len(value.states) == 1:
         state = value.states[0]
-        plain = parse_type_code(args[0]) if isinstance(args[0], str) else None
+        is_record = isinstance(args[0], Global) and args[0].canonical == "numpy.record"
+        code = "V0" if is_record else args[0]
+        plain = parse_type_code(code) if isinstance(code, str) else None
         if plain and type(state) is tuple and len(state) >= 8 and state[0] in (3, 4):
             size, flags = state[5] if plain.code in "SUV" else plain.size, state[7]
             if type(size) is int and size >= 0 and type(flags) is int:

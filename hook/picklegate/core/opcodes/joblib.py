@@ -51,7 +51,9 @@ def _state(wrapper: Node) -> dict[str, Any]:
     require_kept(*pairs)
     state: dict[str, Any] = wrapper.states[0].fields()
     if (
-        2 * len(state) != len(pairs)
+        wrapper.is_shared
+        or wrapper.states[0].is_shared
+        or 2 * len(state) != len(pairs)
         or state.keys() - {_ALIGNMENT} != _FIELDS
         or type(state["subclass"]) is not Global
         or type(state.get(_ALIGNMENT)) not in (int, type(None))

@@ -191,6 +191,7 @@ class Machine:
             value.loose += 1
         elif type(value) is Node:
             value = stand_in(value, "old")
+            value.is_shared = True
         elif type(value) is tuple and value and type(value[0]) is Global:
             # Besides its callee, a call can take only its first argument off the tally.
             value[0].loose += 1
@@ -272,6 +273,8 @@ class Machine:
         self._add_pairs(self._take_marked())
 
     def _add_items(self, items: list[Any]) -> None:
+        if self._inline_arrays and joblib.is_wrapper(self.stack[-1]):
+            raise Irregular(joblib.ODD_WRAPPER)  # by now it stands for whatever its array was
         if target := target_of("append", self.stack[-1], self.calls, self.offset):
             target.items = _joined(target.items, items)
 

@@ -81,10 +81,11 @@ class Node:
     "bytearray" and "persistent". Keys stay in a flat list, since hashing a crafted one can hang.
     """
 
-    __slots__ = ("args", "items", "maker", "pairs", "states")
+    __slots__ = ("args", "is_shared", "items", "maker", "pairs", "states")
 
     def __init__(self, maker: object, args: Any = ()) -> None:
         self.maker, self.args = maker, args
+        self.is_shared = False  # it was fetched again, so a call may have got hold of it
         # Lists, once there is something in them. `pairs` is key, value, key, value.
         self.items: Any = ()
         self.pairs: Any = ()

@@ -5,7 +5,7 @@ say what else its library does with it:
 
     called      it is called with arguments
     takes=0,2   it is handed a global in these positions, which it keeps or creates bare
-    calls=0     it is handed a global in these positions, which it calls
+    calls=0     it is handed a global in these positions, which it calls: one of its own library's
     sealed      what it makes is never given state or appended to
     effects     calling it has effects, so it may not be stored either
 

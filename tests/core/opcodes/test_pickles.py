@@ -305,3 +305,8 @@ def test_a_dtype_of_records_has_its_size_in_its_state():
     state = b"(K\x03" + text("|") + b"NNNK\x02K\x01K\x10tb"
     dtype = call("numpy.dtype", ref("numpy.record"), b"\x89\x88") + state
     assert problems_in(pickled(wrapper(dtype=dtype), b"\xff" * 12)) == []
+
+
+@pytest.mark.parametrize("start", [b")R", b"]R", b"}\x81", b"R]R", b"Q", b"\x93}b"])
+def test_an_old_array_that_starts_like_a_use_of_its_wrapper_is_ordinary(start):
+    assert problems_in(pickled(b"](", text("w"), wrapper(), start.ljust(6, b"\xff"), b"e")) == []

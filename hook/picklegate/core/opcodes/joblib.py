@@ -4,6 +4,7 @@ Where those bytes end decides what the next opcode is, so only joblib's own form
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from picklegate.core.errors import Irregular
@@ -38,6 +39,18 @@ def read_array(wrapper: Node, cursor: Cursor, load_inner_pickle: Callable[[], An
     if state.get(_ALIGNMENT) is not None:
         cursor.take(cursor.take(1)[0])
     return cursor.step_over(element_count(state["shape"]) * dtype.size)
+
+
+def as_plain_data(value: Any) -> Any:
+    """None for a wrapper in joblib's own form, which no loader can call or take apart either.
+
+    Plain `pickle.load` meets it when it takes the array for opcodes.
+    """
+    if is_wrapper(value):
+        with suppress(Irregular):
+            _state(value)
+            return None
+    return value
 
 
 def holds_objects(wrapper: Node) -> bool:

@@ -20,6 +20,7 @@ from picklegate.core.opcodes.cursor import Cursor
 from picklegate.core.opcodes.literals import DECODERS, integer_line
 from picklegate.core.opcodes.table import LINES, OPCODES, Opcode
 from picklegate.core.opcodes.values import (
+    COMPUTED,
     FORGOTTEN,
     LONG_BATCH,
     OPAQUE,
@@ -314,15 +315,20 @@ class Machine:
         self.push_again(self.calls.name(*argument, self.offset))
 
     def _on_stack_global(self, opcode: Opcode, argument: None) -> None:
-        self.push_again(self.calls.name(self.stack.pop(-2), self.stack.pop(), self.offset))
+        module, name = map(joblib.as_plain_data, (self.stack.pop(-2), self.stack.pop()))
+        self.push_again(self.calls.name(module, name, self.offset))
 
     def _on_extension(self, opcode: Opcode, argument: bytes) -> None:
         self.push_again(self.calls.extension(int.from_bytes(argument, "little"), self.offset))
 
     def _call(self, callee: Any, args: Any, bare: bool = False) -> None:
-        if fails_in_every_loader(callee, args):
+        function = joblib.as_plain_data(callee)
+        if fails_in_every_loader(function, joblib.as_plain_data(args)):
             raise Damaged("it makes a call that is no function with arguments")
-        result = self.calls.call(callee, args, self.offset, bare, self.keep_values)
+        if self._inline_arrays or type(function) in (Global, Node) or function is FORGOTTEN:
+            result = self.calls.call(callee, args, self.offset, bare, self.keep_values)
+        else:
+            result = COMPUTED  # nothing is called, and an array's bytes spell this by chance
         if self._inline_arrays and joblib.is_wrapper(result):
             self.open_wrappers += 1
         self.stack.append(result)
@@ -371,7 +377,7 @@ class Machine:
         self.stack.append(PERSISTENT)
 
     def _on_persistent(self, opcode: Opcode, argument: None) -> None:
-        identity = self.stack.pop()
+        identity = joblib.as_plain_data(self.stack.pop())
         if self.on_persistent_id:
             self.on_persistent_id(identity)
         kind = identity[0] if type(identity) is tuple and len(identity) > 1 else identity

@@ -1,6 +1,6 @@
 """Time picklegate beside other scanners, as whole processes, and print a Markdown table.
 
-usage: python benchmarks/run.py FOLDER [--runs N] [--only TEXT]
+usage: python benchmarks/run.py FOLDER [--runs N] [--only REGEX]
 
 FOLDER takes about 7 GB: the workloads, and an environment each for picklegate, the peers and the
 libraries that write the workloads. It is reused, except that picklegate is installed afresh.
@@ -117,8 +117,11 @@ def main() -> None:
     writers = environment(args.folder / "env-writers", WRITERS)
     data = args.folder / "data"
     if not data.exists():
-        data.mkdir()
-        subprocess.run([writers / "python", HERE / "workloads.py", data], check=True)
+        # Renamed once whole, so that a failed attempt is not reused.
+        with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
+            (partial := Path(scratch, "data")).mkdir()
+            subprocess.run([writers / "python", HERE / "workloads.py", partial], check=True)
+            partial.rename(data)
 
     gate = ours / "picklegate"
     table: dict[str, tuple[Path, dict[str, list[object]]]] = {}

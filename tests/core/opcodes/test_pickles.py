@@ -307,6 +307,36 @@ def test_a_dtype_of_records_has_its_size_in_its_state():
     assert problems_in(pickled(wrapper(dtype=dtype), b"\xff" * 12)) == []
 
 
-@pytest.mark.parametrize("start", [b")R", b"]R", b"}\x81", b"R]R", b"Q", b"\x93}b"])
+@pytest.mark.parametrize("start", [b")R", b"]R", b"}\x81", b"R]R", b"Q", b"\x8fQ", b"\x93}b"])
 def test_an_old_array_that_starts_like_a_use_of_its_wrapper_is_ordinary(start):
     assert problems_in(pickled(b"](", text("w"), wrapper(), start.ljust(6, b"\xff"), b"e")) == []
+
+
+@pytest.mark.parametrize("length", [10, 300, 2000])
+@pytest.mark.parametrize(("opcode", "filler"), [(b"i", b"\xff"), (b"p", b"\0"), (b"g", b"\0")])
+def test_an_old_array_that_starts_like_a_line_of_text_is_ordinary(opcode, filler, length):
+    array = opcode + filler * length + b"\nB\n\xff"
+    shape = b"M" + len(array).to_bytes(2, "little") + b"\x85"
+    data = pickled(b"](", wrapper(shape=shape), array, b"e")
+    assert problems_in(data) == []
+    assert names_in(data) == names_in(pickled(wrapper(), b"\xff" * 6))
+
+
+@pytest.mark.parametrize("length", [10, 200, 900])
+def test_a_name_is_utf8_at_any_length(length):
+    name = "\N{MATHEMATICAL BOLD SMALL A}" * length
+    assert names_in(pickled(f"cmade_up\n{name}\n".encode())) == {f"made_up.{name}"}
+
+
+def test_a_name_that_is_cut_inside_a_character_is_still_too_long():
+    name = "\N{EURO SIGN}" * 2000
+    assert "length limit" in problems_in(pickled(f"cmade_up\n{name}\n".encode()))[0]
+
+
+def test_a_long_memo_index_ends_at_a_nul_unless_padding_hides_it():
+    def stored_at(index):
+        return pickled(text("made_up"), b"p" + index + b"\n0g5\n", text("B"), b"\x93")
+
+    assert pickle.loads(b"K\x07p5" + bytes(300) + b"\n0g5\n.") == 7
+    assert names_in(stored_at(b"5" + bytes(300))) == {"made_up.B"}
+    assert "padded" in problems_in(stored_at(b"0" * 4100 + b"5\0"))[0]

@@ -1,5 +1,6 @@
 """The globals that a reading has met, and what each call of one amounts to."""
 
+import codecs
 from typing import Any
 
 from picklegate.core.budget import MAX_GLOBALS, MAX_NAME_LENGTH, PICKLE, Budget
@@ -28,6 +29,7 @@ _HELPERS = (*_CREATORS, *_FORWARDERS)
 # With dill installed, torch writes even these by their names.
 _PLAIN_TYPES = ("set", "frozenset", "dict", "list", "tuple", "int", "float", "str", "slice")
 _SPECIAL = {GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, "numpy.ndarray", *_KEPT, *_HELPERS}
+_NAME_BYTES = 4 * (MAX_NAME_LENGTH + 1)  # enough to show that any name is too long
 
 
 def _is_helper(value: object) -> bool:
@@ -186,11 +188,14 @@ class Calls:
     def _spelling(self, operand: object) -> str | None:
         """A name's text, or None if only the loader could know it."""
         require_kept(operand)
-        if isinstance(operand, Span):
+        if isinstance(operand, Span) and operand.encoding:
             operand = operand.text(MAX_NAME_LENGTH + 1)
-        elif isinstance(operand, bytes):
+        elif isinstance(operand, Span):
+            operand = operand.window().read_at(0, _NAME_BYTES)
+        if isinstance(operand, bytes):
             try:
-                operand = operand.decode()
+                is_whole = len(operand) < _NAME_BYTES
+                operand = codecs.utf_8_decode(operand, "strict", is_whole)[0]
             except UnicodeError:
                 raise Damaged("a global's name is not UTF-8") from None
         if isinstance(operand, Global | Node):

@@ -18,7 +18,7 @@ def _digits(line: Argument) -> bytes:
     if isinstance(line, Span):
         # Only a memo index comes here. Padding can make a small one long.
         line = line.window().read_at(0, 4000)
-        if not line.partition(b"\0")[0].strip(b"0123456789_+ \t\r\v\f"):
+        if not line.strip(b"0123456789_+ \t\r\v\f"):
             raise LimitExceeded("a memo index is padded past the length limit")
     # The C unpickler parses these as C strings, so it stops at a NUL.
     return line.partition(b"\0")[0].strip() or b"0"

@@ -388,7 +388,9 @@ class Machine:
             return self.push_again(identity[1])  # legacy torch hands back the module's class
         elif kind == "reduce_package" and kind is not identity and len(identity) == 4:
             self.calls.call_for_helper(identity[2], identity[3], self.offset)
-        elif kind in ("module", b"module", b"reduce_package") or type(kind) is Node:
+        elif kind in ("module", b"module", b"reduce_package") or (
+            type(kind) is Node and kind.maker not in ("list", "dict", "set")
+        ):
             self.calls.note("a persistent id is not as torch writes it", self.offset)
         require_kept(kind)
         return self.stack.append(Node("persistent", identity) if self.keep_values else PERSISTENT)

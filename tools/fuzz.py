@@ -19,13 +19,14 @@ with atheris.instrument_imports(include=["picklegate"]):
     from tests.interop import oracle, test_differential
 
 SUFFIXES = list(oracle.LOADERS)
+USUAL_BATCH = machine.BATCH
 
 
 def compare(given: bytes) -> None:
     """The first byte chooses the loader, and whether the fast paths start at once."""
     if given:
         data, suffix = given[1:], SUFFIXES[given[0] % len(SUFFIXES)]
-        machine.BATCH = 1000 if given[0] < 128 else 5
+        machine.BATCH = USUAL_BATCH if given[0] < 128 else 5
         listed = oracle.verdict(data, suffix)
         # docs/guarantees.md: text that names a module, and then breaks off, is no pickle.
         if listed:

@@ -88,14 +88,8 @@ def _fix(project: Project, file: PolicyFile, args: argparse.Namespace) -> int:
     say(*_additions(fixer, source, stages_policy, args.dry_run, has_more))
     if not args.dry_run and swapped:
         rest = rest._replace(paths=[*rest.paths, *_found(rest, swapped)])
-    say(
-        *[
-            "Afterwards, the check would say of the other files:"
-            if swapped
-            else "Afterwards, the check would say:"
-        ]
-        * args.dry_run
-    )
+    if args.dry_run:
+        say(f"Afterwards, the check would say{' of the other files' if swapped else ''}:")
     after = Policies(file.policy, settled.base)
     report = check_by(project, rest, after, options.access, examiner.on_read)
     return check.show(examiner.with_fixes(report, check.operands(project, chosen, args)), args)

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from picklegate.convert import naming, pair
 from picklegate.convert.files import Files
+from picklegate.core.errors import Refused
 from picklegate.fixes.transaction import Transaction
 from picklegate.sources import NOT_OPENED
 from picklegate.sources.disk_view import DiskView
@@ -47,9 +48,9 @@ class Earlier:
         return signed + [path for path, shards in indexes if shards and shards <= set(signed)]
 
     def shards(self, index: str) -> list[str]:
-        listed = self._files.read_json(index).get("weight_map")
-        names = dict.fromkeys(map(str, listed.values())) if isinstance(listed, dict) else ()
-        return [naming.beside(index, name) for name in names if "/" not in name]
+        with suppress(Refused):
+            return naming.read_index(index, self._files).shards
+        return []
 
     def add(self, source: str, outputs: Iterable[str]) -> None:
         for path in outputs:

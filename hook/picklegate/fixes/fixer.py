@@ -67,12 +67,15 @@ class Fixer:
             return None
         parts = [f"the presets {', '.join(presets)}"] * bool(presets)
         parts += [f"entries for {counted(len(entries), 'name')}"] * bool(entries)
-        lines = (line for key in additions for line in (f"{key}:", *render.block(additions[key])))
-        pastes = [Paste(f"at the end of {policy.source}", tuple(lines))]
         if policy.text:
             from picklegate.editing import edit  # and with it PyYAML
 
             pastes = list(edit.pastes(policy.text, policy.source, additions))
+        else:
+            lines = (
+                each for key in additions for each in (f"{key}:", *render.block(additions[key]))
+            )
+            pastes = [Paste(f"at the end of {policy.source}", tuple(lines))]
         return Remedy(
             policy.source,
             self._shell.edit_policy("fix", *operands),

@@ -27,9 +27,9 @@ class Origins:
     def _search(self, parts: list[str]) -> Iterator[str]:
         if parts[0] == "__torch__":  # TorchScript's prefix for the project's own modules
             parts = parts[1:]
-        for split in (
-            range(len(parts) - 1, 0, -1) if parts[0] not in sys.stdlib_module_names else ()
-        ):
+        if parts[0] in sys.stdlib_module_names:
+            return
+        for split in range(len(parts) - 1, 0, -1):
             module = "/".join(parts[:split])
             endings = (f"/{module}.py", f"/{module}/__init__.py")
             alike = self._by_module.get(parts[split - 1], ())

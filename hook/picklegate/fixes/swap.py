@@ -47,10 +47,8 @@ class Swapper:
     def plan(self, paths: Sequence[str], policies: Policies) -> None:
         offers, shell, ignored = self._offers(paths, policies), Shell(self._project), []
         for offer in offers.values():
-            written, unchanged = (
-                self.earlier.outputs(offer.path),
-                self.earlier.unchanged(offer.path),
-            )
+            written = self.earlier.outputs(offer.path)
+            unchanged = self.earlier.unchanged(offer.path)
             ours = tuple(dict.fromkeys([*unchanged, *self.earlier.signed(offer.path)]))
             taken = [
                 *offer.in_the_way,

@@ -54,9 +54,10 @@ def check_by(
     scope.view.prefetch((job.path for job in wanted if job.treatment.is_read), access)
     results = {result.path: result for result in gate.judge_all(jobs)}
     if scope.view.is_recorded:
-        paths = scope.view.tracked() if _changes_attributes(scope) else scope.paths
-        left = (path for path in paths if path not in results or not results[path].findings)
-        results |= _failing_once_checked_out(gate, scope, access, gate.jobs(scope.view, left))
+        if _changes_attributes(scope):
+            jobs = gate.jobs(scope.view, scope.view.tracked())
+        left = [job for job in jobs if job.path not in results or not results[job.path].findings]
+        results |= _failing_once_checked_out(gate, scope, access, left)
     if pointers := [path for path in scope.paths if path.endswith((".dvc", "dvc.lock"))]:
         results = {
             each.path: each for each in _dvc_outputs(gate, project, scope, pointers)

@@ -9,6 +9,7 @@ from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, is_dunder
 from picklegate.core.opcodes.joblib import WRAPPERS
 from picklegate.core.opcodes.values import (
     COMPUTED,
+    PLAIN_CONTAINERS,
     Global,
     Node,
     Span,
@@ -77,7 +78,7 @@ class Calls:
         for position, argument in enumerate(args):
             if type(argument) is Global:
                 callee.handed.add((position, argument.canonical))
-            elif type(argument) is Node and argument.maker not in ("list", "dict", "set"):
+            elif type(argument) is Node and argument.maker not in PLAIN_CONTAINERS:
                 callee.handed.add((position, None))
         self.budget.spend_work(4 * len(args) + PICKLE * (len(callee.handed) - known))
         if callee.is_special:
@@ -131,11 +132,11 @@ class Calls:
 
     def call_for_helper(self, callee: Any, args: Any, offset: int) -> None:
         if _is_helper(callee):
-            return self._refuse_chain(callee, offset)
+            self._refuse_chain(callee, offset)
+            return
         if type(callee) is Global:
             callee.loose += 1  # it was passed, too
         self.call(callee, args, offset, False, False)
-        return None
 
     def _refuse_chain(self, helper: Global, offset: int) -> None:
         helper.uses.add("irregular")

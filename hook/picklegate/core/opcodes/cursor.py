@@ -145,10 +145,11 @@ class Cursor:
         start = self.position
         while (end := self._buffer.find(b"\n", self._index)) < 0:
             self._index = len(self._buffer)
-            if not self.peek(1) and may_end_the_file and self.position > start:
-                end = self._index - 1  # Python's unpickler takes the last byte for the line end
-                break
-            if not self.peek(1):
+            if self.peek(1):
+                continue
+            if not may_end_the_file or self.position == start:
                 raise self._ends_early()
+            end = self._index - 1  # Python's unpickler takes the last byte for the line end
+            break
         self._index = end + 1
         return Span(self.blob, start, self.position - 1 - start)

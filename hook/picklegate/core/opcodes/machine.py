@@ -25,9 +25,11 @@ from picklegate.core.opcodes.values import (
     LONG_BATCH,
     OPAQUE,
     PERSISTENT,
+    PLAIN_CONTAINERS,
     Global,
     Node,
     fails_in_every_loader,
+    may_be_callable,
     require_kept,
 )
 
@@ -325,7 +327,7 @@ class Machine:
         function = joblib.as_plain_data(callee)
         if fails_in_every_loader(function, joblib.as_plain_data(args)):
             raise Damaged("it makes a call that is no function with arguments")
-        if self._inline_arrays or type(function) in (Global, Node) or function is FORGOTTEN:
+        if self._inline_arrays or may_be_callable(function):
             result = self.calls.call(callee, args, self.offset, bare, self.keep_values)
         else:
             result = COMPUTED  # nothing is called, and an array's bytes spell this by chance
@@ -389,7 +391,7 @@ class Machine:
         elif kind == "reduce_package" and kind is not identity and len(identity) == 4:
             self.calls.call_for_helper(identity[2], identity[3], self.offset)
         elif kind in ("module", b"module", b"reduce_package") or (
-            type(kind) is Node and kind.maker not in ("list", "dict", "set")
+            type(kind) is Node and kind.maker not in PLAIN_CONTAINERS
         ):
             self.calls.note("a persistent id is not as torch writes it", self.offset)
         require_kept(kind)

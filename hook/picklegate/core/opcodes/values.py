@@ -13,6 +13,7 @@ from picklegate.core.records import Sighting, Use
 
 OPAQUE = object()  # a list, dict, set or number that was not kept
 FORGOTTEN = object()  # any value but a global, dropped from a long pickle's memo
+PLAIN_CONTAINERS = ("list", "dict", "set")  # as a Node's maker
 LONG_BATCH = 200  # items; after so many, more of the same are likely
 _LATIN1 = ("latin1", "latin-1")
 
@@ -137,6 +138,10 @@ class Span:
             raise Damaged("text that stands for bytes is not Latin-1") from None
 
 
+def may_be_callable(value: object) -> bool:
+    return type(value) in (Global, Node) or value is FORGOTTEN
+
+
 def fails_in_every_loader(callee: object, args: object) -> bool:
     """Whether a call certainly ends the loading, so that nothing after it can matter.
 
@@ -145,7 +150,7 @@ def fails_in_every_loader(callee: object, args: object) -> bool:
     """
     if args is None or isinstance(args, int | float):
         return True
-    if type(callee) in (Global, Node) or callee is FORGOTTEN:
+    if may_be_callable(callee):
         return False
     first = args[0] if type(args) is tuple and args else args
     return first is None or isinstance(first, int | float | str | bytes | tuple | Span)

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from picklegate.convert import strided, writing
-from picklegate.convert.tensors import Tensor
+from picklegate.convert.read.tensors import Tensor
+from picklegate.convert.safetensors import strided
+from picklegate.convert.safetensors import write as writing
 from picklegate.core.blobs import BytesBlob
 from tests.convert.making import (
     VECTOR,

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from picklegate.convert import job
-from picklegate.convert.files import Files
-from picklegate.convert.offers import Adviser, perform
+from picklegate.convert import conversion as job
+from picklegate.convert.advice.offers import Adviser, perform
+from picklegate.convert.read.files import Files
 from picklegate.core.blobs import Blob
 from picklegate.core.formats import read_contents
 from picklegate.core.records import Finding

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from picklegate import load
-from picklegate.convert import pickling
+from picklegate.convert.torch import write as pickling
 from tests.convert.making import CASES
 from tests.interop.comparing import add_project_code, bits, flatten, model_loaded_by, random_view
 from tests.support import ROOT, WRITTEN, manifest, picklegate, run, write

@@ -6,11 +6,13 @@ from contextlib import ExitStack
 
 from picklegate.commands import Parser, say
 from picklegate.commands.progress import progress
-from picklegate.convert import loaders, naming, offers, summary
-from picklegate.convert.files import Files
-from picklegate.convert.job import Conversion, Settings, Source, is_our_json, leaving_out
+from picklegate.convert.advice import libraries as loaders
+from picklegate.convert.advice import offers, summary
+from picklegate.convert.conversion import Conversion, Settings, Source, is_our_json, leaving_out
+from picklegate.convert.read import naming
+from picklegate.convert.read.files import Files
+from picklegate.convert.safetensors.write import signals_as_interrupts
 from picklegate.convert.walk import Blocked
-from picklegate.convert.writing import signals_as_interrupts
 from picklegate.core.errors import Refused, UserError
 from picklegate.fixes.shell import Shell, git_line
 from picklegate.gate.project import Project

@@ -4,10 +4,10 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
-from picklegate.convert.files import Files
-from picklegate.convert.loaders import Loader
-from picklegate.convert.offers import Adviser, Offer, perform
-from picklegate.convert.writing import OnBytes
+from picklegate.convert.advice.libraries import Loader
+from picklegate.convert.advice.offers import Adviser, Offer, perform
+from picklegate.convert.read.files import Files
+from picklegate.convert.safetensors.write import OnBytes
 from picklegate.core.errors import Refused, UserError
 from picklegate.core.formats import read_contents
 from picklegate.core.records import Finding

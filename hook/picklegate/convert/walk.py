@@ -8,10 +8,10 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from picklegate.convert import plain
-from picklegate.convert.loading import Checkpoint
 from picklegate.convert.masking import mask
-from picklegate.convert.tensors import NoEquivalent, Tensors
+from picklegate.convert.read import values as plain
+from picklegate.convert.read.checkpoint import Checkpoint
+from picklegate.convert.read.tensors import NoEquivalent, Tensors
 from picklegate.core.errors import Damaged, Refused, UserError
 from picklegate.core.opcodes.values import Global, Node
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from picklegate.convert.files import Files
-from picklegate.convert.offers import Adviser, Offer
+from picklegate.convert.advice.offers import Adviser, Offer
+from picklegate.convert.read.files import Files
 from picklegate.core.blobs import Blob
 from picklegate.core.formats import read_contents
 from picklegate.core.formats.scan import Place

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
 
-from picklegate.convert.loading import open_checkpoint
-from picklegate.convert.plain import TORCH_CONSTANT
-from picklegate.convert.tensors import is_record_dtype
+from picklegate.convert.read.checkpoint import open_checkpoint
+from picklegate.convert.read.tensors import is_record_dtype
+from picklegate.convert.read.values import TORCH_CONSTANT
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Refused, Unreadable

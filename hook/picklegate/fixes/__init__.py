@@ -12,7 +12,7 @@ from picklegate.results import Report
 from picklegate.sources import View
 
 if TYPE_CHECKING:
-    from picklegate.convert.offers import Adviser
+    from picklegate.convert.advice.offers import Adviser
     from picklegate.fixes.evidence import Evidence
     from picklegate.fixes.fixer import Fixer
 
@@ -43,7 +43,7 @@ class Examiner:
 
     @cached_property
     def _adviser(self) -> Adviser:
-        from picklegate.convert.files import Files
-        from picklegate.convert.offers import Adviser
+        from picklegate.convert.advice.offers import Adviser
+        from picklegate.convert.read.files import Files
 
         return Adviser(Files(self._project.repository, self._project.root, self._view))

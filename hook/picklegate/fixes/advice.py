@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from picklegate.convert.offers import Offer
+from picklegate.convert.advice.offers import Offer
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import cite, days_left
 from picklegate.core.records import Finding

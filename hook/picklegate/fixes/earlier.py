@@ -9,8 +9,9 @@ import posixpath
 from collections.abc import Iterable
 from contextlib import suppress
 
-from picklegate.convert import naming, pair
-from picklegate.convert.files import Files
+from picklegate.convert.read import naming
+from picklegate.convert.read.files import Files
+from picklegate.convert.safetensors import pair
 from picklegate.core.errors import Refused
 from picklegate.fixes.transaction import Transaction
 from picklegate.sources import NOT_OPENED

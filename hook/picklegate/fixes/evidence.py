@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from picklegate.convert.offers import Advice, Adviser, Offer
+from picklegate.convert.advice.offers import Advice, Adviser, Offer
 from picklegate.core.names import is_listable
 from picklegate.core.policy import catalog
 from picklegate.core.records import Finding, Sighting

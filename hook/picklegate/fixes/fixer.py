@@ -4,7 +4,7 @@ import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from picklegate.convert.offers import Offer
+from picklegate.convert.advice.offers import Offer
 from picklegate.core.policy.model import Entry, Trust
 from picklegate.core.records import Finding
 from picklegate.editing import render

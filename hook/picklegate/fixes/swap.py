@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from picklegate.convert import naming, pair
-from picklegate.convert.files import Files
-from picklegate.convert.offers import Adviser, Offer, perform
-from picklegate.convert.writing import OnBytes
+from picklegate.convert.advice.offers import Adviser, Offer, perform
+from picklegate.convert.read import naming
+from picklegate.convert.read.files import Files
+from picklegate.convert.safetensors import pair
+from picklegate.convert.safetensors.write import OnBytes
 from picklegate.core.errors import UserError
 from picklegate.core.policy.match import Policies
 from picklegate.fixes.earlier import Earlier

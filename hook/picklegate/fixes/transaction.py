@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from picklegate.convert.writing import signals_as_interrupts
+from picklegate.convert.safetensors.write import signals_as_interrupts
 from picklegate.core.errors import UserError
 from picklegate.sources.git.repository import Repository
 

@@ -13,7 +13,13 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from picklegate.convert.pair import HEADER_KEY, STATE_DICT, TENSOR_KEY, VERSION, fingerprint
+from picklegate.convert.safetensors.pair import (
+    HEADER_KEY,
+    STATE_DICT,
+    TENSOR_KEY,
+    VERSION,
+    fingerprint,
+)
 
 Path = tuple[str, ...]
 

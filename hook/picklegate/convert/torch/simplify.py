@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from picklegate.convert import plain
-from picklegate.convert.loading import Checkpoint
 from picklegate.convert.masking import mask
-from picklegate.convert.pickling import Made, Name
-from picklegate.convert.tensors import COMPOUND, REBUILD, NoEquivalent, Tensor
+from picklegate.convert.read import values as plain
+from picklegate.convert.read.checkpoint import Checkpoint
+from picklegate.convert.read.tensors import COMPOUND, REBUILD, NoEquivalent, Tensor
+from picklegate.convert.torch.write import Made, Name
 from picklegate.convert.walk import DROPPED, Path, Walk, label
 from picklegate.core.names import LOAD_FROM_BYTES
 from picklegate.core.opcodes.values import Global, Node, is_kind

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from picklegate.convert.job import Conversion, Settings
-from picklegate.convert.loaders import Loader, is_read_by, stands_in
-from picklegate.convert.plan import Plan
-from picklegate.convert.rewrite import Rewrite
+from picklegate.convert.advice.libraries import Loader, is_read_by, stands_in
+from picklegate.convert.conversion import Conversion, Settings
+from picklegate.convert.safetensors.split import Plan
+from picklegate.convert.torch.simplify import Rewrite
 from picklegate.convert.walk import Path
 
 _MOST_NAMED = 8

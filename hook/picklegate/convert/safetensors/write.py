@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO
 
-from picklegate.convert import pair
-from picklegate.convert.strided import pieces
-from picklegate.convert.tensors import DTYPES, Tensor
+from picklegate.convert.read.tensors import DTYPES, Tensor
+from picklegate.convert.safetensors import pair
+from picklegate.convert.safetensors.strided import pieces
 
 OnBytes = Callable[[int], object]
 Writer = Callable[[IO[bytes], OnBytes], object]

@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from picklegate.convert.files import Files
+from picklegate.convert.read.files import Files
 from picklegate.core.errors import Refused, UserError
 
 _SUFFIX = re.compile(

@@ -6,11 +6,17 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from picklegate.convert import plain
-from picklegate.convert.loading import Checkpoint
 from picklegate.convert.masking import mask
-from picklegate.convert.pair import HEADER_KEY, STATE_DICT, TENSOR_KEY, VERSION, Reference
-from picklegate.convert.tensors import DTYPES, NoEquivalent, Tensor
+from picklegate.convert.read import values as plain
+from picklegate.convert.read.checkpoint import Checkpoint
+from picklegate.convert.read.tensors import DTYPES, NoEquivalent, Tensor
+from picklegate.convert.safetensors.pair import (
+    HEADER_KEY,
+    STATE_DICT,
+    TENSOR_KEY,
+    VERSION,
+    Reference,
+)
 from picklegate.convert.walk import DROPPED, Path, Walk, key_text, key_value
 from picklegate.core.errors import Refused
 from picklegate.core.opcodes.values import Node

@@ -5,13 +5,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Literal, NamedTuple
 
-from picklegate.convert import naming, pair, writing
-from picklegate.convert.files import Files
-from picklegate.convert.loading import Checkpoint, open_checkpoint
-from picklegate.convert.pickling import TorchFile
-from picklegate.convert.plan import Plan
-from picklegate.convert.rewrite import Rewrite
-from picklegate.convert.tensors import Tensor
+from picklegate.convert.read import naming
+from picklegate.convert.read.checkpoint import Checkpoint, open_checkpoint
+from picklegate.convert.read.files import Files
+from picklegate.convert.read.tensors import Tensor
+from picklegate.convert.safetensors import pair
+from picklegate.convert.safetensors import write as writing
+from picklegate.convert.safetensors.split import Plan
+from picklegate.convert.torch.simplify import Rewrite
+from picklegate.convert.torch.write import TorchFile
 from picklegate.convert.walk import Blocked, Walk, drops
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import EXACT_OPCODE, Budget

@@ -9,10 +9,10 @@ import struct
 from collections.abc import Container, Sequence
 from typing import IO, Any, NamedTuple
 
-from picklegate.convert.loading import Data
-from picklegate.convert.strided import swapped
-from picklegate.convert.tensors import REBUILD, Storage, Tensor
-from picklegate.convert.writing import OnBytes
+from picklegate.convert.read.checkpoint import Data
+from picklegate.convert.read.tensors import REBUILD, Storage, Tensor
+from picklegate.convert.safetensors.strided import swapped
+from picklegate.convert.safetensors.write import OnBytes
 from picklegate.core.blobs import CHUNK
 from picklegate.core.opcodes.dtypes import TORCH_STORAGES
 

@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from picklegate.convert import bytecode, loaders, naming, summary
-from picklegate.convert.files import Files
-from picklegate.convert.job import Conversion, Settings, Source, is_our_json, leaving_out
-from picklegate.convert.loaders import TORCH_FORMATS, Loader, Subject
+from picklegate.convert.advice import bytecode, summary
+from picklegate.convert.advice import libraries as loaders
+from picklegate.convert.advice.libraries import TORCH_FORMATS, Loader, Subject
+from picklegate.convert.conversion import Conversion, Settings, Source, is_our_json, leaving_out
 from picklegate.convert.masking import mask
-from picklegate.convert.rewrite import Rewrite
+from picklegate.convert.read import naming
+from picklegate.convert.read.files import Files
+from picklegate.convert.safetensors.write import OnBytes
+from picklegate.convert.torch.simplify import Rewrite
 from picklegate.convert.walk import Blocked
-from picklegate.convert.writing import OnBytes
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import Refused, UserError
 from picklegate.core.names import canonical

@@ -6,8 +6,8 @@ import re
 import struct
 from typing import Any
 
-from picklegate.convert.routes import route_for
-from picklegate.convert.tensors import NoEquivalent, object_array_items
+from picklegate.convert.advice.routes import route_for
+from picklegate.convert.read.tensors import NoEquivalent, object_array_items
 from picklegate.core.danger import known_danger
 from picklegate.core.errors import Damaged
 from picklegate.core.opcodes.dtypes import element_count, pickled_dtype

@@ -9,11 +9,12 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from picklegate.convert import naming, plain
-from picklegate.convert.files import Files
-from picklegate.convert.job import Conversion
-from picklegate.convert.plan import Plan
-from picklegate.convert.routes import route_for
+from picklegate.convert.advice.routes import route_for
+from picklegate.convert.conversion import Conversion
+from picklegate.convert.read import naming
+from picklegate.convert.read import values as plain
+from picklegate.convert.read.files import Files
+from picklegate.convert.safetensors.split import Plan
 from picklegate.core.opcodes.values import Node, is_kind
 
 TORCH_FORMATS = ("torch-zip", "torch-legacy")

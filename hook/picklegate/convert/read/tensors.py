@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from picklegate.convert.loading import Bytes, Checkpoint, Data, open_checkpoint
+from picklegate.convert.read.checkpoint import Bytes, Checkpoint, Data, open_checkpoint
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged

@@ -1,0 +1,1 @@
+"""Which library reads each kind of file, and so which conversion to offer for it."""

@@ -1,0 +1,1 @@
+"""Reading a checkpoint's values and tensors, without torch or numpy."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from picklegate.fixes import transaction
+from picklegate.fixes.apply import transaction
 from tests.convert.making import checkpoint, header_of, mapping, tensor
 from tests.support import (
     BAD,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from picklegate import report
 from picklegate.commands import Parser
 from picklegate.commands.progress import progress
-from picklegate.fixes import Examiner
+from picklegate.fixes.suggest.examiner import Examiner
 from picklegate.gate import scope
 from picklegate.gate.check import check
 from picklegate.gate.project import Project

@@ -12,11 +12,11 @@ from picklegate.core.policy.match import Policies
 from picklegate.editing import render
 from picklegate.editing.file import PolicyFile
 from picklegate.escape import shell_line
-from picklegate.fixes import Examiner
-from picklegate.fixes.fixer import Fixer, describe_swap
+from picklegate.fixes.apply.swap import ATTRIBUTES, Swapper
+from picklegate.fixes.apply.transaction import transaction
 from picklegate.fixes.shell import Shell
-from picklegate.fixes.swap import ATTRIBUTES, Swapper
-from picklegate.fixes.transaction import transaction
+from picklegate.fixes.suggest.examiner import Examiner
+from picklegate.fixes.suggest.fixer import Fixer, describe_swap
 from picklegate.gate import policy_choice, scope
 from picklegate.gate.check import check_by
 from picklegate.gate.project import Project

@@ -10,9 +10,9 @@ from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Trust
 from picklegate.editing import render
 from picklegate.editing.patterns import literal_pattern
-from picklegate.fixes import Examiner
-from picklegate.fixes.fixer import Fixer
 from picklegate.fixes.shell import Shell
+from picklegate.fixes.suggest.examiner import Examiner
+from picklegate.fixes.suggest.fixer import Fixer
 from picklegate.gate import scope
 from picklegate.gate.check import check_by
 from picklegate.gate.project import Project

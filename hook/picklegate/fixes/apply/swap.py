@@ -14,10 +14,10 @@ from picklegate.convert.safetensors import pair
 from picklegate.convert.safetensors.write import OnBytes
 from picklegate.core.errors import UserError
 from picklegate.core.policy.match import Policies
-from picklegate.fixes.earlier import Earlier
-from picklegate.fixes.evidence import is_swap
+from picklegate.fixes.apply.earlier import Earlier
+from picklegate.fixes.apply.transaction import Transaction
 from picklegate.fixes.shell import Shell
-from picklegate.fixes.transaction import Transaction
+from picklegate.fixes.suggest.evidence import is_swap
 from picklegate.gate.check import check_by
 from picklegate.gate.files import Opened
 from picklegate.gate.project import Project

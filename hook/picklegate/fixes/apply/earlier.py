@@ -13,7 +13,7 @@ from picklegate.convert.read import naming
 from picklegate.convert.read.files import Files
 from picklegate.convert.safetensors import pair
 from picklegate.core.errors import Refused
-from picklegate.fixes.transaction import Transaction
+from picklegate.fixes.apply.transaction import Transaction
 from picklegate.sources import NOT_OPENED
 from picklegate.sources.disk_view import DiskView
 

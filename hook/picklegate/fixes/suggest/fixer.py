@@ -10,11 +10,11 @@ from picklegate.core.records import Finding
 from picklegate.editing import render
 from picklegate.editing.patterns import lasting_pattern, literal_pattern
 from picklegate.escape import shell_line
-from picklegate.fixes import advice
-from picklegate.fixes.evidence import Evidence, is_swap
-from picklegate.fixes.origins import Origins
 from picklegate.fixes.shell import Shell
-from picklegate.fixes.suggest import LookAlikes, choose_presets, without_companions
+from picklegate.fixes.suggest import advice
+from picklegate.fixes.suggest.evidence import Evidence, is_swap
+from picklegate.fixes.suggest.origins import Origins
+from picklegate.fixes.suggest.presets import LookAlikes, choose_presets, without_companions
 from picklegate.gate.project import Project
 from picklegate.report.wording import counted
 from picklegate.results import FileResult, Fix, Paste, Remedy, Report, Swaps

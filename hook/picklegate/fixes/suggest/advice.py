@@ -6,7 +6,7 @@ from picklegate.convert.advice.offers import Offer
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import cite, days_left
 from picklegate.core.records import Finding
-from picklegate.fixes.evidence import Evidence
+from picklegate.fixes.suggest.evidence import Evidence
 from picklegate.gate.warnings import KEEP_LINE_ENDS
 from picklegate.results import FileResult
 

@@ -1,0 +1,1 @@
+"""`fix --convert`: putting conversions in the place of pickles, and keeping the originals."""

@@ -1,0 +1,1 @@
+"""From findings to the presets, entries, commands and advice that clear them."""

@@ -18,7 +18,7 @@ import pytest
 
 from picklegate.cli import main
 from picklegate.core.blobs import BytesBlob
-from picklegate.core.formats import read_contents
+from picklegate.core.formats.contents import read_contents
 
 ROOT = Path(__file__).parent.parent
 WRITTEN = ROOT / "tests" / "data" / "written" / "files"

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from picklegate.gate import files
+from picklegate.gate import runner as files
 from tests.support import GOOD, picklegate, posix_only, shell, write
 
 

@@ -11,7 +11,7 @@ import yaml
 
 from picklegate.cli import COMMANDS
 from picklegate.core.policy import catalog, load
-from picklegate.editing.patterns import lasting_pattern
+from picklegate.policy_editing.patterns import lasting_pattern
 from picklegate.report.wording import WORDING
 from tests.support import (
     BAD,

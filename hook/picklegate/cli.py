@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from picklegate import __version__
-from picklegate.commands import Parser
+from picklegate.commands.parser import Parser
 from picklegate.core.errors import Refused, UserError
 from picklegate.escape import printable
 

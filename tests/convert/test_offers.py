@@ -10,7 +10,7 @@ from picklegate.convert import conversion as job
 from picklegate.convert.advice.offers import Adviser, perform
 from picklegate.convert.read.files import Files
 from picklegate.core.blobs import Blob
-from picklegate.core.formats import read_contents
+from picklegate.core.formats.contents import read_contents
 from picklegate.core.records import Finding
 from picklegate.gate.project import Project
 from tests.convert.making import CASES, VECTOR, checkpoint, convert, header_of, mapping

@@ -57,7 +57,7 @@ def fetched():
 
 @pytest.fixture
 def little_patience(monkeypatch):
-    monkeypatch.setattr("picklegate.sources.git.patience.SECONDS", 2)
+    monkeypatch.setattr("picklegate.sources.git.deadline.SECONDS", 2)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from picklegate.core.blobs import BytesBlob
-from picklegate.core.formats import read_contents
+from picklegate.core.formats.contents import read_contents
 from picklegate.core.judge import judge
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Entry, Policy

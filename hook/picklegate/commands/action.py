@@ -5,8 +5,8 @@ import shutil
 import sys
 
 from picklegate import report
-from picklegate.commands import Parser
 from picklegate.commands.check import check_with_fixes
+from picklegate.commands.parser import Parser
 from picklegate.core.errors import UserError
 from picklegate.escape import printable
 from picklegate.gate import github_event

@@ -2,7 +2,8 @@
 
 import argparse
 
-from picklegate.commands import Parser, checked, editing
+from picklegate.commands import editing
+from picklegate.commands.parser import Parser, checked
 from picklegate.core.errors import UserError
 from picklegate.core.names import LOAD_TYPE, canonical
 from picklegate.core.policy.load import parse_global, parse_pattern, parse_preset
@@ -10,8 +11,8 @@ from picklegate.core.policy.match import Policies, denying_names
 from picklegate.core.policy.model import Entry, cite, days_left
 from picklegate.core.records import Sighting, Use
 from picklegate.core.uses import danger_of
-from picklegate.editing.file import PolicyFile
 from picklegate.gate.project import Project
+from picklegate.policy_editing.file import PolicyFile
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

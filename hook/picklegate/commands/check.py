@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from picklegate import report
-from picklegate.commands import Parser
+from picklegate.commands.parser import Parser
 from picklegate.commands.progress import progress
 from picklegate.fixes.suggest.examiner import Examiner
 from picklegate.gate import scope

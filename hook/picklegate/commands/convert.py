@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
-from picklegate.commands import Parser, say
+from picklegate.commands.parser import Parser, say
 from picklegate.commands.progress import progress
 from picklegate.convert.advice import libraries as loaders
 from picklegate.convert.advice import offers, summary

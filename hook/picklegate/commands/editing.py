@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date
 
-from picklegate.commands import Parser, checked, say
+from picklegate.commands.parser import Parser, checked, say
 from picklegate.core.policy.load import parse_date
-from picklegate.editing.file import PolicyFile
-from picklegate.editing.lock import locked
 from picklegate.fixes.shell import Shell
 from picklegate.gate.project import Project
+from picklegate.policy_editing.file import PolicyFile
+from picklegate.policy_editing.lock import locked
 
 
 def add_expiry_option(parser: Parser) -> None:

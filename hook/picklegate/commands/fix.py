@@ -5,12 +5,11 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from picklegate.commands import Parser, check, editing, say
+from picklegate.commands import check, editing
+from picklegate.commands.parser import Parser, say
 from picklegate.commands.progress import progress
 from picklegate.core.errors import Refused, UserError
 from picklegate.core.policy.match import Policies
-from picklegate.editing import render
-from picklegate.editing.file import PolicyFile
 from picklegate.escape import shell_line
 from picklegate.fixes.apply.swap import ATTRIBUTES, Swapper
 from picklegate.fixes.apply.transaction import transaction
@@ -21,6 +20,8 @@ from picklegate.gate import policy_choice, scope
 from picklegate.gate.check import check_by
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
+from picklegate.policy_editing import render
+from picklegate.policy_editing.file import PolicyFile
 from picklegate.report.wording import counted
 from picklegate.results import Options
 from picklegate.sources.disk import is_inside

@@ -2,7 +2,8 @@
 
 import os
 
-from picklegate.commands import Parser, check
+from picklegate.commands import check
+from picklegate.commands.parser import Parser
 from picklegate.gate.pre_commit import hook_scope, once_per_run
 from picklegate.gate.project import Project
 

@@ -2,20 +2,21 @@
 
 from datetime import date, timedelta
 
-from picklegate.commands import Parser, check, editing, say
+from picklegate.commands import check, editing
 from picklegate.commands.installation import snippets
+from picklegate.commands.parser import Parser, say
 from picklegate.core.errors import UserError
 from picklegate.core.policy import catalog, load
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Trust
-from picklegate.editing import render
-from picklegate.editing.patterns import literal_pattern
 from picklegate.fixes.shell import Shell
 from picklegate.fixes.suggest.examiner import Examiner
 from picklegate.fixes.suggest.fixer import Fixer
 from picklegate.gate import scope
 from picklegate.gate.check import check_by
 from picklegate.gate.project import Project
+from picklegate.policy_editing import render
+from picklegate.policy_editing.patterns import literal_pattern
 from picklegate.results import Options
 
 _BASELINE_DAYS = 90

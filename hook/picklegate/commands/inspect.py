@@ -3,9 +3,10 @@
 import json
 import os
 
-from picklegate.commands import Parser, say
 from picklegate.commands.check import check_with_fixes, operands
-from picklegate.explain import Explainer, inventory, render
+from picklegate.commands.parser import Parser, say
+from picklegate.explain import inventory, render
+from picklegate.explain.explainer import Explainer
 from picklegate.fixes.shell import Shell
 from picklegate.gate import scope
 from picklegate.gate.project import Project

@@ -1,6 +1,6 @@
 """`picklegate presets`"""
 
-from picklegate.commands import Parser, checked, say
+from picklegate.commands.parser import Parser, checked, say
 from picklegate.core.policy import catalog
 from picklegate.core.policy.load import parse_preset
 

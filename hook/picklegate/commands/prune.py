@@ -1,6 +1,7 @@
 """`picklegate prune`"""
 
-from picklegate.commands import Parser, check, editing
+from picklegate.commands import check, editing
+from picklegate.commands.parser import Parser
 from picklegate.core.errors import Refused
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Entry, Trust, days_left

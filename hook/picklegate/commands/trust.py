@@ -2,12 +2,13 @@
 
 import os
 
-from picklegate.commands import Parser, checked, editing
+from picklegate.commands import editing
+from picklegate.commands.parser import Parser, checked
 from picklegate.core.errors import UserError
 from picklegate.core.policy.load import parse_sha256
 from picklegate.core.policy.model import Trust
-from picklegate.editing.patterns import literal_pattern
 from picklegate.gate.project import Project
+from picklegate.policy_editing.patterns import literal_pattern
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

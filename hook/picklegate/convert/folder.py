@@ -9,10 +9,11 @@ from picklegate.convert.advice.offers import Adviser, Offer, perform
 from picklegate.convert.read.files import Files
 from picklegate.convert.safetensors.write import OnBytes
 from picklegate.core.errors import Refused, UserError
-from picklegate.core.formats import read_contents
+from picklegate.core.formats.contents import read_contents
 from picklegate.core.records import Finding
-from picklegate.sources import NOT_OPENED, disk
+from picklegate.sources import disk
 from picklegate.sources.git.repository import Repository
+from picklegate.sources.view import NOT_OPENED
 
 
 class Export:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
-from picklegate.explain import Explanation
+from picklegate.explain.explainer import Explanation
 from picklegate.explain.weights_only import Needs, snippet
 from picklegate.report import wording
 from picklegate.results import Report

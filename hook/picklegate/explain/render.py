@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Mapping
 
-from picklegate.explain import Explanation, PickleInfo
+from picklegate.explain.explainer import Explanation, PickleInfo
 from picklegate.report import failures, json, text
 from picklegate.report.style import COMPLETE
 from picklegate.results import FileResult, Report

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from picklegate.core.exemption import Treatment
 from picklegate.core.policy.match import Policies
 from picklegate.gate import policy_choice
-from picklegate.gate.files import Gate, Job, Opened
 from picklegate.gate.project import Project
+from picklegate.gate.runner import Gate, Job, Opened
 from picklegate.gate.scope import Scope
 from picklegate.results import Access, FileResult, Notice, Options, Report
-from picklegate.sources import NOT_OPENED
 from picklegate.sources.git.view import is_attributes_file
+from picklegate.sources.view import NOT_OPENED
 
 Results = dict[str, FileResult]
 

@@ -9,8 +9,8 @@ from picklegate.gate import policy_changes
 from picklegate.gate.project import Project, read_policy
 from picklegate.gate.scope import Scope
 from picklegate.results import Notice, Options
-from picklegate.sources import View
 from picklegate.sources.disk_view import DiskView
+from picklegate.sources.view import View
 
 
 def settle(

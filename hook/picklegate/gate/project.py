@@ -7,11 +7,12 @@ import os
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable, UserError
 from picklegate.core.policy.model import FILE_NAMES, Policy
 from picklegate.results import Access
-from picklegate.sources import View, disk
+from picklegate.sources import disk
 from picklegate.sources.disk_view import DiskView
 from picklegate.sources.git.objects import Objects
 from picklegate.sources.git.repository import Repository
 from picklegate.sources.git.view import GitView, may_fetch
+from picklegate.sources.view import View
 
 _LARGEST_POLICY = 8 << 20
 

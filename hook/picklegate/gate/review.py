@@ -7,11 +7,12 @@ from picklegate.core.errors import UserError
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Policy
 from picklegate.core.policy.patterns import matches
-from picklegate.gate.files import Gate
 from picklegate.gate.project import Project
+from picklegate.gate.runner import Gate
 from picklegate.gate.scope import Scope
 from picklegate.results import Access, Changes, FileResult, Notice, Report
-from picklegate.sources import View, pointers
+from picklegate.sources import pointers
+from picklegate.sources.view import View
 
 _MOST_FILES = 1000
 _MOST_NAMES = 8

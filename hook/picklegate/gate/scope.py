@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from picklegate.core.errors import UserError
 from picklegate.gate.project import Project
-from picklegate.sources import View, disk
+from picklegate.sources import disk
 from picklegate.sources.disk_view import DiskView
 from picklegate.sources.git.repository import Listing
 from picklegate.sources.git.view import GitView
+from picklegate.sources.view import View
 
 
 class Scope(NamedTuple):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from picklegate.core.blobs import Blob
-from picklegate.core.formats.pickles import LINE_ENDS
+from picklegate.core.formats.streams.pickles import LINE_ENDS
 from picklegate.core.records import Contents
 from picklegate.results import Notice
 

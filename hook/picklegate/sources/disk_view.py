@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import NotAFile
 from picklegate.results import Access
-from picklegate.sources import View, disk
+from picklegate.sources import disk
 from picklegate.sources.git.repository import SUBMODULE, SYMLINK
 from picklegate.sources.git.view import GitView
 from picklegate.sources.pointers import link_as_pointer
+from picklegate.sources.view import View
 
 
 class DiskView(View):

@@ -15,7 +15,8 @@ import yaml
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import ContentMissing, Unreadable
-from picklegate.sources import NOT_OPENED, View, disk
+from picklegate.sources import disk
+from picklegate.sources.view import NOT_OPENED, View
 
 _LARGEST_LISTING = 256 << 20
 _MALFORMED = (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError, RecursionError)

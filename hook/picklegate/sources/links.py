@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from picklegate.core.errors import UserError
-from picklegate.sources import View
+from picklegate.sources.view import View
 
 _MOST_HOPS = 64  # more than any system follows
 _MOST_NESTED = 500_000

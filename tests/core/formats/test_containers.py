@@ -16,7 +16,7 @@ import lz4.frame
 import pytest
 
 from picklegate.core.blobs import Blob
-from picklegate.core.formats import read_contents
+from picklegate.core.formats.contents import read_contents
 from tests.support import (
     CANARY,
     GOOD,

@@ -10,7 +10,7 @@ from typing import Any
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Unreadable
-from picklegate.core.formats import zipdir
+from picklegate.core.formats.containers import zipdir
 from picklegate.core.opcodes.values import Node
 from picklegate.core.records import Limits
 

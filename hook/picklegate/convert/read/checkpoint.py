@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from picklegate.core.blobs import Blob, Window
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Refused
-from picklegate.core.formats import compression, legacy, npy, sniff, zipdir
-from picklegate.core.formats.zips import recognise, torch_root
+from picklegate.core.formats import sniff
+from picklegate.core.formats.containers import compression, npy, zipdir
+from picklegate.core.formats.containers.zips import recognise, torch_root
+from picklegate.core.formats.streams import legacy
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.values import Node, Span
 from picklegate.core.records import Limits
@@ -45,13 +47,13 @@ class _Member:
 
     __slots__ = ("_archive", "_flags", "_method", "_offset", "_stored_size", "size")
 
-    def __init__(self, archive: Blob, entry: zipdir.Entry) -> None:
+    def __init__(self, archive: Blob, entry: zipdir.Member) -> None:
         self._archive, self._flags, self._method = archive, entry.flags, entry.method
         self._offset, self._stored_size = entry.header_offset, entry.stored_size
         self.size = entry.size
 
     def open(self) -> Blob:
-        entry = zipdir.Entry(
+        entry = zipdir.Member(
             "", self._flags, self._method, self._stored_size, self.size, self._offset
         )
         return zipdir.open_entry(self._archive, entry, Budget(Limits(), self._archive.size()))
@@ -140,7 +142,7 @@ def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
         raise Damaged("a name occurs twice in the archive, so loaders could disagree")
     layout = recognise(list(by_name)).name
 
-    def member(entry: zipdir.Entry) -> Blob:
+    def member(entry: zipdir.Member) -> Blob:
         return resources.enter_context(zipdir.open_entry(blob, entry, budget))
 
     if layout == "npz":

@@ -7,8 +7,9 @@ from typing import Any
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import UserError
-from picklegate.sources import NOT_OPENED, View, disk, pointers
+from picklegate.sources import disk, pointers
 from picklegate.sources.git.repository import Repository
+from picklegate.sources.view import NOT_OPENED, View
 
 _LARGEST_TEXT = 64 << 20
 

@@ -2,9 +2,9 @@
 
 import re
 
-from picklegate.core.formats.compression import ANY_LZMA
-from picklegate.core.formats.compression import MAGIC as COMPRESSION_MAGIC
-from picklegate.core.formats.zipdir import MAGIC as ZIP_MAGIC
+from picklegate.core.formats.containers.compression import ANY_LZMA
+from picklegate.core.formats.containers.compression import MAGIC as COMPRESSION_MAGIC
+from picklegate.core.formats.containers.zipdir import MAGIC as ZIP_MAGIC
 from picklegate.core.opcodes.table import FIRST_BYTES, OPCODES
 
 HEAD_SIZE = 1024

@@ -15,9 +15,9 @@ from picklegate.core.budget import EXACT_OPCODE, PICKLE, QUICK_OPCODE, Budget
 from picklegate.core.errors import Damaged, Irregular
 from picklegate.core.opcodes import joblib
 from picklegate.core.opcodes.calls import Calls
-from picklegate.core.opcodes.changes import has_hook, stand_in, target_of
 from picklegate.core.opcodes.cursor import Cursor
 from picklegate.core.opcodes.literals import DECODERS, integer_line
+from picklegate.core.opcodes.mutations import has_hook, stand_in, target_of
 from picklegate.core.opcodes.table import LINES, OPCODES, Opcode
 from picklegate.core.opcodes.values import (
     COMPUTED,

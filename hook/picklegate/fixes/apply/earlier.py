@@ -14,8 +14,8 @@ from picklegate.convert.read.files import Files
 from picklegate.convert.safetensors import pair
 from picklegate.core.errors import Refused
 from picklegate.fixes.apply.transaction import Transaction
-from picklegate.sources import NOT_OPENED
 from picklegate.sources.disk_view import DiskView
+from picklegate.sources.view import NOT_OPENED
 
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 

@@ -19,8 +19,8 @@ from picklegate.fixes.apply.transaction import Transaction
 from picklegate.fixes.shell import Shell
 from picklegate.fixes.suggest.evidence import is_swap
 from picklegate.gate.check import check_by
-from picklegate.gate.files import Opened
 from picklegate.gate.project import Project
+from picklegate.gate.runner import Opened
 from picklegate.gate.scope import Scope
 from picklegate.results import Access
 from picklegate.sources.disk_view import DiskView

@@ -9,7 +9,7 @@ from picklegate.core.names import is_listable
 from picklegate.core.policy import catalog
 from picklegate.core.records import Finding, Sighting
 from picklegate.core.uses import misuse_of
-from picklegate.gate.files import Opened
+from picklegate.gate.runner import Opened
 
 _ONE_AT_A_TIME = threading.Lock()  # fetched files are read in threads, and git's pipes are shared
 

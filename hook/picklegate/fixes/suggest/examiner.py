@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from picklegate.gate.files import Opened
 from picklegate.gate.project import Project
+from picklegate.gate.runner import Opened
 from picklegate.results import Report
-from picklegate.sources import View
+from picklegate.sources.view import View
 
 if TYPE_CHECKING:
     from picklegate.convert.advice.offers import Adviser

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from picklegate.convert.advice.offers import Offer
 from picklegate.core.policy.model import Entry, Trust
 from picklegate.core.records import Finding
-from picklegate.editing import render
-from picklegate.editing.patterns import lasting_pattern, literal_pattern
 from picklegate.escape import shell_line
 from picklegate.fixes.shell import Shell
 from picklegate.fixes.suggest import advice
@@ -16,10 +14,12 @@ from picklegate.fixes.suggest.evidence import Evidence, is_swap
 from picklegate.fixes.suggest.origins import Origins
 from picklegate.fixes.suggest.presets import LookAlikes, choose_presets, without_companions
 from picklegate.gate.project import Project
+from picklegate.policy_editing import render
+from picklegate.policy_editing.patterns import lasting_pattern, literal_pattern
 from picklegate.report.wording import counted
 from picklegate.results import FileResult, Fix, Paste, Remedy, Report, Swaps
-from picklegate.sources import View
 from picklegate.sources.disk_view import DiskView
+from picklegate.sources.view import View
 
 
 class Fixer:
@@ -68,7 +68,7 @@ class Fixer:
         parts = [f"the presets {', '.join(presets)}"] * bool(presets)
         parts += [f"entries for {counted(len(entries), 'name')}"] * bool(entries)
         if policy.text:
-            from picklegate.editing import edit  # and with it PyYAML
+            from picklegate.policy_editing import edit  # and with it PyYAML
 
             pastes = list(edit.pastes(policy.text, policy.source, additions))
         else:

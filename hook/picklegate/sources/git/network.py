@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from picklegate.sources.git import patience
+from picklegate.sources.git import deadline as patience
 
 if TYPE_CHECKING:
     from subprocess import CompletedProcess
@@ -29,7 +29,7 @@ _LONGEST_FETCH = 1800  # git can tell a stall only over HTTP
 class Network:
     def __init__(self, repository: Repository, token: str | None) -> None:
         self._repository, self._token = repository, token
-        self.patience = patience.Patience()
+        self.patience = patience.StallDeadline()
         self.remote_url = self.expand(repository.remote)
         homes = (as_http(self.remote_url), os.environ.get("GITHUB_SERVER_URL"))
         self._homes = {origin_of(home) for home in homes if home and token} - {""}

@@ -8,10 +8,10 @@ from functools import cached_property
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import NotAFile
 from picklegate.results import Access
-from picklegate.sources import NOT_OPENED, View
 from picklegate.sources.git.objects import Objects
 from picklegate.sources.git.repository import SUBMODULE, SYMLINK, Listing, Repository
 from picklegate.sources.pointers import link_as_pointer
+from picklegate.sources.view import NOT_OPENED, View
 
 
 class GitView(View):

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from picklegate.sources.git.deadline import STALLED, TICK
 from picklegate.sources.git.network import Network
-from picklegate.sources.git.patience import STALLED, TICK
 from picklegate.sources.git.repository import Repository
 from picklegate.sources.pointers import Pointer
 

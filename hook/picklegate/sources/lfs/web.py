@@ -8,8 +8,8 @@ import urllib3
 from urllib3 import BaseHTTPResponse
 
 from picklegate import __version__
+from picklegate.sources.git.deadline import STALLED, StallDeadline
 from picklegate.sources.git.network import origin_of
-from picklegate.sources.git.patience import STALLED, Patience
 
 AT_ONCE = 4
 ATTEMPTS = 3
@@ -34,7 +34,7 @@ class Unserved(Exception):
 
 
 class Session:
-    def __init__(self, patience: Patience, on_bytes: Callable[[int], object]) -> None:
+    def __init__(self, patience: StallDeadline, on_bytes: Callable[[int], object]) -> None:
         self._patience, self._on_bytes = patience, on_bytes
         self._pools: dict[str, urllib3.PoolManager] = {}
         self._unreachable: dict[str, str] = {}  # so that no host costs a time-out per file

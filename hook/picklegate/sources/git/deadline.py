@@ -12,7 +12,7 @@ _SLOWEST = 4096  # bytes a second
 _SECONDS_PER_ANSWER = 2
 
 
-class Patience:
+class StallDeadline:
     """Waiting for a server uses it up, and what the server delivers earns it back."""
 
     def __init__(self) -> None:

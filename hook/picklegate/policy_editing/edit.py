@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from picklegate.core.policy import syntax
-from picklegate.editing import render
-from picklegate.editing.render import Item
+from picklegate.policy_editing import render
+from picklegate.policy_editing.render import Item
 from picklegate.results import Paste
 
 _LINE_END = re.compile(r"\r\n|\r|\n")

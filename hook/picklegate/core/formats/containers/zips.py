@@ -7,7 +7,7 @@ from typing import NamedTuple
 from picklegate.core.blobs import Blob, Sequential, Window
 from picklegate.core.budget import MEMBER
 from picklegate.core.errors import Damaged
-from picklegate.core.formats import zipdir
+from picklegate.core.formats.containers import zipdir
 from picklegate.core.formats.scan import Expect, Place, Scan
 
 _NATIVE_CODE = r"\.(so(\.\d+)*|dll|dylib|pyd|cubin)$"
@@ -74,7 +74,9 @@ def _read_members(
             _read_member(scan, blob, entry, inside, expect)
 
 
-def _read_member(scan: Scan, blob: Blob, entry: zipdir.Entry, place: Place, expect: Expect) -> None:
+def _read_member(
+    scan: Scan, blob: Blob, entry: zipdir.Member, place: Place, expect: Expect
+) -> None:
     scan.budget.spend_work(MEMBER)
     try:
         with zipdir.open_entry(blob, entry, scan.budget) as stream:
@@ -82,7 +84,7 @@ def _read_member(scan: Scan, blob: Blob, entry: zipdir.Entry, place: Place, expe
             member = Window(stream, 0, entry.size) if isinstance(stream, Sequential) else stream
             scan.read(member, place, expect)
             if entry.name == "data":
-                from picklegate.core.formats.sb3 import read_serialized_values
+                from picklegate.core.formats.containers.sb3 import read_serialized_values
 
                 read_serialized_values(scan, member, place)
             if isinstance(stream, Sequential) and stream.damage:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from picklegate.core.blobs import Blob, Window
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Irregular
-from picklegate.core.formats.compression import inflate
+from picklegate.core.formats.containers.compression import inflate
 
 MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 
@@ -29,7 +29,7 @@ class _Corrupt(Damaged):
     """What should be an entry of the directory is none."""
 
 
-class Entry(NamedTuple):
+class Member(NamedTuple):
     name: str
     flags: int
     method: int
@@ -98,11 +98,15 @@ def require_one_reading(blob: Blob, archives: list[Archive], budget: Budget) -> 
                 raise Irregular("loaders would find different directories in this zip")
 
 
-def read_entries(blob: Blob, directory: tuple[int, int], shift: int, budget: Budget) -> list[Entry]:
+def read_entries(
+    blob: Blob, directory: tuple[int, int], shift: int, budget: Budget
+) -> list[Member]:
     return list(_entries(blob, directory, shift, budget))
 
 
-def _entries(blob: Blob, directory: tuple[int, int], shift: int, budget: Budget) -> Iterator[Entry]:
+def _entries(
+    blob: Blob, directory: tuple[int, int], shift: int, budget: Budget
+) -> Iterator[Member]:
     listing = Window(blob, *directory)
     buffer, base, index = b"", 0, 0
     longest_entry = _ENTRY.size + 3 * 0xFFFF
@@ -128,7 +132,7 @@ def _entries(blob: Blob, directory: tuple[int, int], shift: int, budget: Budget)
             raise _Corrupt("the zip directory is corrupt") from None
         if 0 in name:
             raise Irregular("a member's name has a NUL, at which only some loaders end it")
-        yield Entry(name.decode("utf-8", "replace"), flags, method, stored, size, offset + shift)
+        yield Member(name.decode("utf-8", "replace"), flags, method, stored, size, offset + shift)
         index = name_end + extra_size + comment_size
         budget.spend_member(100 + name_size)
 
@@ -152,7 +156,7 @@ def _apply_extra(extra: bytes, name: bytes, values: tuple[int, ...]) -> tuple[in
     return values
 
 
-def open_entry(blob: Blob, entry: Entry, budget: Budget) -> Blob:
+def open_entry(blob: Blob, entry: Member, budget: Budget) -> Blob:
     if entry.flags & 1:
         raise Damaged("the member is encrypted")
     magic, name_size, extra_size = _LOCAL.unpack(

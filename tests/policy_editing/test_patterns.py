@@ -1,7 +1,7 @@
 import pytest
 
 from picklegate.core.policy import patterns
-from picklegate.editing.patterns import lasting_pattern
+from picklegate.policy_editing.patterns import lasting_pattern
 
 
 @pytest.mark.parametrize(

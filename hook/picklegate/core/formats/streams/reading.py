@@ -11,8 +11,8 @@ from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.danger import known_danger
 from picklegate.core.errors import Damaged, Irregular, LimitExceeded
-from picklegate.core.formats import legacy
 from picklegate.core.formats.scan import Expect
+from picklegate.core.formats.streams import legacy
 from picklegate.core.names import is_identifier_path, is_listable
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.table import FIRST_BYTES

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
 from picklegate.core.exemption import Treatment, stance, treat
-from picklegate.core.formats import read_contents, sniff
+from picklegate.core.formats import sniff
+from picklegate.core.formats.contents import read_contents
 from picklegate.core.judge import combine, judge, judge_by_base
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Trust, cite, days_left
@@ -14,8 +15,9 @@ from picklegate.core.records import Contents, Finding
 from picklegate.gate import warnings
 from picklegate.gate.project import Project
 from picklegate.results import Access, FileResult, Notice
-from picklegate.sources import View, pointers
+from picklegate.sources import pointers
 from picklegate.sources.pointers import Pointer
+from picklegate.sources.view import View
 
 _NO_PICKLE = "holds no pickle"
 _IN_FULL = Treatment("nothing", "names")
@@ -176,7 +178,7 @@ class Gate:
         return fetch == "all" or (fetch == "missing" and not self.may_go_unread(job))
 
     def _fetch(self, jobs: list[Job]) -> dict[str, FileResult]:
-        from picklegate.sources.lfs import fetch_each
+        from picklegate.sources.lfs.fetch import fetch_each
 
         def finish(job: Job, open_content: Callable[[], Blob]) -> FileResult:
             try:

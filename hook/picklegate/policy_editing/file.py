@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from picklegate.core.errors import UserError
 from picklegate.core.policy import load
 from picklegate.core.policy.model import Policy
-from picklegate.editing import edit, render
-from picklegate.editing.render import Item
+from picklegate.policy_editing import edit, render
+from picklegate.policy_editing.render import Item
 
 
 class PolicyFile:

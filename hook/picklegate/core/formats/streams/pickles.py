@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from picklegate.core.blobs import Blob, Window
 from picklegate.core.budget import MAX_NAME_LENGTH
 from picklegate.core.danger import known_danger
-from picklegate.core.formats.reading import Reading, is_well_formed, read
 from picklegate.core.formats.scan import Expect, Place, Scan
+from picklegate.core.formats.streams.reading import Reading, is_well_formed, read
 from picklegate.core.opcodes.values import Global
 from picklegate.core.uses import depends_on_use
 
@@ -80,7 +80,7 @@ def _record_names(
             if reading is main or offset != array_offset:
                 scan.odd_use(oddity, place, offset)
     if nested:
-        from picklegate.core.formats.nested import read_nested_file
+        from picklegate.core.formats.streams.nested import read_nested_file
 
         for offset, value in nested.values():
             read_nested_file(scan, value, offset, place)

@@ -1,0 +1,1 @@
+"""The archives, compressed streams and array files that can hold pickles."""

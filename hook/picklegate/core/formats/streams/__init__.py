@@ -1,0 +1,1 @@
+"""Runs of pickles, and the ways in which loaders go through them."""

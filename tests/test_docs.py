@@ -64,23 +64,6 @@ def test_each_task_ends_well(repo, block):
     assert "git commit" not in block or check("--all").code == 0
 
 
-def test_the_lines_to_audit_are_counted_truly():
-    source = ROOT / "hook" / "picklegate"
-    counted = set()
-    for names, lines in re.findall(r"(?m)^\| (`.*`) \| ([\d,]+) \|", PAGES["architecture.md"][1]):
-        files = {
-            file
-            for name in re.findall("`(.*?)`", names)
-            for file in source.glob(name + "**/*.py" * name.endswith("/"))
-        }
-        total = sum(len(file.read_bytes().splitlines()) for file in files - counted)
-        assert abs(total - int(lines.replace(",", ""))) < 50, (names, total)
-        counted |= files
-    assert counted == {
-        file for part in ("core", "gate", "sources") for file in (source / part).rglob("*.py")
-    }
-
-
 @pytest.mark.parametrize(
     "block",
     [

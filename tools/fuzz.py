@@ -14,12 +14,8 @@ import atheris
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 with atheris.instrument_imports(include=["picklegate"]):
-    from picklegate.core.formats.containers import (
-        npy,
-        sb3,
-        tars,  # noqa: F401
-    )
-    from picklegate.core.formats.streams import nested
+    from picklegate.core.formats.containers import npy, sb3, tars  # noqa: F401
+    from picklegate.core.formats.streams import nested  # noqa: F401
     from picklegate.core.opcodes import machine, memory, quick, skim  # noqa: F401
     from tests.interop import oracle, test_differential
 

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Entry, Trust
 from picklegate.core.records import Finding
+from picklegate.remedies import Fix, Remedy, Swaps
 
 Outcome = Literal["failed", "passed", "trusted", "skipped", "excluded", "not_read"]
-FixKind = Literal["preset", "allow", "trust", "convert", "remove", "fetch"]
 # Takes a label, and yields the function to call with each count of bytes done.
 Progress = Callable[[str], AbstractContextManager[Callable[[int], object]]]
 
@@ -33,14 +33,6 @@ class Options(NamedTuple):
     access: Access = Access()
     no_policy: bool = False
     with_changes: bool = False
-
-
-class Fix(NamedTuple):
-    kind: FixKind
-    description: str
-    policy: Mapping[str, list[object]] | None = None
-    command: str | None = None
-    is_automatic: bool = False  # `picklegate fix` applies it
 
 
 class Changes(NamedTuple):
@@ -87,30 +79,6 @@ class Notice(NamedTuple):
     path: str | None = None
     line: int | None = None
     exempts: str | None = None  # the pattern of a new `trust` or `exclude` entry
-
-
-class Paste(NamedTuple):
-    """Lines of policy YAML, and where they go."""
-
-    where: str
-    lines: tuple[str, ...]
-
-
-class Remedy(NamedTuple):
-    """One change to the policy that admits every file that is fit to be admitted."""
-
-    policy_path: str
-    command: str
-    effect: str
-    yaml: tuple[str, ...]
-    pastes: tuple[Paste, ...]
-
-
-class Swaps(NamedTuple):
-    """The conversions that one command would put in the place of failing files."""
-
-    command: str
-    kinds: tuple[str, ...]
 
 
 class Report(NamedTuple):

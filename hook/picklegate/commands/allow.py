@@ -9,7 +9,7 @@ from picklegate.core.names import LOAD_TYPE, canonical
 from picklegate.core.policy.load import parse_global, parse_pattern, parse_preset
 from picklegate.core.policy.match import Policies, denying_names
 from picklegate.core.policy.model import Entry, cite, days_left
-from picklegate.core.records import Sighting, Use
+from picklegate.core.sightings import Sighting, Use
 from picklegate.core.uses import danger_of
 from picklegate.gate.project import Project
 from picklegate.policy_editing.file import PolicyFile

@@ -8,7 +8,8 @@ from picklegate.core.names import GETATTR
 from picklegate.core.policy import catalog
 from picklegate.core.policy.match import Policies, denying_names, wildcard_allows, wildcards_over
 from picklegate.core.policy.model import Entry, Policy, cite, days_left
-from picklegate.core.records import Contents, Finding, Rule, Sighting
+from picklegate.core.records import Contents, Finding, Rule
+from picklegate.core.sightings import Sighting
 from picklegate.core.uses import danger_of, misuse_of
 
 # What `strict` keeps a repository's policy from letting through.

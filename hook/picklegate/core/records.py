@@ -2,12 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-# How a pickle uses a global. "instantiated" is bare creation, which skips the constructor.
-# "held" is passed as an argument or stored. "irregular" is a call that could not be followed.
-# "filled" is an instance given state or appended to, and "hooked" the same after it was given
-# items that could pass for its methods. "bound" is fetched from an instance, where the file may
-# have stored anything under that name.
-Use = Literal["called", "instantiated", "filled", "hooked", "held", "bound", "irregular"]
+from picklegate.core.sightings import Sighting
+
 # What some findings need to be told apart by. "use": what a pickle does with its globals.
 Cause = Literal["use", "line-ends"]
 
@@ -31,25 +27,6 @@ class Limits(NamedTuple):
     depth: int = 8
     members: int = 1_000_000
     bytes: int = 1 << 30
-
-
-class Sighting(NamedTuple):
-    """A global, where it first occurs and how it is used."""
-
-    module: str
-    name: str
-    canonical: str
-    member: str | None
-    offset: int
-    uses: frozenset[Use]
-    owner: str | None = None  # the global that `getattr` took it from
-    resolved: bool = True
-    # Its arguments that are globals, by position. None stands for an object.
-    handed: frozenset[tuple[int, str | None]] = frozenset()
-
-    @property
-    def dotted(self) -> str:
-        return f"{self.module}.{self.name}"
 
 
 class Finding(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from picklegate.core.danger import known_danger, suspected_danger
 from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, is_python2_name
 from picklegate.core.policy import catalog
-from picklegate.core.records import Sighting
+from picklegate.core.sightings import Sighting
 
 _FOLLOWED_CALLS = {
     GETATTR: "is used for more than a constant attribute of a global, so it can fetch anything",

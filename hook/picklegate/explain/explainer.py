@@ -10,7 +10,7 @@ from picklegate.core.formats.contents import read_contents
 from picklegate.core.formats.scan import Place
 from picklegate.core.judge import Verdict, decide
 from picklegate.core.policy.match import Policies
-from picklegate.core.records import Sighting
+from picklegate.core.sightings import Sighting
 from picklegate.explain.decompile import Decompiled, python_source
 from picklegate.explain.weights_only import Answer, ask
 from picklegate.gate.project import Project

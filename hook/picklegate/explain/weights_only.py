@@ -16,7 +16,8 @@ from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, is_identifier_path
 from picklegate.core.opcodes.dtypes import NumpyType, pickled_dtype
 from picklegate.core.opcodes.machine import MODULE_SOURCE
 from picklegate.core.opcodes.values import Node
-from picklegate.core.records import Contents, Limits, Sighting
+from picklegate.core.records import Contents, Limits
+from picklegate.core.sightings import Sighting
 from picklegate.core.uses import danger_of
 
 _OPCODES = """

@@ -8,7 +8,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from picklegate.core.policy import syntax
 from picklegate.policy_editing import render
 from picklegate.policy_editing.render import Item
-from picklegate.results import Paste
+from picklegate.remedies import Paste
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from picklegate.core.records import Finding
+from picklegate.remedies import Fix
 from picklegate.report import wording
 from picklegate.report.style import Style
-from picklegate.results import FileResult, Fix
+from picklegate.results import FileResult
 
 _MOST_FINDINGS = 5
 _BRIEF_GROUPS = 5  # lines kept free, so that one long group does not hide the others

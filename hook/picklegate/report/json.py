@@ -3,8 +3,9 @@
 import json
 
 from picklegate.core.records import Finding
+from picklegate.remedies import Fix
 from picklegate.report import wording
-from picklegate.results import FileResult, Fix, Report
+from picklegate.results import FileResult, Report
 
 
 def render(report: Report) -> str:

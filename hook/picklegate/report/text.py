@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from picklegate.remedies import Remedy, Swaps
 from picklegate.report import wording
 from picklegate.report.style import COMPLETE, Style
-from picklegate.results import Notice, Remedy, Report, Swaps
+from picklegate.results import Notice, Report
 
 _SCREEN = 40
 _MOST_NOTICE_LINES = 7

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import MAX_GLOBALS, Budget
 from picklegate.core.errors import Damaged, Irregular, LimitExceeded
-from picklegate.core.records import Cause, Contents, Finding, Rule, Sighting
+from picklegate.core.records import Cause, Contents, Finding, Rule
+from picklegate.core.sightings import Sighting
 
 # What the layout says of some bytes. "raw": they may be tensor data, which starts like a pickle
 # by chance, so only a well-formed name makes them one.

@@ -9,7 +9,7 @@ from typing import Any
 from picklegate.core.blobs import Blob, BytesBlob, Sequential, Window
 from picklegate.core.errors import Damaged
 from picklegate.core.names import canonical
-from picklegate.core.records import Sighting, Use
+from picklegate.core.sightings import Sighting, Use
 
 OPAQUE = object()  # a list, dict, set or number that was not kept
 FORGOTTEN = object()  # any value but a global, dropped from a long pickle's memo

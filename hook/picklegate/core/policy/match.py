@@ -8,7 +8,8 @@ from picklegate.core.names import canonical, is_dunder, public_spelling
 from picklegate.core.policy import catalog
 from picklegate.core.policy.model import Entry, Policy, Trust, days_left
 from picklegate.core.policy.patterns import Shortlist, matches
-from picklegate.core.records import Limits, Sighting
+from picklegate.core.records import Limits
+from picklegate.core.sightings import Sighting
 
 _OPEN = {"builtins.open", "io.open"}  # one function
 

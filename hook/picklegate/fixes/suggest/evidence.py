@@ -7,7 +7,8 @@ from typing import NamedTuple
 from picklegate.convert.advice.offers import Advice, Adviser, Offer
 from picklegate.core.names import is_listable
 from picklegate.core.policy import catalog
-from picklegate.core.records import Finding, Sighting
+from picklegate.core.records import Finding
+from picklegate.core.sightings import Sighting
 from picklegate.core.uses import misuse_of
 from picklegate.gate.runner import Opened
 

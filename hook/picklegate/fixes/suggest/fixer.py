@@ -16,8 +16,9 @@ from picklegate.fixes.suggest.presets import LookAlikes, choose_presets, without
 from picklegate.gate.project import Project
 from picklegate.policy_editing import render
 from picklegate.policy_editing.patterns import lasting_pattern, literal_pattern
+from picklegate.remedies import Fix, Paste, Remedy, Swaps
 from picklegate.report.wording import counted
-from picklegate.results import FileResult, Fix, Paste, Remedy, Report, Swaps
+from picklegate.results import FileResult, Report
 from picklegate.sources.disk_view import DiskView
 from picklegate.sources.view import View
 

@@ -15,6 +15,7 @@ Rule = Literal[
     "irregular",
     "embedded-code",
     "pickle-forbidden",
+    "weights-only",
     "unreadable",
     "content-missing",
 ]

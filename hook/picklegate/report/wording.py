@@ -58,6 +58,12 @@ WORDING: dict[Rule, Wording] = {
         "Convert the file, or move it out of the paths under `no-pickle`.",
         "5.0",
     ),
+    "weights-only": Wording(
+        "`torch.load(weights_only=True)` refuses it",
+        None,
+        "Save tensors and plain values only, or run `picklegate fix --convert`.",
+        "4.0",
+    ),
     "unreadable": Wording(
         "it could not be read to its end",
         None,

@@ -12,6 +12,7 @@ class Style(NamedTuple):
     is_complete: bool = True  # otherwise it is cut to a screen
     width: int = 100
     has_colour: bool = False
+    is_verbose: bool = False  # `--verbose` was given, which a CI log's completeness does not imply
 
     def paint(self, text: str, role: str = "") -> str:
         """Untrusted text, made safe. Every line of a report is made of such parts."""

@@ -78,6 +78,13 @@ WORDING: dict[Rule, Wording] = {
     ),
 }
 
+# Said wherever a preset is offered or added, once in a report.
+ABOUT_PRESETS = (
+    "A preset allows one library's names, and trusts that library with whatever state a file"
+    " holds: it keeps out unknown code and accidents, not a file built against it, so check"
+    " strangers' files with `--no-policy` and load them with `weights_only=True`."
+)
+
 _LABELS: dict[Outcome, str] = {
     "failed": "failed",
     "passed": "passed",

@@ -17,7 +17,7 @@ from picklegate.gate.project import Project
 from picklegate.policy_editing import render
 from picklegate.policy_editing.patterns import lasting_pattern, literal_pattern
 from picklegate.remedies import Fix, Paste, Remedy, Swaps
-from picklegate.report.wording import counted
+from picklegate.report.wording import ABOUT_PRESETS, counted, listed
 from picklegate.results import FileResult, Report
 from picklegate.sources.disk_view import DiskView
 from picklegate.sources.view import View
@@ -53,6 +53,17 @@ class Fixer:
     @property
     def entries(self) -> list[Entry]:
         return [Entry(name, tuple(paths)) for name, paths in sorted(self._patterns.items())]
+
+    @property
+    def cautions(self) -> list[str]:
+        """What to tell whoever adds `presets` and `entries` to the policy, as paragraphs."""
+        cautions = []
+        if self.presets:
+            cautions.append(ABOUT_PRESETS)
+        if self.called:
+            names = listed(sorted(self.called), len(self.called))
+            cautions.append(f"Loading calls {names} with arguments from the file.")
+        return cautions
 
     def report(self, operands: Sequence[str]) -> Report:
         return self._report._replace(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from picklegate.core.errors import UserError
 from picklegate.gate.project import Project
-from picklegate.sources import disk
+from picklegate.sources import disk, hub_cache
 from picklegate.sources.disk_view import DiskView
 from picklegate.sources.git.repository import Listing
 from picklegate.sources.git.view import GitView
@@ -26,15 +26,24 @@ def named(project: Project, arguments: Sequence[str]) -> Scope:
     for argument in arguments:
         location, path = disk.as_typed(argument), project.path_of(argument)
         if os.path.isdir(location):
-            prefix = "" if path == "." else path + "/"
-            skip = len(os.path.join(location, ""))
-            below = (found[skip:].replace(os.sep, "/") for found in disk.walk(location))
-            paths += sorted(prefix + rest if rest else path for rest in below)
+            paths += _below(location, path)
         elif not disk.is_absent(location):
             paths.append(path)
         else:
             paths += _not_on_disk(view, argument, path)
     return Scope(view, list(dict.fromkeys(paths)))
+
+
+def _below(location: str, path: str) -> list[str]:
+    """The paths of the files below the folder at `location`, whose own path is `path`."""
+    prefix = "" if path == "." else path + "/"
+    folder = os.path.join(location, "")
+    paths = []
+    for found in hub_cache.without_linked_blobs(list(disk.walk(location))):
+        if found == location:  # it cannot be listed, and fails under its own name
+            return [path]
+        paths.append(prefix + found.removeprefix(folder).replace(os.sep, "/"))
+    return sorted(paths)
 
 
 def _not_on_disk(view: DiskView, argument: str, path: str) -> list[str]:

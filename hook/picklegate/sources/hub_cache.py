@@ -1,0 +1,63 @@
+"""The Hugging Face Hub's download cache, where each file is a link to a blob named by its hash.
+
+    CACHE/models--ORG--NAME/snapshots/COMMIT/pytorch_model.bin  ->  ../../blobs/HASH
+    CACHE/models--ORG--NAME/blobs/HASH    the content, or a further link to the next line
+    CACHE/blobs/HA/HASH                   content that the cache's repositories share
+
+Promise: a link counts as the cache's own only if it really ends in one of those two places, and a
+blob is left out of a listing only if a link in that same listing stands for it.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+
+_REPOSITORY_NAME = re.compile(r"(models|datasets|spaces|kernels)--.+")
+_SHARED_BLOB = re.compile(r"blobs[/\\][0-9a-f]{2}[/\\][0-9a-f]{64}")
+
+
+def repository_folder(location: str) -> str | None:
+    """The real path of the `models--ORG--NAME` folder that a folder lies in, if there is one."""
+    folder = os.path.realpath(location)
+    while True:
+        parent, name = os.path.split(folder)
+        if _REPOSITORY_NAME.fullmatch(name) and os.path.isdir(os.path.join(folder, "snapshots")):
+            return folder
+        if parent == folder:
+            return None
+        folder = parent
+
+
+def leads_into_own_blobs(location: str) -> bool:
+    """Whether this is a link in a snapshot that leads to a file in the same cache's `blobs/`."""
+    if not os.path.islink(location) or not os.path.isfile(location):
+        return False
+    folder = os.path.realpath(os.path.dirname(location))
+    repository = repository_folder(folder)
+    if repository is None or not folder.startswith(os.path.join(repository, "snapshots", "")):
+        return False
+
+    target = os.path.realpath(location)
+    if os.path.dirname(target) == os.path.join(repository, "blobs"):
+        return True
+    cache = os.path.join(os.path.dirname(repository), "")
+    return bool(_SHARED_BLOB.fullmatch(target.removeprefix(cache)))
+
+
+def without_linked_blobs(locations: Sequence[str]) -> list[str]:
+    """A folder's files, less each blob that one of its snapshots gives a better name.
+
+    A blob that no snapshot uses stays, since nothing else would have it read.
+    """
+    # Tests of the text come first, so that an ordinary folder costs no further system calls.
+    links = {each for each in locations if "snapshots" in each and leads_into_own_blobs(each)}
+    if not links:
+        return list(locations)
+    linked_blobs = {os.path.realpath(link) for link in links}
+
+    def is_linked_blob(location: str) -> bool:
+        if location in links or "blobs" not in location:
+            return False
+        return os.path.realpath(location) in linked_blobs
+
+    return [each for each in locations if not is_linked_blob(each)]

@@ -50,3 +50,4 @@ class Contents(NamedTuple):
     top: str | None = None  # what made the top-level object: a global, "dict", "list" or "tuple"
     unopened: str | None = None  # a container in it that could hold pickles, and is not opened
     has_converted_line_ends: bool = False
+    is_torchscript: bool = False  # a TorchScript archive is somewhere in it

@@ -55,6 +55,7 @@ class Scan:
         self.forms_read: set[bytes] = set()  # of nested files
         self.unopened: str | None = None
         self.has_converted_line_ends = False
+        self.is_torchscript = False
         self._format: str | None = None
         self._top: str | None = None
         self._sightings: dict[tuple[object, ...], Sighting] = {}
@@ -116,4 +117,5 @@ class Scan:
             self._top,
             self.unopened,
             self.has_converted_line_ends,
+            self.is_torchscript,
         )

@@ -10,6 +10,13 @@ from picklegate.core.opcodes.table import FIRST_BYTES, OPCODES
 HEAD_SIZE = 1024
 NPY_MAGIC = b"\x93NUMPY"
 
+_CHECKPOINT_SUFFIXES = (
+    *(".pt", ".pth", ".ckpt", ".bin"),
+    *(".pkl", ".pickle", ".pck", ".pk", ".dill", ".joblib"),
+    *(".npy", ".npz"),
+)
+_WRAPPING_SUFFIXES = (".gz", ".z", ".bz2", ".xz", ".lzma", ".lz4", ".zst", ".tar")
+
 MAGICS = (NPY_MAGIC, *ZIP_MAGIC)
 # Text that opens like GLOBAL, UNICODE or PERSID, and has no opcode after that.
 _TEXT_OPENING = re.compile(rb"(c.*\n|[VP]).*\n[^%s]" % re.escape(bytes(OPCODES)))
@@ -18,10 +25,22 @@ _UNOPENED_MAGICS = tuple(_UNOPENED)
 _NO_NUMBER = re.compile(rb"[^\0]{0,7}?[!-*,./8-NP-^`-np-~]")
 
 
-def may_hold_pickle(head: bytes) -> bool:
+def has_checkpoint_suffix(path: str) -> bool:
+    """Whether people hand files of this name to an unpickler: `model.PT`, `data.pkl.gz`."""
+    name = path.lower()
+    if name.endswith(_WRAPPING_SUFFIXES):
+        name = name.rpartition(".")[0]
+    return name.endswith(_CHECKPOINT_SUFFIXES)
+
+
+def may_hold_pickle(head: bytes, path: str = "") -> bool:
     """False for most ordinary files, which then cost nothing more."""
-    if not head or (head[0] in FIRST_BYTES and not _TEXT_OPENING.match(head)):
-        return bool(head)
+    if not head:
+        return False
+    if is_named_zip(path):
+        return True
+    if head[0] in FIRST_BYTES and (not _TEXT_OPENING.match(head) or has_checkpoint_suffix(path)):
+        return True
     return bool(
         head.startswith(MAGICS)
         or COMPRESSION_MAGIC.match(head)

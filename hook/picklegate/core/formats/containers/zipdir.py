@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from picklegate.core.blobs import Blob, Window
-from picklegate.core.budget import Budget
+from picklegate.core.budget import MEMBER, Budget
 from picklegate.core.errors import Damaged, Irregular
 from picklegate.core.formats.containers.compression import inflate
 
@@ -41,12 +41,41 @@ class Member(NamedTuple):
 class Archive(NamedTuple):
     start: int
     end: int
+    members: list[Member]
+    is_joined: bool  # other archives lie before or after it
+
+
+class _Extent(NamedTuple):
+    start: int
+    end: int
     directory: tuple[int, int]  # offset in the file, and size
     # Where a loader that does not allow for bytes before the archive may look for the directory.
     as_stated: tuple[tuple[int, int], ...]
 
 
-def find_archive(blob: Blob, before: int) -> Archive | None:
+def open_zip(blob: Blob, budget: Budget) -> Iterator[Archive]:
+    """Yield each of the archives that lie end to end in a blob: at least one, or it raises.
+
+    Damage to the whole is raised after the last archive, so that a scan has seen what there is.
+    Always iterate to the end.
+    """
+    extents: list[_Extent] = []
+    end = blob.size()
+    while end and (extent := find_archive(blob, end)):
+        budget.spend_work(MEMBER)
+        extents.append(extent)
+        end = extent.start
+    extents.reverse()
+    for extent in extents:
+        members = read_entries(blob, extent.directory, extent.start, budget)
+        yield Archive(extent.start, extent.end, members, is_joined=len(extents) > 1)
+    if extents:
+        require_one_reading(blob, extents, budget)
+    if not extents or (end and blob.read_at(0, 4) in MAGIC):
+        raise Damaged("the zip archive has no directory: it was probably cut off")
+
+
+def find_archive(blob: Blob, before: int) -> _Extent | None:
     """The archive whose end record is the last one before an offset."""
     for reach in (_END.size, _END.size + 0x10000):  # as far back as `zipfile` looks
         tail_start = max(before - reach, 0)
@@ -77,10 +106,10 @@ def find_archive(blob: Blob, before: int) -> Archive | None:
     start = directory_end - size - offset
     if start < 0:
         raise Damaged("the zip directory lies outside the file")
-    return Archive(start, end, (start + offset, size), tuple(as_stated))
+    return _Extent(start, end, (start + offset, size), tuple(as_stated))
 
 
-def require_one_reading(blob: Blob, archives: list[Archive], budget: Budget) -> None:
+def require_one_reading(blob: Blob, archives: list[_Extent], budget: Budget) -> None:
     """Loaders start from the last end record. Wherever that leads one, it must be to what is read.
 
     In joined archives it can lead to the first one's directory, which is read as it stands.
@@ -156,7 +185,7 @@ def _apply_extra(extra: bytes, name: bytes, values: tuple[int, ...]) -> tuple[in
     return values
 
 
-def open_entry(blob: Blob, entry: Member, budget: Budget) -> Blob:
+def open_member(blob: Blob, entry: Member, budget: Budget) -> Blob:
     if entry.flags & 1:
         raise Damaged("the member is encrypted")
     magic, name_size, extra_size = _LOCAL.unpack(
@@ -172,3 +201,6 @@ def open_entry(blob: Blob, entry: Member, budget: Budget) -> Blob:
     if entry.method not in _CODECS:
         raise Damaged(f"the member uses zip compression method {entry.method}, which is unknown")
     return inflate(Window(blob, start, entry.stored_size), _CODECS[entry.method], budget)
+
+
+open_entry = open_member

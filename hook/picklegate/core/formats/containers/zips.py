@@ -21,36 +21,36 @@ class Layout(NamedTuple):
 
 def read_zip(scan: Scan, blob: Blob, place: Place) -> None:
     """Read each of the archives that lie end to end in a blob, and what lies between them."""
-    archives: list[zipdir.Archive] = []
-    end = blob.size()
-    while end and (archive := zipdir.find_archive(blob, end)):
-        scan.budget.spend_work(MEMBER)
-        archives.append(archive)
-        end = archive.start
-    if not archives or (end and blob.read_at(0, 4) in zipdir.MAGIC):
+    end = None
+    try:
+        for archive in zipdir.open_zip(blob, scan.budget):
+            if end is not None:
+                _read_gap(scan, blob, end, archive.start, place)
+            _read_members(scan, blob, archive, place)
+            end = archive.end
+    except Damaged as damage:
         scan.found_container("zip")
-        scan.unreadable("the zip archive has no directory: it was probably cut off", place)
-    archives.reverse()
-    for number, archive in enumerate(archives, 1):
-        _read_members(scan, blob, archive, place, len(archives) > 1)
-        gap = (archives[number].start if number < len(archives) else blob.size()) - archive.end
-        if gap > 0:
-            scan.read(Window(blob, archive.end, gap), place.inside("zip", f"bytes@{archive.end}"))
-    if archives:
-        zipdir.require_one_reading(blob, archives, scan.budget)
+        scan.damaged(damage, place)
+    else:
+        _read_gap(scan, blob, end or 0, blob.size(), place)
 
 
-def _read_members(
-    scan: Scan, blob: Blob, archive: zipdir.Archive, place: Place, is_joined: bool
-) -> None:
-    entries = zipdir.read_entries(blob, archive.directory, archive.start, scan.budget)
+def _read_gap(scan: Scan, blob: Blob, start: int, end: int, place: Place) -> None:
+    if start < end:
+        scan.read(Window(blob, start, end - start), place.inside("zip", f"bytes@{start}"))
+
+
+def _read_members(scan: Scan, blob: Blob, archive: zipdir.Archive, place: Place) -> None:
+    entries = archive.members
     # Torch matches names without case.
     names = [entry.name.lower() for entry in entries]
     layout = recognise(names)
-    layer = "distcp" if is_joined and layout.name == "torch-zip" else layout.name
+    layer = "distcp" if archive.is_joined and layout.name == "torch-zip" else layout.name
     scan.found_container(layer)
     wanted = []
     pickles = _torch_pickles(names)
+    if pickles and torch_root(names) + "constants.pkl" in names:
+        scan.is_torchscript = True
     # To other loaders, a member that is named like a storage is a file like any other.
     is_torchs = (
         pickles
@@ -79,7 +79,7 @@ def _read_member(
 ) -> None:
     scan.budget.spend_work(MEMBER)
     try:
-        with zipdir.open_entry(blob, entry, scan.budget) as stream:
+        with zipdir.open_member(blob, entry, scan.budget) as stream:
             # Loaders stop at the size that the directory declares.
             member = Window(stream, 0, entry.size) if isinstance(stream, Sequential) else stream
             scan.read(member, place, expect)

@@ -5,11 +5,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, NamedTuple
 
 from picklegate.core.policy.match import Policies
-from picklegate.core.policy.model import Entry, Trust
+from picklegate.core.policy.model import Entry, Policy, Trust
 from picklegate.core.records import Finding
 from picklegate.remedies import Fix, Remedy, Swaps
 
 Outcome = Literal["failed", "passed", "trusted", "skipped", "excluded", "not_read"]
+Fetch = Literal["none", "missing", "all"]
 # Takes a label, and yields the function to call with each count of bytes done.
 Progress = Callable[[str], AbstractContextManager[Callable[[int], object]]]
 
@@ -19,7 +20,7 @@ _STATUSES = {"failed": "fail", "passed": "pass", "trusted": "pass"}
 class Access(NamedTuple):
     """What to do about content that is not on this machine."""
 
-    fetch: Literal["none", "missing", "all"] = "none"
+    fetch: Fetch = "none"
     allow_missing: bool = False
     token: str | None = None
     lfsconfig_from: str | None = None  # a commit to take it from where the change has no base
@@ -33,6 +34,7 @@ class Options(NamedTuple):
     access: Access = Access()
     no_policy: bool = False
     with_changes: bool = False
+    base: Policy | None = None
 
 
 class Changes(NamedTuple):

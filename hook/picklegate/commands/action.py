@@ -4,14 +4,13 @@ import os
 import shutil
 import sys
 
-from picklegate import report
-from picklegate.commands.check import check_with_fixes
+from picklegate.commands.checking import check_with_fixes
 from picklegate.commands.parser import Parser
 from picklegate.core.errors import UserError
 from picklegate.escape import printable
 from picklegate.gate import github_event
 from picklegate.gate.project import Project
-from picklegate.report import github, markdown, wording
+from picklegate.report import formats, github, markdown, wording
 from picklegate.results import Access, Options, Report
 
 
@@ -100,7 +99,7 @@ def _write_sarif(path: str, outcome: Report) -> None:
     if os.path.islink(path):
         os.unlink(path)
     with open(path, "w", encoding="utf-8") as file:
-        file.write(report.render(outcome, "sarif"))
+        file.write(formats.render(outcome, "sarif"))
 
 
 def _append(variable: str, content: str) -> None:

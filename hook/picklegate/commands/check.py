@@ -1,19 +1,17 @@
-"""`picklegate check`"""
+"""`picklegate check`: judge named files, the index or a range of commits.
+
+`picklegate hook` takes the same options, so it uses the public functions here too.
+"""
 
 import argparse
-import os
-import sys
-from collections.abc import Sequence
 
-from picklegate import report
+from picklegate.commands import checking, options
+from picklegate.commands.checking import check_with_fixes as check_with_fixes
 from picklegate.commands.parser import Parser
-from picklegate.commands.progress import progress
-from picklegate.fixes.suggest.examiner import Examiner
-from picklegate.gate import scope
-from picklegate.gate.check import check
+from picklegate.gate import base_policy, scope
 from picklegate.gate.project import Project
-from picklegate.report import text
-from picklegate.report.style import Style
+from picklegate.gate.scope import Scope
+from picklegate.report import formats
 from picklegate.results import Access, Options, Report
 
 
@@ -23,13 +21,21 @@ def main(parser: Parser, arguments: list[str]) -> int:
     )
     add_options(parser)
     args = parser.parse(arguments)
+    refuse_conflicts(parser, args)
+    has_range = args.from_ref is not None
+    if args.paths and (args.staged or args.all or has_range):
+        parser.error("paths cannot be combined with --staged, --all or --from-ref")
+
     with Project(args.policy) as project:
-        chosen = chosen_scope(parser, project, args)
-        if chosen and args.paths:
-            parser.error("paths cannot be combined with --staged, --all or --from-ref")
-        if chosen is None:
-            chosen = scope.named(project, args.paths) if args.paths else scope.tracked(project)
-        return check_and_print(project, chosen, args)
+        gate_options = read_options(project, args, with_changes=has_range)
+        project.grant(gate_options.access)
+        if args.paths:
+            chosen = scope.named(project, args.paths)
+        else:
+            chosen = scope_from_options(project, args) or scope.tracked(project)
+        operands = checking.fix_operands(chosen, paths=args.paths, base_policy=args.base_policy)
+        report = checking.check_with_fixes(project, chosen, gate_options, operands)
+    return checking.print_report(report, format_name=args.format, verbose=args.verbose)
 
 
 def add_options(parser: Parser) -> None:
@@ -43,90 +49,61 @@ def add_options(parser: Parser) -> None:
     parser.add_argument(
         "--no-policy", action="store_true", help="the defaults alone: for other people's files"
     )
-    add_shared_options(parser)
-    parser.add_argument("--format", choices=report.FORMATS, default="text")
+    options.add_base_policy(parser)
+    options.add_fetch(parser)
+    options.add_allow_missing(parser)
+    options.add_verbose(parser)
+    parser.add_argument("--format", choices=formats.NAMES, default="text")
+
+
+def refuse_conflicts(parser: Parser, args: argparse.Namespace) -> None:
+    if args.no_policy and (args.policy or args.policy_ref):
+        parser.error("--no-policy cannot be combined with --policy or --policy-ref")
+    if args.to_ref is not None and args.from_ref is None:
+        parser.error("--to-ref needs --from-ref")
+
+
+def read_options(project: Project, args: argparse.Namespace, *, with_changes: bool) -> Options:
+    """Turn the command line into the gate's options, reading the base policy if there is one."""
+    return Options(
+        policy_ref=args.policy_ref,
+        base=base_policy.find(project, args.base_policy, no_policy=args.no_policy),
+        access=options.access(args, allow_missing=args.allow_missing),
+        no_policy=args.no_policy,
+        with_changes=with_changes,
+    )
+
+
+def scope_from_options(project: Project, args: argparse.Namespace) -> Scope | None:
+    """Return the files that `--from-ref`, `--staged` or `--all` asks for, if one is given."""
+    if args.from_ref is not None:
+        return scope.between(project, args.from_ref, args.to_ref or "HEAD")
+    if args.staged:
+        return scope.staged(project)
+    if args.all:
+        return scope.tracked(project)
+    return None
+
+
+# The old spellings, until their callers have moved to `options` and `checking`.
+add_fetch_options = options.add_fetch
 
 
 def add_shared_options(parser: Parser) -> None:
-    parser.add_argument("--base-policy", metavar="FILE", help="an organisation's policy underneath")
-    add_fetch_options(parser)
-    parser.add_argument(
-        "--allow-missing", action="store_true", help="warn of missing content instead of failing"
-    )
-    parser.add_argument("--verbose", action="store_true", help="leave nothing out of the report")
-
-
-def add_fetch_options(parser: Parser) -> None:
-    parser.add_argument(
-        "--fetch", action="store_true", help="read missing checkpoints from the LFS server"
-    )
-    parser.add_argument("--fetch-all", action="store_true", help="the same for every LFS pointer")
+    options.add_base_policy(parser)
+    options.add_fetch(parser)
+    options.add_allow_missing(parser)
+    options.add_verbose(parser)
 
 
 def access(args: argparse.Namespace) -> Access:
-    return Access(
-        "all" if args.fetch_all else "missing" if args.fetch else "none",
-        getattr(args, "allow_missing", False),
-        os.environ.get("PICKLEGATE_TOKEN"),
-        progress=progress,
-    )
+    return options.access(args, allow_missing=getattr(args, "allow_missing", False))
 
 
-def chosen_scope(parser: Parser, project: Project, args: argparse.Namespace) -> scope.Scope | None:
-    if args.no_policy and (args.policy or args.policy_ref):
-        parser.error("--no-policy cannot be combined with --policy or --policy-ref")
-    project.grant(access(args))
-    if args.from_ref is not None:
-        return scope.between(project, args.from_ref, args.to_ref or "HEAD")
-    if args.to_ref is not None:
-        parser.error("--to-ref needs --from-ref")
-    if args.staged:
-        return scope.staged(project)
-    return scope.tracked(project) if args.all else None
-
-
-def check_with_fixes(
-    project: Project, chosen: scope.Scope, options: Options, operands: Sequence[str] = ("--all",)
-) -> Report:
-    """`operands` make `picklegate fix` look at the same files."""
-    examiner = Examiner(project, chosen.view)
-    outcome = check(project, chosen, options, examiner.on_read)
-    return examiner.with_fixes(outcome, None if options.no_policy else operands)
-
-
-def operands(project: Project, chosen: scope.Scope, args: argparse.Namespace) -> list[str]:
-    # `commit -a` stages into an index of its own, which is gone once the commit is refused.
-    index = os.path.basename(os.environ.get("GIT_INDEX_FILE", "index"))
-    is_staged = chosen.view.is_recorded and not chosen.view.commit and index == "index"
-    named = getattr(args, "paths", [] if project.repository else ["."])
-    words = [f"./{each}" if each[:1] == "-" else each for each in named]
-    words = words or ["--all"] * (not is_staged)
+def operands(project: Project, chosen: Scope, args: argparse.Namespace) -> list[str]:
     base = getattr(args, "base_policy", None)
-    return [*words, "--base-policy", base] if base else words
+    return checking.fix_operands(chosen, paths=args.paths, base_policy=base)
 
 
-def check_and_print(project: Project, chosen: scope.Scope, args: argparse.Namespace) -> int:
-    # Only `check` has paths. The hook's reader is the author, who knows what changed.
-    with_changes = args.from_ref is not None and hasattr(args, "paths")
-    options = Options(args.policy_ref, args.base_policy, access(args), args.no_policy, with_changes)
-    return show(check_with_fixes(project, chosen, options, operands(project, chosen, args)), args)
-
-
-def show(outcome: Report, args: argparse.Namespace) -> int:
-    chosen = getattr(args, "format", "text")
-    is_text = chosen == "text"
-    sys.stdout.write(
-        text.render(outcome, style(args)) if is_text else report.render(outcome, chosen)
-    )
-    return 1 if outcome.failed else 0
-
-
-def style(args: argparse.Namespace) -> Style:
-    is_in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
-    plain = Style(getattr(args, "verbose", False) or is_in_ci)
-    if not sys.stdout.isatty():
-        return plain
-    has_colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    has_colour &= os.name != "nt" or "WT_SESSION" in os.environ
-    columns = os.get_terminal_size(sys.stdout.fileno()).columns or plain.width
-    return plain._replace(width=min(max(columns, 40), plain.width), has_colour=has_colour)
+def show(report: Report, args: argparse.Namespace) -> int:
+    return checking.print_report(report, verbose=getattr(args, "verbose", False))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from picklegate.core.errors import UserError
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Policy
-from picklegate.gate import policy_changes
+from picklegate.gate import base_policy, policy_changes
 from picklegate.gate.project import Project, read_policy
 from picklegate.gate.scope import Scope
 from picklegate.results import Notice, Options
@@ -46,9 +46,9 @@ def settle(
 
 
 def _base(project: Project, options: Options) -> Policy | None:
-    if not options.base_policy:
-        return None
-    return read_policy(DiskView(project.root), project.path_of(options.base_policy))
+    if options.base_policy:
+        return base_policy.read(project, options.base_policy)
+    return options.base
 
 
 def _policy_in(project: Project, view: View, options: Options) -> Policy:

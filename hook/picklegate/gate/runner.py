@@ -49,7 +49,7 @@ class Gate:
         access: Access,
         on_read: Callable[[Opened], object] | None = None,
     ) -> None:
-        self._project, self._policies, self._access = project, policies, access
+        self._project, self.policies, self._access = project, policies, access
         self._on_read = on_read
         own, base = policies.own, policies.base
         self._is_plain = not (own.exclude or own.no_pickle or base.text)
@@ -58,7 +58,7 @@ class Gate:
     def treatment(self, path: str, trust: Trust | None = None) -> Treatment:
         if self._is_plain and not trust:
             return _IN_FULL
-        base, own = self._policies.base, self._policies.own
+        base, own = self.policies.base, self.policies.own
         by_base = trust is not None and trust in base.trust
         return treat(
             stance(base, path, is_base=True, trusts=by_base),
@@ -81,7 +81,7 @@ class Gate:
         try:
             with job.view.open(job.stored_at) as stored:
                 head = stored.read_at(0, sniff.HEAD_SIZE)
-                if self._policies.trust and (trust := self._trust(job, stored, head)):
+                if self.policies.trust and (trust := self._trust(job, stored, head)):
                     job = job._replace(treatment=self.treatment(job.path, trust), trust=trust)
                     if not job.treatment.is_read:
                         return self._unjudged(job, "")
@@ -99,7 +99,7 @@ class Gate:
             return self._not_opened(job, error)
 
     def _trust(self, job: Job, stored: Blob, head: bytes) -> Trust | None:
-        entries = [each for each in self._policies.trusts_for(job.path) if days_left(each) >= 0]
+        entries = [each for each in self.policies.trusts_for(job.path) if days_left(each) >= 0]
         if not entries:
             return None
         hashes = {stored.sha256(), pointers.content_sha256(head, stored.size())}
@@ -110,7 +110,7 @@ class Gate:
     def _unjudged(self, job: Job, reason: str, format_name: str | None = None) -> FileResult:
         """The result for a file that is exempt, or in which there is nothing to judge."""
         if job.treatment.exemption == "excluded":
-            policy = self._policies.base if job.treatment.exempted_by_base else self._policies.own
+            policy = self.policies.base if job.treatment.exempted_by_base else self.policies.own
             return FileResult(job.path, "excluded", f"excluded by {policy.source}")
         if job.trust:
             needs = frozenset([job.trust])
@@ -118,11 +118,11 @@ class Gate:
         return FileResult(job.path, "skipped", reason, format_name)
 
     def _read(self, job: Job, blob: Blob) -> FileResult:
-        limits = self._policies.limits
+        limits = self.policies.limits
         contents = for_base = read_contents(blob, limits, path=job.path)
         # Lowering a limit must not hide a file from the base policy.
         if contents.problems and job.treatment.base != "nothing":
-            highest = self._policies.floor.limits
+            highest = self.policies.floor.limits
             for_base = (
                 read_contents(blob, highest, path=job.path) if highest != limits else contents
             )
@@ -136,7 +136,7 @@ class Gate:
         return result
 
     def _judge(self, job: Job, contents: Contents, for_base: Contents) -> FileResult:
-        path, policies = job.path, self._policies
+        path, policies = job.path, self.policies
         own, entries = judge(contents, path, policies, job.treatment.own)
         findings = combine(list(judge_by_base(for_base, path, policies, job.treatment.base)), own)
         if contents.unopened and not (findings or job.treatment.exemption or contents.has_pickle):
@@ -168,7 +168,7 @@ class Gate:
         """Whether a file's suffix excuses it, when its content is not here."""
         is_forbidden = "no-pickle" in (job.treatment.base, job.treatment.own)
         return pointers.is_plainly_other(job.path) and not (
-            is_forbidden and self._policies.base.strict
+            is_forbidden and self.policies.base.strict
         )
 
     def _should_fetch(self, job: Job) -> bool:
@@ -203,11 +203,11 @@ class Gate:
         path, cause, demand = job.path, str(missing), job.treatment.base
         is_excused = self.may_go_unread(job) and not was_asked_for
         by_base = demand == "no-pickle" or (
-            demand == "names" and (was_asked_for or self._policies.base.strict)
+            demand == "names" and (was_asked_for or self.policies.base.strict)
         )
         is_needed = by_base or not job.treatment.exemption
-        if job.view.may_lack_content:
-            is_needed = self._policies.base.strict and "no-pickle" in (demand, job.treatment.own)
+        if job.view.may_lack_content and not self.policies.base.strict:
+            is_needed = False
         if is_needed and not is_excused and not self._access.allow_missing:
             finding = Finding("content-missing", cause, from_base=by_base)
             return FileResult(path, "failed", findings=(finding,), fetch=missing.fetch)

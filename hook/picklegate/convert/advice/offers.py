@@ -35,10 +35,26 @@ class Offer(NamedTuple):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]  # beside the inputs
     in_the_way: tuple[str, ...]  # outputs that exist and may be someone's own: the command refuses
-    is_drop_in: bool  # whatever read the inputs reads the outputs, with no change to any code
-    is_lossy: bool  # the inputs hold something that the outputs lack
-    is_equivalent: bool  # it is a torch file that any code reads as it does the original
+    replaces_inputs: bool  # the inputs can go, once the `code_changes` are made
+    code_changes: tuple[str, ...]  # what the user must change in the code that loads the file
+    is_automatic: bool  # `fix --convert` makes this conversion
     why: str
+
+    @property
+    def is_drop_in(self) -> bool:
+        return self.replaces_inputs and not self.code_changes
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.outputs == self.inputs
+
+    @property
+    def is_lossy(self) -> bool:
+        return not self.replaces_inputs
+
+    @property
+    def is_equivalent(self) -> bool:
+        return not self.is_pickle_free and self.is_drop_in
 
     @property
     def is_pickle_free(self) -> bool:
@@ -46,8 +62,11 @@ class Offer(NamedTuple):
 
     def words(self, spell: Callable[[str], str]) -> list[str]:
         """The words after `picklegate`. `spell` turns a path into an argument."""
-        output = self.settings.output and spell(self.settings.output)
-        return ["convert", spell(self.path), *self.settings._replace(output=output).arguments()]
+        settings = self.settings
+        if self.is_in_place and not self.is_drop_in:
+            settings = Settings("torch")
+        output = settings.output and spell(settings.output)
+        return ["convert", spell(self.path), *settings._replace(output=output).arguments()]
 
 
 class Advice(NamedTuple):
@@ -148,6 +167,12 @@ def _best(
 ) -> Offer | None:
     is_forbidden = any(each.rule == "pickle-forbidden" for each in findings)
     refused = {canonical(each.name, python2=True) for each in findings if each.name}
+    rules = {each.rule for each in findings}
+    is_forced = bool(rules & {"pickle-forbidden", "denied", "weights-only"})
+    if "weights-only" in rules and not is_forbidden and not loader.is_drop_in and not source.index:
+        conversion = _attempt(source, Settings("torch", source.paths[0], force=True))
+        if conversion and loader.takes_plain and not conversion.is_lossy:
+            return _offer(conversion, loader, is_forced)
     for settings in _candidates(loader, source, contents, bool(findings) and not is_forbidden):
         conversion = _attempt(source, settings)
         if conversion is None:
@@ -162,7 +187,7 @@ def _best(
             has_weights = any(path.endswith(".safetensors") for path in conversion.outputs)
             is_wanted = has_weights or is_settings or (is_forbidden and not conversion.is_lossy)
         if is_wanted:
-            return _offer(conversion, loader)
+            return _offer(conversion, loader, is_forced)
     return None
 
 
@@ -207,7 +232,7 @@ def _attempt(source: Source, settings: Settings) -> Conversion | None:
     return conversion
 
 
-def _offer(conversion: Conversion, loader: Loader) -> Offer:
+def _offer(conversion: Conversion, loader: Loader, is_forced: bool = False) -> Offer:
     source, settings, outputs = conversion.source, conversion.settings, tuple(conversion.outputs)
     existing = [each for each in outputs if source.files.exists(each) and not settings.force]
     # An earlier conversion's JSON vouches for the safetensors file beside it.
@@ -226,15 +251,22 @@ def _offer(conversion: Conversion, loader: Loader) -> Offer:
     else:
         why = "safetensors runs no code, but the line that loads the file must change"
     path = source.index.source if source.index else source.paths[0]
+    changes = []
+    if not is_drop_in:
+        if outputs != source.paths:
+            changes.append(f"load `{os.path.basename(outputs[0])}` in its place")
+        for walk in walks:
+            changes += walk.edits.values() if isinstance(walk, Rewrite) else ()
+    replaces_inputs = loaders.stands_in(loader, conversion)
     return Offer(
         path,
         settings,
         source.paths,
         outputs,
         in_the_way=(*existing, *filter(None, [conversion.rival])),
-        is_drop_in=is_drop_in,
-        is_lossy=not loaders.stands_in(loader, conversion),
-        is_equivalent=conversion.is_equivalent,
+        replaces_inputs=replaces_inputs,
+        code_changes=tuple(changes),
+        is_automatic=replaces_inputs and (is_drop_in or is_forced),
         why=why,
     )
 

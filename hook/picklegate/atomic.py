@@ -1,0 +1,111 @@
+"""Writing files so that none is ever left half written, and holding signals back meanwhile."""
+
+import errno
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from types import FrameType
+from typing import IO
+
+# Fills an open file with its content.
+Writer = Callable[[IO[bytes]], object]
+
+_Handler = Callable[[int, FrameType | None], object]
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+
+
+def write_bytes(location: str, data: bytes) -> None:
+    """Create or replace one small file."""
+    write_files({location: lambda file: file.write(data)})
+
+
+def write_files(
+    writers: Mapping[str, Writer],
+    *,
+    mode: int | None = None,
+    before_renaming: Callable[[], object] | None = None,
+) -> None:
+    """Create or replace several files, given the writer for each location.
+
+    Each is written in full as a draft beside its location. Only then are the drafts renamed, so a
+    failed writer, a full disk or Ctrl-C changes nothing. `before_renaming` may raise to that end.
+
+    The files get the permissions in `mode`. Without it, a file that exists keeps its own.
+    """
+    suffix = os.urandom(4).hex()
+    drafts = {location: f"{location}.{suffix}.tmp" for location in writers}
+    try:
+        for location, write in writers.items():
+            _write_draft(drafts[location], location, write, mode)
+        if before_renaming:
+            before_renaming()
+        with uninterrupted():
+            for location, draft in drafts.items():
+                os.replace(draft, location)
+    except BaseException:
+        with uninterrupted():
+            for draft in drafts.values():
+                with suppress(OSError):
+                    os.unlink(draft)
+        raise
+
+
+def permissions_of(location: str) -> int:
+    """A file's permission bits, as `write_files` takes them."""
+    return os.stat(location).st_mode & 0o777
+
+
+def _write_draft(draft: str, location: str, write: Writer, mode: int | None) -> None:
+    if os.path.isdir(location) and not os.path.islink(location):
+        # Renaming would fail too, but only after the other files had been replaced.
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), location)
+    if mode is None and os.path.exists(location):
+        mode = permissions_of(location)
+    with open(draft, "xb") as file:
+        if mode is not None:
+            with suppress(OSError):  # some file systems, such as FAT, have no permissions
+                os.chmod(draft, mode)
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def signals_as_interrupts() -> Iterator[None]:
+    """Make being terminated, or losing the terminal, raise KeyboardInterrupt as Ctrl-C does."""
+    with _handled_by(signal.default_int_handler):
+        yield
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Make Ctrl-C and the like wait until a short block has ended, however many arrive.
+
+    The block must start no process: the terminal sends Ctrl-C to that process too.
+    """
+    received: list[int] = []
+    try:
+        with _handled_by(lambda number, frame: received.append(number)):
+            yield
+    finally:
+        if received:
+            signal.raise_signal(received[0])
+
+
+@contextmanager
+def _handled_by(handler: _Handler) -> Iterator[None]:
+    with ExitStack() as restore:
+        for number in _signals_to_handle():
+            previous = signal.signal(number, handler)
+            restore.callback(signal.signal, number, previous)
+        yield
+
+
+def _signals_to_handle() -> list[int]:
+    if threading.current_thread() is not threading.main_thread():
+        return []  # Python delivers signals to the main thread alone
+    known = [getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)]
+    # What is ignored stays ignored, as SIGHUP is under `nohup`. None is a handler written in C.
+    return [number for number in known if signal.getsignal(number) not in (signal.SIG_IGN, None)]

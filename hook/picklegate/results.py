@@ -55,7 +55,11 @@ class FileResult(NamedTuple):
     fetch: tuple[str, ...] = ()  # the words of a command that gets content which is not in LFS
     changes: Changes | None = None
     awaits_policy: bool = False  # the change's own policy, which is not in force, would pass it
-    # The gate leaves these two empty.
+    # The repository's `trust` entry for this very file, where the base policy fails it anyway.
+    overridden_trust: Trust | None = None
+    called: frozenset[str] = frozenset()  # those of its globals that loading calls
+    # The gate leaves the rest empty.
+    ordinary: frozenset[Finding] = frozenset()  # refused names that a library's preset covers
     fixes: Mapping[Finding, tuple[Fix, ...]] = {}
     advice: tuple[str, ...] = ()
 
@@ -76,11 +80,14 @@ class Notice(NamedTuple):
         "secret",
         "line-ends",
         "changes",
+        "unknown-format",
+        "remote-code",
     ]
     message: str
     path: str | None = None
     line: int | None = None
     exempts: str | None = None  # the pattern of a new `trust` or `exclude` entry
+    allows: Entry | None = None  # a new `allow` entry
 
 
 class Report(NamedTuple):

@@ -153,6 +153,8 @@ class Gate:
             names,
             tuple(findings),
             frozenset(entries),
+            overridden_trust=job.trust,
+            called=frozenset(s.dotted for s in contents.sightings if "called" in s.uses),
         )
 
     def _not_opened(self, job: Job, error: Exception) -> FileResult:
@@ -210,7 +212,9 @@ class Gate:
             is_needed = False
         if is_needed and not is_excused and not self._access.allow_missing:
             finding = Finding("content-missing", cause, from_base=by_base)
-            return FileResult(path, "failed", findings=(finding,), fetch=missing.fetch)
+            return FileResult(
+                path, "failed", findings=(finding,), fetch=missing.fetch, overridden_trust=job.trust
+            )
         if not is_excused:
             self.notices.append(Notice("content-missing", f"not read: {cause}", path))
         return FileResult(path, "not_read", f"not read: {cause}", fetch=missing.fetch)

@@ -3,7 +3,7 @@ import sys
 import pytest
 from fickling.fickle import UNSAFE_IMPORTS
 
-from picklegate.core.danger import known_danger, suspected_danger, unsafe_modules
+from picklegate.core.danger import is_library_class, known_danger, suspected_danger, unsafe_modules
 from tests.support import check, naming, policy, run, write
 
 
@@ -22,11 +22,11 @@ def test_a_verdict_does_not_need_fickling():
     ("name", "reason"),
     [
         ("os.system", "runs programs"),
-        ("os.stat_result", "belongs to `os`, which"),
-        ("inspect.FullArgSpec", "belongs to `inspect`, which"),
+        ("os.getcwd", "belongs to `os`, which"),
+        ("inspect.getmodule", "belongs to `inspect`, which"),
         ("functools.partial", "can call whatever"),
         ("functools.cached_property", "belongs to `functools`, which"),
-        ("urllib.parse.ParseResult", "belongs to `urllib`, which"),
+        ("urllib.request.Request", "belongs to `urllib`, which"),
         ("numpy.memmap.flush", "belongs to `numpy.memmap`, which"),
         ("pathlib.PosixPath.unlink", "belongs to `pathlib.PosixPath`, which"),
         ("builtins.setattr", "can change any object"),
@@ -43,7 +43,7 @@ def test_a_reason_speaks_of_the_name_only_where_it_is_true_of_it(name, reason):
 
 def test_plain_data_in_a_dangerous_module_is_only_suspected():
     assert known_danger("inspect.Parameter") is None
-    assert suspected_danger("inspect", "Parameter").startswith("belongs to `inspect`")
+    assert "other names in `inspect`" in suspected_danger("inspect", "Parameter")
 
 
 @pytest.mark.parametrize(
@@ -65,3 +65,84 @@ def test_no_wildcard_covers_a_librarys_downloaders_and_loaders(name, rule):
     write("a.pkl", naming(name))
     policy(f"allow: ['{name.partition('.')[0]}.*']")
     assert check("a.pkl").verdicts == ({(rule, name)} if rule else set())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "import_module",
+        "system",
+        "Popen",
+        "check_output",
+        "loads",
+        "urlopen",
+        "rmtree",
+        "run_path",
+        "attrgetter",
+        "eval",
+        "os",
+    ],
+)
+def test_no_wildcard_covers_a_dangerous_function_that_the_package_imported(name):
+    write("a.pkl", naming(f"mine.utils.{name}"))
+    policy("allow: ['mine.*']")
+    assert check("a.pkl").verdicts == {("not-allowed", f"mine.utils.{name}")}
+    policy(f"allow: ['mine.utils.{name}']")
+    assert check("a.pkl").code == 0
+
+
+@pytest.mark.parametrize("name", ["load", "run", "pipeline", "FileType", "MethodType", "Profile"])
+def test_a_wildcard_covers_names_that_a_package_may_well_define(name):
+    write("a.pkl", naming(f"mine.{name}"))
+    policy("allow: ['mine.*']")
+    assert check("a.pkl").code == 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "keras.src.models.sequential.Sequential._unpickle_model",
+        "mine.models.Subclassed._unpickle_model",
+        "keras.saving.pickle_utils.deserialize_model_from_bytecode",
+        "tf_keras.src.saving.pickle_utils.deserialize_model_from_bytecode",
+    ],
+)
+def test_a_pickled_keras_model_is_dangerous(name):
+    assert "safe mode off" in known_danger(name)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("scipy.stats._continuous_distns", "reciprocal_gen"),
+        ("scipy.stats._distn_infrastructure", "rv_continuous_frozen"),
+        ("scipy.stats._distn_infrastructure", "rv_frozen"),
+        ("joblib.memory", "Memory"),
+        ("joblib.parallel", "Parallel"),
+        ("torch.fx.graph", "Graph"),
+    ],
+)
+def test_a_librarys_own_dangerous_class(module, name):
+    assert is_library_class(module, name)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("os", "system"),
+        ("subprocess", "Popen"),
+        ("types", "CodeType"),
+        ("dill._dill", "_create_code"),
+        ("dill._dill", "Unpickler"),
+        ("cloudpickle.cloudpickle", "CloudPickler"),
+        ("plumbum.commands.base", "BoundCommand"),
+        ("torch", "PyTorchFileWriter"),
+        ("torch.serialization", "load"),
+        ("torch.fx.graph_module", "reduce_graph_module"),
+        ("scipy.stats._continuous_distns", "subprocess.Popen"),
+        ("scipy.stats._continuous_distns", "Popen"),
+        ("mine", "Harmless"),
+    ],
+)
+def test_what_is_not_a_librarys_own_dangerous_class(module, name):
+    assert not is_library_class(module, name)

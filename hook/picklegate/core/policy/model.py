@@ -39,6 +39,7 @@ class Policy(NamedTuple):
     exclude: tuple[str, ...] = ()
     limits: Mapping[str, int] = {}
     strict: bool = False
+    weights_only: tuple[str, ...] = ()
 
 
 def days_left(entry: Entry | Trust) -> float:

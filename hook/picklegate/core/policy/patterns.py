@@ -27,6 +27,23 @@ def matches(patterns: tuple[str, ...], path: str) -> bool:
     return strength != _NO_MATCH and patterns[position][0] != "!"
 
 
+def leads_through(patterns: tuple[str, ...], folder: str) -> bool:
+    """Whether a pattern names this folder on its way to files below it.
+
+    `release/*.pkl` leads through `release`. `*.pkl` names no folder, so it leads through none.
+    """
+    parts = _parts(folder)
+    for pattern in patterns:
+        if pattern.startswith("!"):
+            continue
+        segments = _segments(pattern)
+        for count in range(1, len(segments)):
+            start = segments[:count]
+            if set(start) != {"**"} and _match("/" + "/".join(start), parts) == _FILE_MATCH:
+                return True
+    return False
+
+
 class Shortlist:
     """Which of many lists of patterns could match a path, without trying them all."""
 

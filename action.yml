@@ -39,7 +39,8 @@ inputs:
 outputs:
   result:
     description: "`pass`, `fail` or `error`."
-    value: ${{ steps.check.outputs.result }}
+    # The check sets none if it is killed, or if Python or picklegate cannot be installed.
+    value: ${{ steps.check.outputs.result || 'error' }}
   findings:
     description: The number of findings.
     value: ${{ steps.check.outputs.findings }}

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 
 _PLAIN_YAML = r"(?a)[A-Za-z_][\w./-]*"
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
+_WORD = r"(?:`[^`]*`|\S)+"  # Spaces between backquotes do not end one.
+# Letters and digits, with single marks between them: `it's`, `run/model_2.pt`.
+_PLAIN_MARKDOWN = r"[^\W_]+([-'./_][^\W_]+)*'?"
 _PLAIN_POWERSHELL = r"(?a)(--?[a-z][a-z0-9-]*|[A-Za-z_./][\w./:\\-]*)"
 
 
@@ -32,10 +35,62 @@ def yaml_scalar(text: str) -> str:
     return '"' + printable(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
 
 
-def markdown(text: str) -> str:
-    """Text for a table cell or a paragraph. Character references carry no formatting."""
-    markup = r"[^\w ,/.-]|(?<![^\W_])_|_(?![^\W_])|(?<=[wW]{3})\."
-    return re.sub(markup, lambda match: f"&#{ord(match[0])};", printable(text))
+def markdown_code(text: str) -> str:
+    """Wrap text in a Markdown code span, inside which nothing is markup, a link or a mention."""
+    if not text:
+        return ""
+    text = printable(text)
+    backquotes = _more_backquotes_than_in(text)
+    # A renderer takes one space off each end, which keeps the text's own ends as they are.
+    if text != text.strip("` "):
+        text = f" {text} "
+    return backquotes + text + backquotes
+
+
+def markdown_prose(text: str) -> str:
+    """Turn a message into Markdown in which nothing but its `code` is formatted.
+
+    Our own words and a file's words are mixed in a message. Any word that could be markup goes
+    into a code span too:
+
+        call `f(x)` on <b>.pt    ->    call `f(x)` on `<b>.pt`
+    """
+    words = re.findall(_WORD, printable(text))
+    markdown = " ".join(map(_markdown_word, words))
+    # An opening `1.` would start a list.
+    return re.sub(r"^(\d+)(?=[.)]( |$))", r"\1\\", markdown)
+
+
+def _markdown_word(word: str) -> str:
+    # The sentence's own punctuation stays outside the code span.
+    opening = word[: len(word) - len(word.lstrip("("))]
+    core = word.removeprefix(opening).rstrip(".,;:)")
+    closing = word.removeprefix(opening + core)
+    is_quoted = re.fullmatch("`[^`]+`", core)
+    if is_quoted:
+        return opening + markdown_code(core.strip("`")) + closing
+    # GitHub makes a link of `www.` wherever it stands.
+    is_plain = re.fullmatch(_PLAIN_MARKDOWN, core) and "www." not in word.lower()
+    if is_plain:
+        return word
+    return opening + markdown_code(core) + closing
+
+
+def markdown_cell(markdown: str) -> str:
+    """Keep Markdown within its table cell. A bar would end the cell even in a code span."""
+    return markdown.replace("|", "\\|")
+
+
+def markdown_block(language: str, lines: Iterable[str]) -> str:
+    """Put lines in a fenced code block that none of them can close."""
+    body = "\n".join(map(printable, lines))
+    fence = _more_backquotes_than_in(body).ljust(3, "`")
+    return f"{fence}{language}\n{body}\n{fence}"
+
+
+def _more_backquotes_than_in(text: str) -> str:
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * (longest_run + 1)
 
 
 def workflow_data(text: str) -> str:

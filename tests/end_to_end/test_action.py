@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pytest
 import yaml
 
+from tests.gate.test_summary import Page
 from tests.support import (
     BAD,
     GOOD,
@@ -154,10 +155,9 @@ def test_the_summary_has_a_table_and_the_yaml_to_paste(job):
     }
     outcome = job("pull_request", pull_request(files), fail="false", sarif_file="out/r.sarif")
     assert (outcome.code, outcome.outputs["result"]) == (0, "fail")
-    assert "| training_args.bin | not-allowed | accelerate.state.PartialState |" in outcome.summary
+    assert "| not-allowed | `accelerate.state.PartialState` |" in outcome.summary
     assert "presets:\n  - huggingface\n```" in outcome.summary
-    prose = re.sub(r"(?ms)^(`{3,})\w+$.*?^\1$", "", outcome.summary)
-    assert not re.search(r"<img|<b>|\[a\]|`|@d", prose)
+    assert not {"img", "b", "a"} & set(Page(outcome.summary).texts)
     sarif = json.loads((outcome.workspace / outcome.outputs["sarif-file"]).read_text())
     assert len(sarif["runs"][0]["results"]) == int(outcome.outputs["findings"])
 

@@ -8,41 +8,54 @@ from picklegate.commands.checking import check_with_fixes
 from picklegate.commands.parser import Parser
 from picklegate.core.errors import UserError
 from picklegate.escape import printable
-from picklegate.gate import github_event
+from picklegate.gate import base_policy, github_event
 from picklegate.gate.project import Project
-from picklegate.report import formats, github, markdown, wording
+from picklegate.gate.scope import Scope
+from picklegate.report import github, markdown, sarif, wording
 from picklegate.results import Access, Options, Report
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
-    parser.parse(arguments)
     try:
-        should_fail = _choice("fail", "true", "false") == "true"
-        workspace, sarif_file = os.getcwd(), _input("sarif-file")
-        outcome = _check()
-        if sarif_file:
-            _write_sarif(os.path.join(workspace, sarif_file), outcome)
-    except UserError as error:
-        print(github.annotation("error", list(error.args), "nothing was checked"))
-        _append("GITHUB_OUTPUT", "result=error\nfindings=0\nsarif-file=\n")
+        parser.parse(arguments)
+        return _run()
+    except BaseException as error:
+        # A later step may branch on `result`, so it is set whatever went wrong.
+        _set_outputs(result="error", findings=0, sarif_file="")
+        if isinstance(error, UserError):
+            print(github.annotation("error", error.args, title="error"))
+            _append_to("GITHUB_STEP_SUMMARY", markdown.render_error(error.args))
         raise
-    sys.stdout.write(github.render(outcome))
-    _append("GITHUB_STEP_SUMMARY", markdown.render(outcome))
-    outputs = {
-        "result": "fail" if outcome.failed else "pass",
-        "findings": wording.counts(outcome)["findings"],
-        "sarif-file": printable(sarif_file),
-    }
-    _append("GITHUB_OUTPUT", "".join(f"{name}={value}\n" for name, value in outputs.items()))
-    return 1 if outcome.failed and should_fail else 0
 
 
-def _check() -> Report:
-    everything = _choice("scope", "changed", "all") == "all"
-    policy_from_base = _choice("policy-from", "head", "base") == "base"
-    should_fetch = _choice("fetch-lfs", "true", "false") == "true"
+def _run() -> int:
+    should_fail = _choice("fail", "true", "false") == "true"
+    sarif_file = _input("sarif-file")
+    workspace = os.getcwd()
+
+    report = _check(workspace)
+    sys.stdout.write(github.render(report))
+    sys.stdout.flush()
+    _append_to("GITHUB_STEP_SUMMARY", markdown.render(report))
+    if sarif_file:
+        _write_sarif(os.path.join(workspace, sarif_file), report)
+
+    _set_outputs(
+        result="fail" if report.failed else "pass",
+        findings=wording.counts(report)["findings"],
+        sarif_file=sarif_file,
+    )
+    if report.failed and should_fail:
+        return 1
+    return 0
+
+
+def _check(workspace: str) -> Report:
+    checks_everything = _choice("scope", "changed", "all") == "all"
+    takes_policy_from_base = _choice("policy-from", "head", "base") == "base"
+    fetches_lfs = _choice("fetch-lfs", "true", "false") == "true"
     token = _input("token") or None
-    base_policy = os.path.abspath(_input("base-policy")) if _input("base-policy") else None
+
     _enter_checkout(_input("working-directory") or ".")
     with Project(_input("policy") or None) as project:
         if project.repository is None:
@@ -50,18 +63,33 @@ def _check() -> Report:
                 "there is no git repository here; run actions/checkout first,"
                 " and if it has a `path`, give the same as `working-directory`"
             )
+        # Only the workflow names the base policy. A runner's git configuration is not reviewed.
+        base = None
+        if _input("base-policy"):
+            base = base_policy.read(project, os.path.join(workspace, _input("base-policy")))
+
         event = github_event.Event(project, token)
-        scope, notices = event.scope(everything)
+        scope, notices = event.scope(checks_everything)
         access = Access(token=token, fetch_blobs=True)
-        if should_fetch:
-            access = access._replace(
-                fetch="missing" if everything or scope.base is None else "all",
-                lfsconfig_from=event.lfsconfig_commit(scope),
-            )
-        policy_ref = event.policy_base(scope) if policy_from_base else None
-        options = Options(policy_ref, base_policy, access, with_changes=True)
-        outcome = check_with_fixes(project, scope, options)
-    return outcome._replace(notices=(*notices, *outcome.notices))
+        if fetches_lfs:
+            access = _with_lfs(access, event, scope, checks_everything=checks_everything)
+        policy_ref = None
+        if takes_policy_from_base:
+            policy_ref = event.policy_base(scope)
+        options = Options(policy_ref=policy_ref, base=base, access=access, with_changes=True)
+        report = check_with_fixes(project, scope, options)
+    return report._replace(notices=(*notices, *report.notices))
+
+
+def _with_lfs(
+    access: Access, event: github_event.Event, scope: Scope, *, checks_everything: bool
+) -> Access:
+    """Read every LFS file of a change, but in a full scan pass over images and the like."""
+    is_full_scan = checks_everything or scope.base is None
+    return access._replace(
+        fetch="missing" if is_full_scan else "all",
+        lfsconfig_from=event.lfsconfig_commit(scope),
+    )
 
 
 def _enter_checkout(folder: str) -> None:
@@ -83,26 +111,41 @@ def _enter_checkout(folder: str) -> None:
 
 
 def _input(name: str) -> str:
-    return os.environ.get("PICKLEGATE_" + name.upper().replace("-", "_"), "").strip()
+    variable = "PICKLEGATE_" + name.upper().replace("-", "_")
+    return os.environ.get(variable, "").strip()
 
 
 def _choice(name: str, default: str, other: str) -> str:
+    """Read an input that has two valid values."""
     value = _input(name).lower() or default
     if value not in (default, other):
         raise UserError(f"the input `{name}` is `{_input(name)}`; use `{default}` or `{other}`")
     return value
 
 
-def _write_sarif(path: str, outcome: Report) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    # The change under review could have put a link here, to have another file overwritten.
-    if os.path.islink(path):
-        os.unlink(path)
-    with open(path, "w", encoding="utf-8") as file:
-        file.write(formats.render(outcome, "sarif"))
+def _write_sarif(path: str, report: Report) -> None:
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        # The change under review could have put a link here, to have another file overwritten.
+        if os.path.islink(path):
+            os.unlink(path)
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(sarif.render(report))
+    except OSError as error:
+        raise UserError(
+            f"cannot write `sarif-file`: {error.filename or path}: {error.strerror};"
+            " name a file in a folder that the job can write to"
+        ) from None
 
 
-def _append(variable: str, content: str) -> None:
-    if path := os.environ.get(variable):
+def _set_outputs(*, result: str, findings: int, sarif_file: str) -> None:
+    lines = f"result={result}\nfindings={findings}\nsarif-file={printable(sarif_file)}\n"
+    _append_to("GITHUB_OUTPUT", lines)
+
+
+def _append_to(variable: str, content: str) -> None:
+    """Append to one of the files that the runner names in the environment."""
+    path = os.environ.get(variable)
+    if path:
         with open(path, "a", encoding="utf-8") as file:
             file.write(content)

@@ -1,5 +1,7 @@
 """Annotations for GitHub Actions, followed by the text report, since only ten are shown."""
 
+from collections.abc import Iterable
+
 from picklegate.escape import workflow_data, workflow_property
 from picklegate.report import text, wording
 from picklegate.results import Report
@@ -20,7 +22,11 @@ def render(report: Report) -> str:
 
 
 def annotation(
-    level: str, messages: list[str], title: str, path: str | None = None, line: int | None = None
+    level: str,
+    messages: Iterable[str],
+    title: str,
+    path: str | None = None,
+    line: int | None = None,
 ) -> str:
     where = f"file={workflow_property(path)},line={line or 1}," if path else ""
     body = "%0A".join(map(workflow_data, messages))[:_LONGEST_MESSAGE]

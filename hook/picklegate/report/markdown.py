@@ -1,72 +1,171 @@
-"""The step summary: what failed and what to paste, for a reviewer."""
+"""The Action's step summary, for the person who reviews a change.
 
-import re
-from collections.abc import Iterable, Iterator
+It leads with the verdict and with what the change newly permits, since those are what a reviewer
+decides on. The findings, the fixes and the rest follow.
+"""
 
-from picklegate.escape import markdown, printable
+from collections.abc import Iterable, Iterator, Sequence
+
+from picklegate.core.names import GETATTR, canonical
+from picklegate.core.policy import catalog
+from picklegate.escape import markdown_block, markdown_cell, markdown_code, markdown_prose
 from picklegate.report import failures, text, wording
-from picklegate.results import Report
+from picklegate.results import FileResult, Notice, Report
 
-# GitHub drops a summary of over 1 MiB whole, so each section has a share.
-_SECTION_BYTES = 160_000
+# GitHub drops a summary of over 1 MiB whole, so no list or table may take more than this.
+_SECTION_BYTES = 120_000
+_CUT_SHORT = "The rest is in the step's log."
+_MOST_PATHS = 50  # in one cell
+_MOST_NAMES = 12  # in one cell
 
 
 def render(report: Report) -> str:
-    lines = [f"## {wording.summary(report)}", ""]
-    lines += _within_share(f"- {markdown(wording.notice_text(each))}" for each in report.notices)
-    if changed := [file for file in report.files if file.changes and any(file.changes)]:
-        lines += ["", "| Changed file | Globals gained | Globals lost |", "|---|---|---|"]
-        lines += _within_share(_row([file.path], *file.changes) for file in changed if file.changes)
+    widenings = [notice for notice in report.notices if notice.kind == "policy-widened"]
+    others = [notice for notice in report.notices if notice.kind != "policy-widened"]
+    blocks = [
+        f"## picklegate: {_verdict(report, widens_policy=bool(widenings))}",
+        markdown_prose(wording.summary(report).removeprefix("picklegate: ")),
+        *_section("What this change newly permits", _bullets(widenings)),
+        *_section("What fails", _findings(report)),
+        *_section("How to fix it", [*_next_steps(report), *_ways_out(report)]),
+        *_section("Warnings", _bullets(others)),
+        *_section("Changed globals, besides the default ones", _changed_globals(report)),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def render_error(messages: Sequence[str]) -> str:
+    """Render the summary of a run that ended in an error."""
+    blocks = ["## picklegate: error", *map(markdown_prose, messages)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _verdict(report: Report, *, widens_policy: bool) -> str:
+    verdict = "passed"
     if report.failed:
-        lines += ["", "| File | Rule | Global | Why |", "|---|---|---|---|"]
-        lines += _within_share(_rows(report))
-        lines += ["", "### How to fix it", ""]
-        lines += _within_share(_next_steps(report))
-    if swaps := report.swaps:
-        lines += ["To replace the pickles:", "", *_fenced("sh", [swaps.command]), ""]
-    if remedy := report.remedy:
-        lines += ["If you expected these names:", "", *_fenced("sh", [remedy.command]), ""]
-        lines += [f"Or paste this into {markdown(remedy.policy_path)}:", ""]
-        lines += _fenced("yaml", _within_share(text.paste_lines(remedy)))
-    return "\n".join(lines) + "\n"
+        verdict = f"{wording.counted(len(report.failed), 'file')} failed"
+    if widens_policy:
+        verdict += ", and this change widens the policy"
+    return verdict
 
 
-def _row(*cells: Iterable[str]) -> str:
-    return "| " + " | ".join("<br>".join(map(markdown, cell)) for cell in cells) + " |"
+def _section(heading: str, blocks: list[str]) -> list[str]:
+    if not blocks:
+        return []
+    return [f"### {heading}", *blocks]
 
 
-def _next_steps(report: Report) -> Iterator[str]:
-    for files in failures.fold(report.failed):
-        paragraphs: dict[str, list[str]] = {hint: [] for hint in files[0].advice} | failures.steps(
-            files
-        )
-        if paragraphs:
-            yield f"**{markdown(wording.listed([file.path for file in files], 1))}**\n"
-        for paragraph, commands in paragraphs.items():
-            yield "\n".join([markdown(paragraph), "", *_fenced("sh", commands), ""])
+def _bullets(notices: list[Notice]) -> list[str]:
+    if not notices:
+        return []
+    lines = (f"- {markdown_prose(wording.notice_text(notice))}" for notice in notices)
+    return ["\n".join(_within_share(lines))]
 
 
-def _rows(report: Report) -> Iterator[str]:
-    for files in failures.fold(report.failed):
-        paths = "<br>".join(markdown(file.path) for file in files[:50])
-        paths += f"<br>and {len(files) - 50} more" if len(files) > 50 else ""
-        for finding in files[0].findings:
-            why = finding.detail or "no entry or preset allows it"
-            yield f"| {paths} | {finding.rule} | {markdown(finding.name or '')} | {markdown(why)} |"
-            paths = ""
+def _findings(report: Report) -> list[str]:
+    """Tabulate the findings, once for each group of files that fail alike."""
+    rows = []
+    for group in failures.fold(report.failed):
+        paths = _stacked([file.path for file in group], _MOST_PATHS)
+        for finding in group[0].findings:
+            why = finding.detail or wording.WORDING[finding.rule].heading
+            rows.append(
+                [paths, finding.rule, markdown_code(finding.name or ""), markdown_prose(why)]
+            )
+            paths = ""  # They stand in the group's first row only.
+    return _table(["File", "Rule", "Global", "Why"], rows)
 
 
-def _fenced(language: str, lines: Iterable[str]) -> list[str]:
-    body = [printable(line) for line in lines]
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", "\n".join(body)))])
-    return [fence + language, *body, fence] if body else []
+def _next_steps(report: Report) -> list[str]:
+    """Say what to do about each group of files, where `picklegate fix` is not enough."""
+    return _within_share(
+        block for group in failures.fold(report.failed) for block in _steps_for(group)
+    )
 
 
-def _within_share(lines: Iterable[str]) -> Iterator[str]:
+def _steps_for(group: list[FileResult]) -> Iterator[str]:
+    hints = group[0].advice
+    steps = failures.steps(group)
+    if not hints and not steps:
+        return
+    lead = f"For {markdown_code(group[0].path)}"
+    if len(group) > 1:
+        lead += f" and {len(group) - 1} more like it"
+    yield f"{lead}:"
+    yield from map(markdown_prose, hints)
+    for description, commands in steps.items():
+        yield markdown_prose(description)
+        if commands:
+            yield markdown_block("sh", commands)
+
+
+def _ways_out(report: Report) -> Iterator[str]:
+    """Give the commands that deal with many files at once."""
+    if report.swaps:
+        yield "To replace the pickles:"
+        yield markdown_block("sh", [report.swaps.command])
+    if report.remedy:
+        yield "If you expected these names:"
+        yield markdown_block("sh", [report.remedy.command])
+        yield f"Or paste this into {markdown_code(report.remedy.policy_path)}:"
+        lines = _within_share(text.paste_lines(report.remedy), ending=f"# {_CUT_SHORT}")
+        yield markdown_block("yaml", lines)
+
+
+def _changed_globals(report: Report) -> list[str]:
+    rows = []
+    for file in report.files:
+        if file.changes is None:
+            continue
+        already_shown = {finding.name for finding in file.findings}
+        gained = [name for name in _telling(file.changes.added) if name not in already_shown]
+        lost = _telling(file.changes.removed)
+        if gained or lost:
+            path = markdown_code(file.path)
+            rows.append([path, _stacked(gained, _MOST_NAMES), _stacked(lost, _MOST_NAMES)])
+    return _table(["File", "Gained", "Lost"], rows)
+
+
+def _telling(names: Iterable[str]) -> list[str]:
+    """Leave out the likes of `numpy.dtype`, which come and go with a file's data."""
+    return [name for name in names if not _is_default(name)]
+
+
+def _is_default(name: str) -> bool:
+    spelling = canonical(name, python2=True)
+    return spelling == GETATTR or bool(catalog.presets_with(spelling, catalog.DEFAULTS))
+
+
+def _stacked(items: Sequence[str], most: int) -> str:
+    """Put paths or names in one cell, each on a line of its own."""
+    lines = [markdown_code(item) for item in items[:most]]
+    if len(items) > most:
+        lines.append(f"and {len(items) - most} more")
+    return "<br>".join(lines)
+
+
+def _table(headings: list[str], rows: list[list[str]]) -> list[str]:
+    """Lay out rows of Markdown as a table, without the columns that are empty throughout."""
+    if not rows:
+        return []
+    columns = [column for column in range(len(headings)) if any(row[column] for row in rows)]
+    rule = ["---"] * len(headings)
+    lines = (_row([row[column] for column in columns]) for row in (headings, rule, *rows))
+    return ["\n".join(_within_share(lines))]
+
+
+def _row(cells: list[str]) -> str:
+    return "| " + " | ".join(map(markdown_cell, cells)) + " |"
+
+
+def _within_share(parts: Iterable[str], ending: str = f"\n{_CUT_SHORT}") -> list[str]:
+    """Keep as many parts as fit into one section's share of the summary."""
+    kept: list[str] = []
     size = 0
-    for line in lines:
-        size += len(printable(line).encode()) + 1
+    for part in parts:
+        # This counts what is not ASCII at its longest, which is escaped.
+        size += len(ascii(part))
         if size > _SECTION_BYTES:
-            yield "# The rest is in the step's log."
-            return
-        yield line
+            return [*kept, ending]
+        kept.append(part)
+    return kept

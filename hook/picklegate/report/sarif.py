@@ -56,8 +56,9 @@ def _result(path: str, finding: Finding) -> dict[str, object]:
                 }
             }
         ],
+        # `upload-sarif` computes `primaryLocationLineHash` itself, and warns of any other value.
         "partialFingerprints": {
-            "primaryLocationLineHash": hashlib.sha256(identity.encode()).hexdigest()[:32]
+            "picklegateFinding/v1": hashlib.sha256(identity.encode()).hexdigest()[:32]
         },
     }
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from picklegate.core.policy.match import Policies
-from picklegate.gate import policy_choice
+from picklegate.gate import policy_choice, warnings
 from picklegate.gate.checked_out import changes_attributes, failing_once_checked_out
 from picklegate.gate.project import Project
 from picklegate.gate.runner import Gate, Opened
@@ -19,14 +19,18 @@ def check(
 ) -> Report:
     policies, scope, notices = policy_choice.settle(project, scope, options)
     report = check_by(project, scope, policies, options.access, on_read)
+    if options.no_policy:
+        notices += warnings.about_remote_code(scope.view, scope.paths)
     has_changes = options.with_changes and scope.base
     is_judged_by_base = options.policy_ref and report.failed
     if has_changes or is_judged_by_base or any(each.exempts for each in notices):
-        from picklegate.gate.review import Review
+        from picklegate.gate.review import Review, with_uses
 
         review = Review(project, scope, options.access)
         notices = list(review.explained(notices, report))
-        report = review.with_changes(report) if has_changes else report
+        if has_changes:
+            notices = [with_uses(notice, report) for notice in notices]
+            report = review.with_changes(report)
         report = review.with_own_policy(report) if is_judged_by_base else report
     return report._replace(
         notices=(*notices, *report.notices),
@@ -61,7 +65,11 @@ def check_by(
             each.path: each for each in dvc_outputs(gate, project, scope, pointers)
         } | results
     base = policies.base
-    if policies.own.no_pickle or base.no_pickle or base.deny or base.strict:
+    if (
+        any(each.no_pickle or each.weights_only for each in (policies.own, base))
+        or base.deny
+        or base.strict
+    ):
         from picklegate.gate.through_links import failing_through_links
 
         results |= dict(failing_through_links(gate, scope, access, results))

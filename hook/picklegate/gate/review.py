@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from picklegate.core.errors import UserError
-from picklegate.core.policy.match import Policies
+from picklegate.core.names import canonical
+from picklegate.core.policy.match import Entries, Policies, wildcards_over
 from picklegate.core.policy.model import Policy
 from picklegate.core.policy.patterns import matches
 from picklegate.gate.project import Project
@@ -77,6 +78,39 @@ class Review:
         view.prefetch(paths, self._access)
         gate = Gate(self._project, policies, self._access._replace(allow_missing=False))
         return gate.judge_all(gate.jobs(view, paths))
+
+
+def with_uses(notice: Notice, report: Report) -> Notice:
+    """Add to the notice of a new `allow` entry whether the checked files call what it allows."""
+    entry = notice.allows
+    if entry is None:
+        return notice
+    entries = Entries([entry])
+    callers: dict[str, list[str]] = {}  # the paths that call each name
+    for file in report.files:
+        for name in sorted(file.called.union(file.globals)):
+            keys = [canonical(name), *wildcards_over(name)]
+            if any(entries.in_force(keys, file.path)):
+                paths = callers.setdefault(name, [])
+                if name in file.called:
+                    paths.append(file.path)
+
+    uses = []
+    for name, paths in callers.items():
+        subject = name if entry.name.endswith("*") else "it"
+        if paths:
+            uses.append(f"{subject} is called by {_listed(paths)}")
+        else:
+            uses.append(f"{subject} is used, but not called")
+    effect = "; ".join(uses) or "no checked file uses it, so whether it is called is not known"
+    return notice._replace(message=f"{notice.message}; {effect}")
+
+
+def _listed(items: list[str]) -> str:
+    listed = ", ".join(items[:_MOST_NAMES])
+    if len(items) > _MOST_NAMES:
+        listed += f" and {len(items) - _MOST_NAMES} more"
+    return listed
 
 
 def _is_known(file: FileResult) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
-from picklegate.core.exemption import Treatment, stance, treat
+from picklegate.core.exemption import PATH_DEMANDS, Treatment, stance, treat
 from picklegate.core.formats import sniff
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.judge import combine, judge, judge_by_base
@@ -52,7 +52,7 @@ class Gate:
         self._project, self.policies, self._access = project, policies, access
         self._on_read = on_read
         own, base = policies.own, policies.base
-        self._is_plain = not (own.exclude or own.no_pickle or base.text)
+        self._is_plain = not (own.exclude or own.no_pickle or own.weights_only or base.text)
         self.notices: list[Notice] = []
 
     def treatment(self, path: str, trust: Trust | None = None) -> Treatment:
@@ -87,7 +87,9 @@ class Gate:
                         return self._unjudged(job, "")
                 pointer = pointers.parse_pointer(head, stored.size())
                 if pointer is None:
-                    if not sniff.may_hold_pickle(head) and not sniff.is_named_zip(job.path):
+                    if not sniff.may_hold_pickle(head, job.path):
+                        if not job.treatment.exemption:
+                            self.notices += warnings.about_unknown_format(job.path, head)
                         return self._unjudged(job, _NO_PICKLE)
                     return self._read(job, stored)
             job = job._replace(pointer=pointer)
@@ -119,26 +121,42 @@ class Gate:
 
     def _read(self, job: Job, blob: Blob) -> FileResult:
         limits = self.policies.limits
+        head = blob.read_at(0, sniff.HEAD_SIZE)
         contents = for_base = read_contents(blob, limits, path=job.path)
         # Lowering a limit must not hide a file from the base policy.
         if contents.problems and job.treatment.base != "nothing":
             highest = self.policies.floor.limits
-            for_base = (
-                read_contents(blob, highest, path=job.path) if highest != limits else contents
-            )
+            if highest != limits:
+                limits = highest
+                for_base = read_contents(blob, limits, path=job.path)
+        refused_by_torch = []
+        if job.treatment.needs_weights_only:
+            from picklegate.core.weights_only import rule
+
+            refused_by_torch = rule.findings(blob, for_base, job.path, job.treatment, limits)
         if contents.has_pickle:
             blob.verify()
-        result = self._judge(job, contents, for_base)
+        result = self._judge(job, contents, for_base, refused_by_torch)
         if not job.treatment.exemption:
-            self.notices += warnings.about(job.path, blob, contents)
+            self.notices += warnings.about_contents(job.path, blob, contents)
+            if result.outcome == "skipped" and not contents.format:
+                self.notices += warnings.about_unknown_format(job.path, head)
         if self._on_read:
             self._on_read(Opened(result, blob, contents, job.pointer and job.pointer.sha256))
         return result
 
-    def _judge(self, job: Job, contents: Contents, for_base: Contents) -> FileResult:
+    def _judge(
+        self,
+        job: Job,
+        contents: Contents,
+        for_base: Contents,
+        refused_by_torch: Sequence[Finding] = (),
+    ) -> FileResult:
         path, policies = job.path, self.policies
         own, entries = judge(contents, path, policies, job.treatment.own)
         findings = combine(list(judge_by_base(for_base, path, policies, job.treatment.base)), own)
+        if not any(finding.rule == "pickle-forbidden" for finding in findings):
+            findings += refused_by_torch
         if contents.unopened and not (findings or job.treatment.exemption or contents.has_pickle):
             reason = f"not read: {contents.unopened} files are not opened"
             return FileResult(path, "not_read", reason, contents.format)
@@ -168,7 +186,7 @@ class Gate:
 
     def may_go_unread(self, job: Job) -> bool:
         """Whether a file's suffix excuses it, when its content is not here."""
-        is_forbidden = "no-pickle" in (job.treatment.base, job.treatment.own)
+        is_forbidden = job.treatment.base in PATH_DEMANDS or job.treatment.own in PATH_DEMANDS
         return pointers.is_plainly_other(job.path) and not (
             is_forbidden and self.policies.base.strict
         )
@@ -204,7 +222,7 @@ class Gate:
     ) -> FileResult:
         path, cause, demand = job.path, str(missing), job.treatment.base
         is_excused = self.may_go_unread(job) and not was_asked_for
-        by_base = demand == "no-pickle" or (
+        by_base = demand in PATH_DEMANDS or (
             demand == "names" and (was_asked_for or self.policies.base.strict)
         )
         is_needed = by_base or not job.treatment.exemption

@@ -1,4 +1,16 @@
-"""numpy's .npy header, which says whether raw numbers or a pickle follow."""
+"""The header of numpy's .npy format, which says whether raw numbers or a pickle follow.
+
+After the magic number, the version and its own length, the header is a Python literal:
+
+    {'descr': [('id', '<i8'), ('point', '<f4', (3,))], 'fortran_order': False, 'shape': (2,)}
+
+Here 2 * (8 + 3 * 4) raw bytes follow. With the object type `'|O'` anywhere in `descr`, a pickle
+follows instead.
+
+Contract: `read_header` agrees with `numpy.load` on which of the two it is, and on where raw bytes
+end. numpy reads many more spellings of a type than it writes, and some hide objects: the pair
+`('|V0', 'O')` is one. So only the forms that writers use are taken, and all others are irregular.
+"""
 
 import ast
 import re
@@ -10,16 +22,15 @@ from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Irregular
 from picklegate.core.opcodes.dtypes import element_count, parse_type_code
 
+_VERSION_OFFSET = 6
+_LENGTH_OFFSET = 8
+# For each version: how many bytes hold the header's length, and the header's encoding.
+_VERSIONS = {b"\1\0": (2, "latin-1"), b"\2\0": (4, "latin-1"), b"\3\0": (4, "utf-8")}
+_KEYS = {"descr", "fortran_order", "shape"}
 _LONGEST_HEADER = 1 << 18
-_MALFORMED = (
-    SyntaxError,
-    ValueError,
-    TypeError,
-    LookupError,
-    OverflowError,
-    RecursionError,
-    MemoryError,
-)
+_LARGEST_ITEM = (1 << 31) - 1  # numpy 1 keeps an item's size in a C int, where more wraps round
+_LITERAL_ERRORS = (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError)
+_ODD_TYPE = "the array's type is not as numpy writes it, so what follows the header is unknown"
 
 
 class Header(NamedTuple):
@@ -28,42 +39,106 @@ class Header(NamedTuple):
     fields: dict[str, Any]
 
 
+class _Item(NamedTuple):
+    """One element of an array, or one field of that."""
+
+    size: int
+    has_objects: bool = False
+
+
 def read_header(blob: Blob, start: int, budget: Budget) -> Header:
-    width = 2 if blob.read_exactly(start + 6, 1) == b"\x01" else 4
-    length = int.from_bytes(blob.read_exactly(start + 8, width), "little")
+    """Read the header of the array whose magic number is at `start`."""
+    version = blob.read_exactly(start + _VERSION_OFFSET, 2)
+    if version not in _VERSIONS:
+        raise Irregular("the npy header's version is not one that numpy writes")
+    width, encoding = _VERSIONS[version]
+    length = int.from_bytes(blob.read_exactly(start + _LENGTH_OFFSET, width), "little")
     if length > _LONGEST_HEADER:
         raise Damaged("the npy header is past the limit of 256 KiB")
     budget.spend_work(20 * length + 1000)
-    text = blob.read_exactly(start + 8 + width, length).decode("latin-1")
+
+    text_offset = start + _LENGTH_OFFSET + width
+    text = blob.read_exactly(text_offset, length)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            fields = ast.literal_eval(re.sub(r"(?<=\d) *L\b", "", text))  # Python 2 wrote `3L`
-        codes: list[str] = []
-        item_size = _item_size(fields["descr"], codes)
-        size = None if item_size is None else item_size * element_count(fields["shape"])
-    except _MALFORMED:
+        fields = _evaluate(text.decode(encoding))
+    except _LITERAL_ERRORS:
         raise Damaged("the npy header is malformed") from None
-    holds_objects = any(re.search(r"O|T|object", code) for code in codes)
-    if size is None and not holds_objects:
-        raise Irregular("the array's type is not as numpy spells it, so its end is unknown")
-    return Header(start + 8 + width + length, None if holds_objects else size, fields)
+    has_numpys_keys = isinstance(fields, dict) and fields.keys() == _KEYS
+    if not has_numpys_keys or not isinstance(fields["fortran_order"], bool):
+        raise Irregular("the npy header is not as numpy writes it")
+
+    item = _item_of(fields["descr"])
+    count = element_count(fields["shape"])
+    if item.has_objects:
+        return Header(text_offset + length, None, fields)
+    return Header(text_offset + length, item.size * count, fields)
 
 
-def _item_size(descr: Any, codes: list[str]) -> int | None:
-    """Also gathers the type codes, leaving out field names, which can be `O` too."""
-    if isinstance(descr, str):
-        codes.append(descr)
-        if named := re.fullmatch(r"(?:u?int|float|complex)([0-9]{1,3})|[<>|=]?\?|bool", descr):
-            return int(named[1] or 8) // 8  # as writers in other languages may spell it
-        plain = parse_type_code(descr)
-        return plain.size if plain else None
-    if isinstance(descr, tuple):  # with its metadata, or a shape
-        size = _item_size(descr[0], codes)
-        return size and size * element_count(() if isinstance(descr[1], dict) else descr[1])
-    total: int | None = 0
-    for _, field_type, *shape in descr:
-        size = _item_size(field_type, codes)
-        repeats = element_count(shape[0]) if shape else 1
-        total = None if total is None or size is None else total + size * repeats
-    return total
+def _evaluate(text: str) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about escapes in the header's strings
+        try:
+            return ast.literal_eval(text)
+        except SyntaxError:
+            # Python 2 wrote a long integer as `3L`.
+            return ast.literal_eval(re.sub(r"(?<=\d) *L\b", "", text))
+
+
+def _item_of(descr: object) -> _Item:
+    match descr:
+        case str():
+            item = _plain_item(descr)
+        case list():
+            item = _record(descr)
+        case (str(code), dict(metadata)) if _is_only_metadata(metadata):
+            item = _plain_item(code)
+        case (base, tuple(shape)):
+            item = _repeated(_item_of(base), shape)
+        case _:
+            raise Irregular(_ODD_TYPE)
+    if item.size > _LARGEST_ITEM:
+        raise Irregular(_ODD_TYPE)
+    return item
+
+
+def _plain_item(code: str) -> _Item:
+    """A type such as `'<f4'`, or such as `'float32'`, which writers in other languages use."""
+    if re.fullmatch(r"[<>|=]?\?|bool", code):
+        return _Item(1)
+    named = re.fullmatch(r"(?:u?int|float|complex)(?P<bits>[0-9]{1,3})", code)
+    if named:
+        return _Item(int(named["bits"]) // 8)
+    parsed = parse_type_code(code)
+    if parsed is None:
+        raise Irregular(_ODD_TYPE)
+    return _Item(parsed.size, parsed.has_objects)
+
+
+def _record(fields: list[object]) -> _Item:
+    """A structured type. The names of its fields say nothing about it, though one can be `O`."""
+    items = []
+    for field in fields:
+        match field:
+            case (_, descr):
+                items.append(_item_of(descr))
+            case (_, descr, shape):
+                items.append(_repeated(_item_of(descr), shape))
+            case _:
+                raise Irregular(_ODD_TYPE)
+    return _Item(sum(item.size for item in items), any(item.has_objects for item in items))
+
+
+def _repeated(item: _Item, shape: object) -> _Item:
+    return _Item(item.size * element_count(shape), item.has_objects)
+
+
+def _is_only_metadata(metadata: dict[object, object]) -> bool:
+    """Old numpy wrote a type's metadata beside it: `('|S9', {'h5py_encoding': 'ascii'})`.
+
+    numpy first tries such a dict as a second type, which may hold objects. That takes a `formats`
+    key, tuples for values, or the key -1.
+    """
+    return all(
+        isinstance(key, str) and key != "formats" and not isinstance(value, tuple)
+        for key, value in metadata.items()
+    )

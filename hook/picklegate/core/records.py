@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from picklegate.core.sightings import Sighting
 
 # What some findings need to be told apart by. "use": what a pickle does with its globals.
-Cause = Literal["use", "line-ends"]
+Cause = Literal["use", "line-ends", "torch-tar"]
 
 Rule = Literal[
     "not-allowed",

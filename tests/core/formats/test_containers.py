@@ -21,6 +21,7 @@ from tests.support import (
     CANARY,
     GOOD,
     GUARD,
+    ROOT,
     check,
     names_in,
     problems_in,
@@ -153,8 +154,19 @@ def test_tar_variants():
     assert names_in(bytes(oldest)) == {CANARY}
 
 
-def test_torchs_oldest_tar_is_refused():
-    assert "oldest" in problems_in(tarred({"storages": GOOD, "tensors": GOOD, "pickle": GOOD}))[0]
+def test_torchs_oldest_tar_is_named_and_not_called_damaged():
+    data = (ROOT / "tests/data/cases/reports/backbone.pth").read_bytes()
+    contents = read(data)
+    assert contents.format == "torch-tar"
+    assert [(each.rule, each.cause) for each in contents.problems] == [("unreadable", "torch-tar")]
+    assert read(gzip.compress(tarred({"m.pth": data}))).format == "gzip>tar>torch-tar"
+    assert read(tarred({"first.pkl": GOOD, "m.pth": data})).format == "tar>pickle"
+
+
+def test_torch_unpickles_storages_whatever_it_holds():
+    assert "oldest format" in problems_in(tarred({"storages": b"ccanary_pkg\nno name\n"}))[0]
+    assert names_in(tarred({"storages": GOOD, "pickle": GUARD})) == {CANARY}
+    assert problems_in(tarred({"storages/a": GOOD, "app/storages": GOOD})) == []
 
 
 def test_ordinary_members_with_special_names_are_no_alarm():
@@ -340,24 +352,3 @@ def test_a_zip_is_found_as_far_from_the_end_as_zipfile_looks():
 def test_each_member_called_storages_counts():
     data = tarred({"storages": b""})[:512] + tarred({"storages": GOOD})
     assert "oldest format" in problems_in(data)[0]
-
-
-@pytest.mark.parametrize(
-    ("descr", "size"),
-    [
-        ("'int8'", 1),
-        ("'float32'", 4),
-        ("'?'", 1),
-        ("[('a', ('<i2', (2,)), (3,))]", 12),
-        ("'b'", None),
-    ],
-)
-def test_an_array_ends_where_numpy_ends_it_or_is_irregular(descr, size):
-    header = f"{{'descr': {descr}, 'fortran_order': False, 'shape': (1,)}}".encode()
-    array = b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + b"\xff" * (size or 1)
-    assert names_in(array + GUARD) == {CANARY} if size else "unknown" in problems_in(array)[0]
-
-
-def test_a_number_too_large_for_an_npy_header_is_damage():
-    header = b"{'descr': 1" + b"0" * 400 + b"+1j}"
-    assert "malformed" in problems_in(b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header)[0]

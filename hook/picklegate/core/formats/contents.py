@@ -4,7 +4,7 @@ from picklegate.core.blobs import Blob, Window
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, LimitExceeded
 from picklegate.core.formats import sniff
-from picklegate.core.formats.containers import compression, zipdir
+from picklegate.core.formats.containers import compression, torchscript, zipdir
 from picklegate.core.formats.containers.zips import read_zip
 from picklegate.core.formats.scan import Expect, Observer, Place, Scan
 from picklegate.core.formats.streams.pickles import read_pickles
@@ -35,6 +35,8 @@ def read_contents(
         scan.unreadable("reading it is past this machine's memory limit", scan.place)
     except ImportError as error:
         scan.unreadable(f"this Python has no `{error.name}` module to read it with", scan.place)
+    if scan.is_torchscript and not torchscript.names_own_class(scan.contents().sightings):
+        scan.problem("embedded-code", torchscript.NO_CLASS, Place())
     return scan.contents()
 
 

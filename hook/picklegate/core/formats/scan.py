@@ -72,6 +72,11 @@ class Scan:
     def found_container(self, layer: str) -> None:
         self._format = self._format or layer
 
+    def name_format(self, place: Place) -> None:
+        """A container has turned out to be a format of its own, and holds pickles."""
+        self._format = ">".join(place.layers)
+        self.pickles += 1
+
     def found_pickle(self, place: Place, kind: str, top: str | None) -> None:
         if not self.pickles:
             layers = [*place.layers, kind]

@@ -12,6 +12,11 @@ from picklegate.core.errors import Damaged, LimitExceeded
 from picklegate.core.formats.scan import Place, Scan
 from picklegate.core.formats.sniff import is_tar
 
+_TORCH_TAR = (
+    "it is in torch's oldest format, a tar that mixes pickles with raw bytes, which picklegate"
+    " cannot check and `weights_only=True` refuses"
+)
+
 
 class _Stream(io.RawIOBase):
     """A blob as the file that `tarfile` wants."""
@@ -42,24 +47,17 @@ class _Stream(io.RawIOBase):
 
 def read_tar(scan: Scan, blob: Blob, place: Place) -> None:
     scan.found_container("tar")
-    seen = set()
+    names_the_format = not scan.pickles
     for member, content in _members(blob, scan.budget):
         scan.budget.spend_member(MEMBER)
-        inside = place.inside("tar", member.name)
-        before = scan.pickles
         with content:
             if member.size:
-                scan.read(content, inside)
-        if (name := member.name.rstrip("/")) not in ("storages", "tensors") or member.isdir():
-            continue
-        seen.add(name)
-        # Torch unpickles `storages` before it looks for `tensors`.
-        if len(seen) == 2 or (
-            name == "storages" and (scan.pickles > before or not member.isfile())
-        ):
-            scan.unreadable(
-                "it is in torch's oldest format, a tar that mixes pickles with raw bytes", inside
-            )
+                scan.read(content, place.inside("tar", member.name))
+        # `torch.load` unpickles this member of any tar, before it looks for the others.
+        if member.name.rstrip("/") == "storages" and not member.isdir():
+            scan.problem("unreadable", _TORCH_TAR, place, cause="torch-tar")
+            if names_the_format:
+                scan.name_format(place.inside("torch-tar"))
 
 
 def _members(blob: Blob, budget: Budget) -> Iterator[tuple[tarfile.TarInfo, Blob]]:

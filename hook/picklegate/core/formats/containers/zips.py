@@ -7,7 +7,7 @@ from typing import NamedTuple
 from picklegate.core.blobs import Blob, Sequential, Window
 from picklegate.core.budget import MEMBER
 from picklegate.core.errors import Damaged
-from picklegate.core.formats.containers import zipdir
+from picklegate.core.formats.containers import torchscript, zipdir
 from picklegate.core.formats.scan import Expect, Place, Scan
 
 _NATIVE_CODE = r"\.(so(\.\d+)*|dll|dylib|pyd|cubin)$"
@@ -49,8 +49,10 @@ def _read_members(scan: Scan, blob: Blob, archive: zipdir.Archive, place: Place)
     scan.found_container(layer)
     wanted = []
     pickles = _torch_pickles(names)
-    if pickles and torch_root(names) + "constants.pkl" in names:
-        scan.is_torchscript = True
+    root = torch_root(names)
+    head = blob.read_at(archive.start, 8)
+    is_torchscript = bool(pickles) and torchscript.is_archive(head, root, names)
+    scan.is_torchscript |= is_torchscript
     # To other loaders, a member that is named like a storage is a file like any other.
     is_torchs = (
         pickles
@@ -70,6 +72,8 @@ def _read_members(scan: Scan, blob: Blob, archive: zipdir.Archive, place: Place)
         inside = place.inside(layer, entry.name)
         if layout.is_code(entry.name.lower()):
             scan.problem("embedded-code", "its loader runs this member", inside)
+        if is_torchscript and torchscript.is_stray_code(root, entry.name.lower()):
+            scan.problem("embedded-code", torchscript.STRAY_CODE, inside)
         if entry.size or expect == "pickle":
             _read_member(scan, blob, entry, inside, expect)
 

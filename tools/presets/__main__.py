@@ -1,164 +1,129 @@
-"""Regenerate the presets from recipes.toml. Run with Python 3.11: python tools/presets"""
+"""Regenerate the libraries' presets from recipes.toml. Needs Python 3.11 or later."""
 
 import argparse
-import fnmatch
 import json
 import subprocess
+import sys
 import tempfile
-import textwrap
 import venv
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import files
 import marks
 import tomllib
-from hazards import CONSTRUCTORS, HOOKS, Release
 from marks import Marked
-from patterns import expand, select
-from releases import Definitions, download, inherit, read_wheel
+from patterns import expand
+from recipe import Derived, Sources, canonical, derive
+from samples import SAMPLES
 
 HERE = Path(__file__).resolve().parent
-OUTPUT = HERE.parents[1] / "hook" / "picklegate" / "core" / "policy" / "presets"
-DEFAULTS = ("python", "torch", "numpy")
-FOLDED = {"numpy.core.": "numpy._core.", "pathlib._local.": "pathlib."}
-
-Recipe = dict[str, Any]
-
-
-class Sources(NamedTuple):
-    exports: dict[str, Definitions]  # of each installed module
-    cache: Path
-    skip: str
+CONFIG = tomllib.loads((HERE / "recipes.toml").read_text("utf-8"))
+RECIPES = CONFIG["presets"]
+PINS = CONFIG["install"].split()
+DEFAULTS = ("python", "torch", "numpy")  # They are written by hand.
 
 
-def fold(name: str) -> str:
-    """Use the one spelling that the policy's matcher compares."""
-    for old, new in FOLDED.items():
-        if name.startswith(old):
-            return new + name.removeprefix(old)
-    return name
+def regenerate(wanted: list[str], cache: Path, python: Path | None) -> list[str]:
+    """Write the presets' files, and return the problems that someone must look at."""
+    # A preset needs the traits of the one that it extends, which comes before it in the recipes.
+    needed = linked(wanted, "extends")
+    observed = observe(needed, cache, python)
+    sources = Sources(observed["names"], cache, CONFIG["skip"])
+    derived: dict[str, Derived] = {}
+    for preset, recipe in RECIPES.items():
+        if preset in needed:
+            outside = {}
+            if "extends" in recipe:
+                outside = derived[recipe["extends"]].traits
+            derived[preset] = derive(recipe, sources, outside)
+
+    presets = {preset: files.read(preset) for preset in RECIPES}
+    presets.update({preset: derived[preset].marked for preset in wanted})
+    share_marks(presets)
+    problems = []
+    for preset in wanted:
+        _, *brings = linked([preset], "with")
+        files.write(preset, RECIPES[preset], presets[preset], brings, PINS)
+        allowed = {name: each for one in (preset, *brings) for name, each in presets[one].items()}
+        found = [*derived[preset].problems, *check(observed["samples"].get(preset, {}), allowed)]
+        problems += [f"{preset}: {problem}" for problem in found]
+    return problems
 
 
-def derive(
-    recipe: Recipe, sources: Sources, outside: Definitions, problems: list[str]
-) -> tuple[Marked, Definitions]:
-    """A preset's names with their marks, and their traits for the presets that extend it."""
-    added = expand(recipe.get("add", ""))
-    releases = [
-        read_wheel(download(project, version, sources.cache), sources.skip)
-        for project, versions in recipe.get("releases", {}).items()
-        for version in versions.split()
-    ]
-    installed = [sources.exports[module] for module in expand(recipe.get("modules", ""))]
-    definitions: Definitions = defaultdict(set, {name: set() for name in added})
-    for source in (*installed, *(inherit(each, outside) for each in releases)):
-        for name, traits in source.items():
-            definitions[fold(name)].update(traits)
-    take, drop = (select(recipe.get(key, ""), definitions, problems) for key in ("take", "drop"))
-    chosen = {name: definitions[name] for name in (take - drop).union(added)}
-    code = list(map(Release, releases))
-    for name, traits in chosen.items():
-        if "class" in traits and any(any(each.hazards(name, CONSTRUCTORS)) for each in code):
-            traits.add("suspect")
-    marked = marks.derive(recipe, chosen, problems)
-    problems += unread_hazards(recipe, marked, code)
-    for new, olds in recipe.get("formerly", {}).items():
-        moved = {name.removeprefix(new): m for name, m in marked.items() if name.startswith(new)}
-        marked |= {old + rest: m for old in expand(olds) for rest, m in moved.items()}
-    return marked, chosen
+def linked(presets: Iterable[str], key: str) -> list[str]:
+    """These presets, then those that their recipes name under a key, and so on."""
+    found = list(presets)
+    for preset in found:
+        for other in RECIPES[preset].get(key, "").split():
+            if other not in found:
+                found.append(other)
+    return found
 
 
-def unread_hazards(recipe: Recipe, marked: Marked, releases: list[Release]) -> list[str]:
-    found = {
-        method: f"read {method}, which {name} runs: it calls {trail}"
-        for release in releases
-        for name in sorted(marked)
-        for method, trail in release.hazards(
-            name, HOOKS + CONSTRUCTORS * ("called" in marked[name])
-        )
-    }
-    cleared = {
-        m for glob in expand(recipe.get("reviewed", "")) for m in fnmatch.filter(found, glob)
-    }
-    return [found[method] for method in sorted(found.keys() - cleared)]
+def observe(presets: list[str], cache: Path, python: Path | None) -> Any:
+    """What installed.py learns from the real libraries, for those presets that need them."""
+    modules = [module for each in presets for module in expand(RECIPES[each].get("modules", ""))]
+    samples = [preset for preset in presets if preset in SAMPLES]
+    if not modules and not samples:
+        return {"names": {}, "samples": {}}
+    command = [python or install(cache), "-W", "ignore", HERE / "installed.py"]
+    command += ["--modules", *modules, "--samples", *samples]
+    return json.loads(subprocess.check_output(command))
 
 
-def companions(preset: str, recipes: dict[str, Recipe]) -> list[str]:
-    found = [preset]
-    for each in found:
-        found += [more for more in recipes[each].get("with", "").split() if more not in found]
-    return found[1:]
-
-
-def render(recipe: Recipe, marked: Marked, brings: list[str], pins: list[str]) -> str:
-    imported = {module.partition(".")[0] for module in expand(recipe.get("modules", ""))}
-    sources = {pin.replace("==", " ") for pin in pins if pin.partition("==")[0] in imported}
-    sources |= {f"{p} {v.replace(' ', ', ')}" for p, v in recipe.get("releases", {}).items()}
-    origin = "; ".join(sorted(sources)) or "Python 3.11"
-    header = textwrap.wrap(f"Generated by tools/presets from {origin}.", 98, break_on_hyphens=False)
-    if brings:
-        header = [
-            f"{recipe['about']} Brings {', '.join(brings)}.",
-            f"With: {' '.join(brings)}",
-            *header,
-        ]
-    else:
-        header = [recipe["about"], *header]
-    rows = [" ".join([name, *marks.spell(marked[name])]) for name in sorted(marked)]
-    return "\n".join([*(f"# {line}" for line in header), *rows]) + "\n"
-
-
-def observe(pins: list[str], modules: list[str], cache: Path) -> Any:
+def install(cache: Path) -> Path:
+    """Install the pinned libraries in an environment of their own, and return its Python."""
     python = cache / "venv" / "bin" / "python"
     if not python.exists():
         venv.create(cache / "venv", with_pip=True)
-    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *pins], check=True)
-    command = [str(python), "-W", "ignore", str(HERE / "installed.py"), *modules]
-    return json.loads(subprocess.check_output(command, cwd=cache))
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *PINS], check=True)
+    return python
 
 
-def check_sample(uses: dict[str, list[str]], allowed: Marked) -> Iterator[str]:
-    for name, used in uses.items():
-        if fold(name) in allowed:
-            for use in marks.disagreements(used, allowed[fold(name)]):
+def share_marks(presets: dict[str, Marked]) -> None:
+    """Give a name the same marks everywhere, so that its verdict is the same on any preset."""
+    shared: Marked = defaultdict(set)
+    for marked in presets.values():
+        for name in marked:
+            shared[name] |= marked[name]
+            marked[name] = shared[name]
+
+
+def check(sample: dict[str, list[str]], allowed: Marked) -> Iterator[str]:
+    """Why a preset's real objects would fail on it."""
+    # The judge follows `getattr` to the name that it fetches, as usage.py does.
+    taken_care_of = {"builtins.getattr"}.union(*map(files.read, DEFAULTS))
+    for spelled, uses in sample.items():
+        name = canonical(spelled)
+        if name in allowed:
+            for use in marks.forbidden_uses(uses, allowed[name]):
                 yield f"a sample's use of {name} is `{use}`, against its marks"
-        elif name != "builtins.getattr":
+        elif name not in taken_care_of:
             yield f"a sample needs {name}"
 
 
-def regenerate(cache: Path) -> list[str]:
-    config = tomllib.loads((HERE / "recipes.toml").read_text("utf-8"))
-    recipes, pins = config["presets"], config["install"].split()
-    modules = [module for r in recipes.values() for module in expand(r.get("modules", ""))]
-    seen = observe(pins, modules, cache)
-    problems: dict[str, list[str]] = defaultdict(list)
-    sources = Sources(seen["names"], cache, config["skip"])
-    presets: dict[str, Marked] = {}
-    traits: dict[str, Definitions] = {}
-    for preset, recipe in recipes.items():
-        outside = traits[recipe["extends"]] if "extends" in recipe else {}
-        presets[preset], traits[preset] = derive(recipe, sources, outside, problems[preset])
-    # A name's verdict must not depend on which of its presets is on.
-    united: Marked = defaultdict(set)
-    for marked in presets.values():
-        for name in marked:
-            united[name] |= marked[name]
-    for preset, names in presets.items():
-        brings = companions(preset, recipes)
-        allowed = {n: united[n] for each in (*DEFAULTS, preset, *brings) for n in presets[each]}
-        problems[preset] += check_sample(seen["samples"].get(preset, {}), allowed)
-        text = render(recipes[preset], {name: united[name] for name in names}, brings, pins)
-        (OUTPUT / f"{preset}.txt").write_text(text, "utf-8", newline="\n")
-    return [f"{preset}: {problem}" for preset in problems for problem in problems[preset]]
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python tools/presets", description=__doc__)
+    parser.add_argument("presets", nargs="*", metavar="PRESET", help="by default, all of them")
+    parser.add_argument("--cache", type=Path, help="keep wheels and the environment in this folder")
+    parser.add_argument("--python", type=Path, help="a Python that has the libraries installed")
+    options = parser.parse_args()
+    for preset in options.presets:
+        if preset not in RECIPES:
+            parser.error(f"recipes.toml has no [presets.{preset}]")
+
+    warnings.simplefilter("ignore")  # Parsing old source warns of its escapes.
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = Path(options.cache or scratch).resolve()
+        problems = regenerate(options.presets or list(RECIPES), cache, options.python)
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    return 1 if problems else 0
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cache", type=Path, help="keep wheels and the environment in this folder")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")  # Parsing old source warns of its escapes.
-    with tempfile.TemporaryDirectory() as scratch:
-        raise SystemExit("\n".join(regenerate((options.cache or Path(scratch)).resolve())) or 0)
+    sys.exit(main())

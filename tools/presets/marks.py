@@ -1,14 +1,13 @@
-"""The use marks of a preset's names, and whether real pickles agree with them."""
+"""The marks of a preset's names, and whether real pickles agree with them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 from patterns import select
-from releases import Definitions, last
+from releases import Definitions, last_name
 from source import ARGUMENTS, REDUCERS
 
-Marked = dict[str, set[str]]
+Marked = dict[str, set[str]]  # the marks of each dotted name
 
 ENUMS = {"Enum", "IntEnum", "StrEnum", "Flag", "IntFlag"}
 # Any of these traits, in any release, means that pickle calls the name. Subclasses of dict and
@@ -22,36 +21,51 @@ ORDER = ("called", "takes", "calls", "sealed", "effects")
 
 
 def derive(recipe: dict[str, Any], names: Definitions, problems: list[str]) -> Marked:
-    # A class that moved may have been pickled either way in a release that is not read.
-    kin: Definitions = defaultdict(set)
+    """The marks that the source shows, with the recipe's corrections."""
+    marked = _from_source(names, problems)
+    for name in select(recipe.get("uncalled", ""), names, problems):
+        marked[name].discard("called")
+    for spelled, patterns in recipe.get("marks", {}).items():
+        marks = set(spelled.split())
+        if "=" in spelled:  # What is handed an argument is called.
+            marks.add("called")
+        for name in select(patterns, names, problems):
+            marked[name] |= marks
+    return marked
+
+
+def _from_source(names: Definitions, problems: list[str]) -> Marked:
+    # A class that moved may have been pickled either way in a release that is not read, so all
+    # classes with one last name share their traits.
+    shared: Definitions = defaultdict(set)
     for name, traits in names.items():
-        kin[last(name)] |= traits
+        shared[last_name(name)] |= traits
+
     marked: Marked = {name: set() for name in names}
     for name, traits in names.items():
-        if CALLED & kin[last(name)]:
+        if CALLED & shared[last_name(name)]:
             marked[name].add("called")
-        if ENUMS & kin[last(name)]:
+        if ENUMS & shared[last_name(name)]:
             marked[name].add("sealed")  # A member is shared by the whole process.
         if ENUMS & traits and "members" not in traits:
             problems.append(f"{name} is an enum without members, so calling it makes a class")
         if {"Enum", "named-members"} <= traits:
             marked[name].add("takes=0")  # It is called with its member's value.
-    for name in select(recipe.get("uncalled", ""), names, problems):
-        marked[name].discard("called")
-    for mark, patterns in recipe.get("marks", {}).items():
-        for name in select(patterns, names, problems):
-            marked[name] |= {*mark.split()} | ({"called"} if "=" in mark else set())
-    return {name: {"effects"} if "effects" in each else each for name, each in marked.items()}
+    return marked
 
 
 def spell(marks: set[str]) -> list[str]:
+    """The marks in the order in which a preset's file gives them."""
     return sorted(marks, key=lambda mark: ORDER.index(mark.partition("=")[0]))
 
 
-def disagreements(uses: list[str], marks: set[str]) -> Iterator[str]:
-    """The recorded uses that the marks forbid."""
-    positions = [mark.partition("=")[2].split(",") for mark in marks if "=" in mark]
-    granted = marks | {f"takes={at}" for each in positions for at in each}
+def forbidden_uses(uses: list[str], marks: set[str]) -> list[str]:
+    """Those of the uses that usage.py recorded which the marks do not allow."""
+    allowed = set(marks)
+    for mark in marks:
+        positions = mark.partition("=")[2]
+        if positions:
+            allowed.update(f"takes={position}" for position in positions.split(","))
     if "sealed" not in marks:
-        granted.add("changed")
-    return (use for use in uses if use not in granted)
+        allowed.add("changed")
+    return [use for use in uses if use not in allowed]

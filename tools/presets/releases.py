@@ -12,33 +12,47 @@ from pathlib import Path
 import source
 from source import Facts
 
-# Dotted name -> its traits: "class", "function" or "compiled", its ancestors, and what
-# source.py notes about it or them.
+# The traits of each dotted name: "class", "function" or "compiled", the last names of its
+# ancestors, and what source.py notes about it or about them.
 Definitions = dict[str, set[str]]
 
-LINUX = ("manylinux1_x86_64", "manylinux2010_x86_64", "manylinux2014_x86_64")
-LINUX += ("manylinux_2_28_x86_64",)
-# These projects' Linux wheels are huge or missing; the others hold the same Python.
+LINUX = (
+    "manylinux1_x86_64",
+    "manylinux2010_x86_64",
+    "manylinux2014_x86_64",
+    "manylinux_2_28_x86_64",
+)
 MACOS = ("macosx_12_0_arm64", "macosx_14_0_arm64", "macosx_12_0_x86_64")
+# These projects' Linux wheels are huge or missing. The others hold the same Python.
 PLATFORMS = {"torch": MACOS, "xgboost": MACOS, "catboost": MACOS, "deepspeed": ("win_amd64",)}
+# An old release has wheels only for an old Python.
+PYTHONS = ("3.12", "3.10", "3.6", "3.8")
+
+_NOT_INHERITED = {"members", "suspect"}
 
 
 def download(project: str, version: str, cache: Path) -> Path:
-    folder = cache / f"{project}=={version}"
+    """A release's wheel, which is fetched unless the cache has it."""
+    requirement = f"{project}=={version}"
+    folder = cache / requirement
     pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
-    pip += ["--ignore-requires-python", f"--dest={folder}", folder.name]
+    pip += ["--ignore-requires-python", f"--dest={folder}", requirement]
     pip += [f"--platform={tag}" for tag in PLATFORMS.get(project, LINUX)]
     error = b""
-    for python in ("3.12", "3.10", "3.6", "3.8"):
+    for python in PYTHONS:
         if not any(folder.glob("*.whl")):
             error = subprocess.run([*pip, f"--python-version={python}"], capture_output=True).stderr
-    for wheel in folder.glob("*.whl"):
-        return wheel
-    raise SystemExit(f"could not download {folder.name}:\n{error.decode()}")
+    wheel = next(folder.glob("*.whl"), None)
+    if wheel is None:
+        raise SystemExit(f"could not download {requirement}:\n{error.decode()}")
+    return wheel
 
 
 def read_wheel(wheel: Path, skip: str) -> dict[str, Facts]:
-    """The facts on each name. They are kept beside the wheel, since parsing takes minutes."""
+    """The facts on each name, except in modules that match the pattern `skip`.
+
+    They are kept beside the wheel until source.py changes, since parsing takes minutes.
+    """
     key = hashlib.sha256(Path(source.__file__).read_bytes() + skip.encode()).hexdigest()[:12]
     kept = wheel.with_name(f"{key}.json")
     if not kept.exists():
@@ -63,26 +77,33 @@ def _parse(wheel: Path, skip: str) -> dict[str, Facts]:
     return found
 
 
-def last(name: str) -> str:
-    return name.rpartition(".")[2]
+def last_name(dotted: str) -> str:
+    return dotted.rpartition(".")[2]
 
 
 def inherit(facts: dict[str, Facts], outside: Definitions) -> Definitions:
-    """Give each class its ancestors' traits. Bases are matched by their last name alone."""
-    found = {name: set(each.traits) for name, each in facts.items()}
-    rebuilders = {
-        callee
-        for each in facts.values()
-        for callee in each.calls.get(source.RETURNED_BY_REDUCE, ())
-    }
-    classes: Definitions = defaultdict(set)
-    for name, traits in (*found.items(), *outside.items()):
+    """Give each class its ancestors' traits. Bases are matched by their last name alone.
+
+    `outside` holds the bases that another library defines. Whatever some `__reduce__` returns to
+    be called also gets the trait "rebuilder".
+    """
+    definitions = {name: set(each.traits) for name, each in facts.items()}
+    rebuilders = set()
+    for each in facts.values():
+        rebuilders.update(each.calls.get(source.RETURNED_BY_REDUCE, ()))
+
+    inheritable: Definitions = defaultdict(set)
+    for name, traits in (*definitions.items(), *outside.items()):
         if traits & {"class", "compiled"}:
-            classes[last(name)] |= traits - {*source.NOT_INHERITED, "suspect"}
-    for name, traits in found.items():
-        while new := {more for trait in traits for more in classes.get(trait, ())} - traits:
-            traits |= new
-        traits.add(last(name))
-        if last(name) in rebuilders:
+            inheritable[last_name(name)] |= traits - _NOT_INHERITED
+
+    for name, traits in definitions.items():
+        pending = list(traits)
+        while pending:
+            inherited = inheritable.get(pending.pop(), set()) - traits
+            traits |= inherited
+            pending += inherited
+        traits.add(last_name(name))  # so that `*:Module` takes `Module` itself
+        if last_name(name) in rebuilders:
             traits.add("rebuilder")
-    return found
+    return definitions

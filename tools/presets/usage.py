@@ -6,11 +6,15 @@ from typing import IO, Any, NamedTuple
 
 
 class Named(NamedTuple):
+    """Stands for a global."""
+
     name: str
 
 
 class Made:
-    def __init__(self, maker: str) -> None:
+    """Stands for what a call returned. `maker` is the global that was called, if one was."""
+
+    def __init__(self, maker: str | None = None) -> None:
         self.maker = maker
 
 
@@ -28,29 +32,40 @@ class Recorder(pickle._Unpickler):
         return Named(f"{module}.{name}")
 
     def persistent_load(self, _: object) -> Made:
-        return Made("")
+        return Made()
 
-    def call(self, callee: Any, arguments: Any, bare: bool = False) -> Any:
+    def call(self, callee: Any, arguments: Any, *, is_bare: bool = False) -> Any:
+        """Record a call. A bare one creates an instance without running its constructor."""
         if type(callee) is not Named:
-            return Made("")
-        name, short = callee.name, callee.name.rpartition(".")[2]
-        if not bare:
-            self.uses[name].add("called")
-        arguments = arguments if type(arguments) is tuple else ()
-        handed = {at: each for at, each in enumerate(arguments) if type(each) is Named}
-        self.uses[name] |= {f"takes={at}" for at in handed}
-        if short == "getattr" and 0 in handed:
-            return self.find_class(handed[0].name, arguments[1])
+            return Made()
+        if type(arguments) is not tuple:
+            arguments = ()
+        if not is_bare:
+            self.uses[callee.name].add("called")
+        for position, argument in enumerate(arguments):
+            if type(argument) is Named:
+                self.uses[callee.name].add(f"takes={position}")
+        if arguments and type(arguments[0]) is Named:
+            return self._follow_helper(callee.name, *arguments)
+        return Made(callee.name)
+
+    def _follow_helper(self, helper: str, first: Named, *rest: Any) -> Any:
+        """Record what one of pickle's or torch's helpers does with the global that it is handed."""
+        short = helper.rpartition(".")[2]
+        if short == "getattr":
+            return self.find_class(first.name, rest[0])
         if short == "_reconstructor":
-            self.call(arguments[1], (), bare=arguments[1].name.endswith(".object"))
-        if short in ("_reconstructor", "__newobj__") and 0 in handed:
-            return self.call(arguments[0], (), bare=short != "__newobj__" or len(arguments) == 1)
+            base = rest[0]
+            self.call(base, (), is_bare=base.name.endswith(".object"))
+            return self.call(first, (), is_bare=True)
+        if short == "__newobj__":
+            return self.call(first, (), is_bare=not rest)
         if short.startswith("_rebuild_from_type"):
-            self.call(arguments[0], arguments[2])
-        return Made(name)
+            self.call(first, rest[1])
+        return Made(helper)
 
     def _instantiate(self, kind: Any, arguments: list[Any]) -> None:
-        self.append(self.call(kind, tuple(arguments), bare=not arguments))
+        self.append(self.call(kind, tuple(arguments), is_bare=not arguments))
 
     def load_reduce(self) -> None:
         arguments = self.stack.pop()
@@ -58,11 +73,12 @@ class Recorder(pickle._Unpickler):
 
     def load_newobj(self) -> None:
         arguments = self.stack.pop()
-        self.stack[-1] = self.call(self.stack[-1], arguments, bare=not arguments)
+        self.stack[-1] = self.call(self.stack[-1], arguments, is_bare=not arguments)
 
     def load_newobj_ex(self) -> None:
-        keywords, arguments = self.stack.pop(), self.stack.pop()
-        self.stack[-1] = self.call(self.stack[-1], arguments, bare=not (arguments or keywords))
+        keywords = self.stack.pop()
+        arguments = self.stack.pop()
+        self.stack[-1] = self.call(self.stack[-1], arguments, is_bare=not (arguments or keywords))
 
     def load_build(self) -> None:
         self.stack.pop()

@@ -1,4 +1,4 @@
-"""The globals that torch's restricted loader knows without being told, and how it spells names.
+"""What torch's restricted loader takes without being told: opcodes, globals and their spellings.
 
 The facts are those of `torch/_weights_only_unpickler.py`. The interop tests compare them with the
 installed torch.
@@ -6,6 +6,14 @@ installed torch.
 
 # The releases for which a verdict holds. Where they differ, a file must suit each of them.
 VERSIONS = "torch 2.13 and 2.14"
+
+# The opcodes that the loader carries out: most of protocol 2, and next to nothing later.
+_OPCODES = """
+    PROTO STOP MARK GLOBAL NEWOBJ REDUCE BUILD APPEND APPENDS SETITEM SETITEMS TUPLE TUPLE1 TUPLE2
+    TUPLE3 NONE NEWTRUE NEWFALSE EMPTY_TUPLE EMPTY_LIST EMPTY_DICT EMPTY_SET BININT BININT1 BININT2
+    BINFLOAT BINUNICODE SHORT_BINSTRING BINPERSID BINGET LONG_BINGET BINPUT LONG_BINPUT LONG1
+"""
+OPCODES = frozenset(_OPCODES.split())
 
 _NUMBERS = ["BFloat16", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short"]
 _COMPLEX = ["ComplexDouble", "ComplexFloat"]
@@ -41,31 +49,38 @@ CONSTANTS = frozenset(
 # The only objects, beside plain dicts, on which the loader sets items.
 MAPPINGS = frozenset(["collections.OrderedDict", "collections.Counter"])
 
+_TENSORS = [
+    "torch.Tensor",
+    "torch.nn.parameter.Parameter",
+    *(f"torch.{name}Tensor" for name in ["Bool", *_NUMBERS]),
+    *(f"torch.cuda.{name}Tensor" for name in ["Bool", *_NUMBERS]),
+    *(f"torch.sparse.{name}Tensor" for name in _NUMBERS),
+    *(f"torch.cuda.sparse.{name}Tensor" for name in _NUMBERS),
+]
+
+# The built-in classes whose instances take state. Old versions of torch saved tensors that way.
+TAKES_STATE = frozenset(["collections.OrderedDict", *_TENSORS])
+
 BUILT_IN = frozenset(
     [
         *CONSTANTS,
         *MAPPINGS,
+        *_TENSORS,
         "_codecs.encode",
         "builtins.bytearray",
         "builtins.complex",
         "builtins.set",
         "torch.Size",
-        "torch.Tensor",
         "torch.device",
-        "torch.nn.parameter.Parameter",
         "torch.serialization._get_layout",
         "torch.storage.TypedStorage",
         "torch.storage.UntypedStorage",
         "torch._tensor._rebuild_from_type_v2",
         *(f"torch._utils._rebuild_{name}" for name in _REBUILT.split()),
-        *(f"torch.{name}Tensor" for name in ["Bool", *_NUMBERS]),
-        *(f"torch.cuda.{name}Tensor" for name in ["Bool", *_NUMBERS]),
-        *(f"torch.sparse.{name}Tensor" for name in _NUMBERS),
-        *(f"torch.cuda.sparse.{name}Tensor" for name in _NUMBERS),
     ]
 )
 
-# The loader refuses these modules' names even if they are on the user's allowlist.
+# The loader refuses the names in these modules even if the user allows them.
 BLOCKED_MODULES = ("sys", "os", "posix", "nt")
 
 # Torch translates fewer of Python 2's names than `pickle` does, and at every protocol.

@@ -1,0 +1,138 @@
+"""Whether `torch.load(weights_only=True)` takes a file. `check` and `inspect` both ask here.
+
+Contract: `assess` returns no objection only if the file is laid out as torch requires, and asks of
+the restricted loader only opcodes, globals and changes to objects that it permits by default.
+Whatever could not be read is an objection. Nothing is run, so a file that hands torch's own
+functions arguments that they reject, and so loads in no mode, can still draw none.
+
+The work is done in steps, and a file that passes costs only the first two:
+
+1. `layout` finds the pickles, as torch would.
+2. `survey` skims them for opcodes, globals and storages. How the globals are used is known already,
+   from the sightings of the gate's own reading.
+3. `places` reads the values, to say where each fault lies.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from picklegate.core.blobs import Blob
+from picklegate.core.budget import Budget
+from picklegate.core.errors import Damaged, LimitExceeded, Unreadable
+from picklegate.core.records import Contents, Limits
+from picklegate.core.sightings import Sighting
+from picklegate.core.weights_only import allowlist, layout
+from picklegate.core.weights_only.objection import Objection
+from picklegate.core.weights_only.survey import Survey
+
+_DEFAULT_PROTOCOL = 2
+
+
+class Assessment(NamedTuple):
+    """What torch objects to in a file. The other fields are set only if its values were read."""
+
+    objections: list[Objection]
+    unlisted: tuple[Sighting, ...] = ()  # the globals that an allowlist would have to hold
+    value: Any = None
+
+
+def assess(blob: Blob, contents: Contents, path: str, limits: Limits) -> Assessment:
+    """Assess a torch file, given what `read_contents` found in it."""
+    if contents.format in layout.OTHER_LAYOUTS:
+        return Assessment([layout.OTHER_LAYOUTS[contents.format]])
+    for problem in contents.problems:
+        if problem.cause != "use":
+            return _unreadable(problem.detail)
+    if path.endswith(".safetensors"):
+        return Assessment([Objection("is named as a safetensors file, and is none", "rename it")])
+    budget = Budget(limits, blob.size())
+    try:
+        with layout.open_pickles(blob, contents, budget) as pickles:
+            return _assess_pickles(pickles, contents, budget)
+    except Unreadable as error:
+        return _unreadable(str(error))
+
+
+def _unreadable(cause: str) -> Assessment:
+    return Assessment([Objection(f"cannot be loaded: {cause}", "get a sound copy")])
+
+
+def _assess_pickles(pickles: layout.Pickles, contents: Contents, budget: Budget) -> Assessment:
+    survey = Survey(pickles.blob)
+    for _ in range(pickles.total):
+        survey.read_pickle()
+    if pickles.storage_sizes is not None:
+        _check_storages(survey.storage_sizes, pickles.storage_sizes)
+    objections = list(_objections_to_opcodes(survey))
+    for problem in contents.problems[:1]:
+        objections.append(Objection(f"is irregular: {problem.detail}", "save it again"))
+    by_name = [Objection(f"names `{name}`") for name in sorted(survey.names - allowlist.BUILT_IN)]
+    if not objections and not by_name and not any(map(_is_used_oddly, contents.sightings)):
+        return Assessment([])
+
+    from picklegate.core.weights_only import places
+
+    try:
+        saved = places.read_object(pickles, budget)
+    except LimitExceeded:
+        too_large = Objection("holds too many values to examine further", "raise `limits.bytes`")
+        return Assessment([*objections, *by_name, too_large])
+    if saved.has_module_source:
+        remedy = "save its `state_dict()`"
+        objections.append(Objection("holds a whole module in the legacy format", remedy))
+    # A pickle can name a global and then leave it out of the object, where it has no place.
+    objections += _folded(places.objections_within(saved.value)) or by_name
+    unlisted = tuple(each for each in saved.sightings if not _is_built_in(each))
+    return Assessment(objections, unlisted, saved.value)
+
+
+def _check_storages(wanted: Mapping[str, int], present: Mapping[str, int]) -> None:
+    """Torch requires each storage's member to be there, with exactly the size that its id gives."""
+    for key, size in wanted.items():
+        if present.get(key) != size:
+            raise Damaged(f"the data of a tensor, `data/{key}`, is missing or the wrong size")
+
+
+def _objections_to_opcodes(survey: Survey) -> Iterator[Objection]:
+    if survey.foreign_opcode and survey.protocol != _DEFAULT_PROTOCOL:
+        protocol = survey.protocol or "0 or 1"
+        yield Objection(
+            f"was saved with pickle protocol {protocol}, and torch's restricted loader needs 2",
+            "save it with the default `pickle_protocol=2`",
+        )
+    elif survey.foreign_opcode:
+        yield Objection(
+            f"has the pickle opcode {survey.foreign_opcode}, which torch's restricted loader lacks",
+            "save it again from Python 3, without huge integers or values that contain themselves",
+        )
+    if survey.has_undecodable_text:
+        yield Objection(
+            "has a Python 2 string that is not UTF-8",
+            'load it with `encoding="latin1"` as well, and save it again',
+        )
+
+
+def _is_built_in(sighting: Sighting) -> bool:
+    return allowlist.torch_spelling(sighting.module, sighting.name) in allowlist.BUILT_IN
+
+
+def _is_used_oddly(sighting: Sighting) -> bool:
+    """Whether a global is used in a way that the loader may refuse even for its own names."""
+    if sighting.canonical in allowlist.CONSTANTS:
+        return sighting.uses != {"held"}
+    if sighting.canonical == "collections.OrderedDict":
+        return False
+    return not sighting.uses <= {"called", "held"}
+
+
+def _folded(objections: Iterable[Objection]) -> list[Objection]:
+    """The first objection of each kind, with a count of the others."""
+    first: dict[str, Objection] = {}
+    counts: Counter[str] = Counter()
+    for each in objections:
+        earlier = first.setdefault(each.predicate, each)
+        if earlier.allowlist_helps and not each.allowlist_helps:
+            first[each.predicate] = each  # an empty defaultdict can be allowed, and a full one not
+        counts[each.predicate] += 1
+    return [each._replace(others=counts[each.predicate] - 1) for each in first.values()]

@@ -120,18 +120,20 @@ def test_many_failures_fit_a_screen_with_the_worst_first(monkeypatch):
     assert len(lines) <= 40 and errors[0] == "error[dangerous]: z.pkl"
     assert f"Left out: {61 - len(errors)} more failing files" in "\n".join(lines)
     assert "more warnings" in "\n".join(lines)
-    complete = picklegate("check", "--verbose", ".").out
-    assert all(f"pkg{number}.Net8" in complete for number in range(60))
-    assert complete in picklegate("check", "--format", "github", ".").out
+    verbose = picklegate("check", "--verbose", ".").out
+    annotated = picklegate("check", "--format", "github", ".").out
     monkeypatch.setenv("CI", "true")
-    assert picklegate("check", ".").out == complete
+    in_ci = picklegate("check", ".").out
+    assert in_ci in annotated
+    for complete in (verbose, in_ci):
+        assert all(f"pkg{number}.Net8" in complete for number in range(60))
 
 
 def test_the_last_line_names_the_policy_and_counts_trusted_files_apart():
     write("m.pkl", BAD)
     picklegate("trust", "m.pkl", "--reason", "The download says so.")
     assert picklegate("check", ".").out.endswith(
-        "0 passed, 1 trusted, 1 without a pickle; policy .picklegate.yaml\n"
+        "2 files: 1 trusted, 1 without a pickle; policy .picklegate.yaml\n"
     )
     assert check(".").json["summary"].items() >= {"passed": 1, "trusted": 1}.items()
     outcome = picklegate("check", "--no-policy", ".")

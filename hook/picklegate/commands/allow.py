@@ -1,9 +1,10 @@
-"""`picklegate allow`"""
+"""`picklegate allow`: add presets and entries to the policy."""
 
 import argparse
+from collections.abc import Iterator
 
 from picklegate.commands import editing
-from picklegate.commands.parser import Parser, checked
+from picklegate.commands.parser import Parser, checked, say
 from picklegate.core.errors import UserError
 from picklegate.core.names import LOAD_TYPE, canonical
 from picklegate.core.policy.load import parse_global, parse_pattern, parse_preset
@@ -13,71 +14,142 @@ from picklegate.core.sightings import Sighting, Use
 from picklegate.core.uses import danger_of
 from picklegate.gate.project import Project
 from picklegate.policy_editing.file import PolicyFile
+from picklegate.report.style import COMPLETE
+from picklegate.report.wording import ABOUT_PRESETS, listed
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
+    _add_options(parser)
+    args = parser.parse(arguments)
+    _check_usage(parser, args)
+    paths = tuple(dict.fromkeys(args.path))
+    entries = [Entry(name, paths, args.reason or None, args.expires) for name in args.names]
+
+    with Project(args.policy) as project, editing.open_policy(project) as file:
+        refusals: list[str] = []
+        for entry in entries:
+            refusals += _refusals(entry, file, may_be_dangerous=args.dangerous)
+        if refusals:
+            raise UserError(*refusals)
+
+        for preset in args.preset:
+            if preset not in Policies(file.policy).presets:
+                file.add("presets", preset)
+        for entry in entries:
+            _add_or_update(file, entry)
+
+        exit_code = editing.finish(project, file)
+        if file.changes:
+            for caution in _cautions(entries, args):
+                say(*COMPLETE.prose(caution))
+        return exit_code
+
+
+def _add_options(parser: Parser) -> None:
     parser.add_argument(
-        "globals", nargs="*", metavar="GLOBAL", type=checked(parse_global), help="pkg.Name or pkg.*"
+        "names",
+        nargs="*",
+        metavar="NAME",
+        type=checked(parse_global),
+        help="a name as the report gives it, such as pkg.Net, or pkg.* for a whole package",
     )
     parser.add_argument(
-        "--preset", action="append", default=[], metavar="NAME", type=checked(parse_preset)
+        "--preset",
+        action="append",
+        default=[],
+        metavar="PRESET",
+        type=checked(parse_preset),
+        help="allow one library's names everywhere; `picklegate presets` lists them",
     )
     parser.add_argument(
         "--path",
         action="append",
         default=[],
         metavar="GLOB",
-        type=checked(lambda text: parse_pattern(text.replace("\\", "/"))),
+        type=checked(_parse_path),
         help="only in files that match this gitignore pattern, from the repository's root",
     )
-    parser.add_argument("--reason", metavar="TEXT")
+    parser.add_argument("--reason", metavar="TEXT", type=str.strip, help="why, for the reviewer")
+    parser.add_argument(
+        "--dangerous",
+        action="store_true",
+        help="also names that can run code; needs --path and --reason",
+    )
     editing.add_expiry_option(parser)
     parser.add_policy_option()
-    args = parser.parse(arguments)
-    if not args.globals and not args.preset:
-        parser.error("name a global or a --preset")
-    if not args.globals and (args.path or args.reason or args.expires):
-        parser.error("--path, --reason and --expires are for globals; a preset applies everywhere")
-
-    with Project(args.policy) as project, editing.open_policy(project) as file:
-        _refuse_the_unfit(args, file)
-        for preset in args.preset:
-            if preset not in Policies(file.policy).presets:
-                file.add("presets", preset)
-        for name in args.globals:
-            _allow(file, name, args)
-        return editing.finish(project, file)
 
 
-def _refuse_the_unfit(args: argparse.Namespace, file: PolicyFile) -> None:
-    refusals = []
-    deny = Policies(file.policy).deny
-    for name in args.globals:
-        module, _, last = name.rpartition(".")
-        # `commands.Job` can be the user's own, but with these two an entry admits danger.
-        meant = canonical(name, python2=bool(args.path and args.reason) or last.islower())
-        use: Use = "called" if meant == LOAD_TYPE else "instantiated"
-        sighting = Sighting(module, last, meant, None, 0, frozenset([use]))
-        if danger := danger_of(sighting):
-            refusals.append(
-                f"{name} is dangerous: it {danger}. To accept one file that you have reviewed,"
-                " run `picklegate trust PATH --reason TEXT`"
-            )
-        for entry in dict.fromkeys(deny.named(denying_names(sighting, is_dangerous=False))):
-            if not entry.paths and days_left(entry) >= 0:
-                refusals.append(f"{name} is denied by {cite(entry)}; remove that entry first")
-    if refusals:
-        raise UserError(*refusals)
+def _parse_path(text: str) -> str:
+    """A policy spells paths with `/`, but a Windows shell completes them with backslashes."""
+    return parse_pattern(text.replace("\\", "/"))
 
 
-def _allow(file: PolicyFile, name: str, args: argparse.Namespace) -> None:
-    reason = (args.reason or "").strip() or None
-    entry = Entry(name, tuple(dict.fromkeys(args.path)), reason, args.expires)
+def _check_usage(parser: Parser, args: argparse.Namespace) -> None:
+    if not args.names and not args.preset:
+        parser.error("give a name to allow, or a --preset")
+    if not args.names and (args.path or args.reason or args.expires or args.dangerous):
+        parser.error(
+            "--path, --reason, --expires and --dangerous are for names; a preset applies everywhere"
+        )
+    if args.dangerous and not (args.path and args.reason):
+        parser.error("--dangerous needs both --path and --reason")
+    if args.dangerous and any(name.endswith("*") for name in args.names):
+        parser.error("--dangerous needs exact names, since no wildcard covers a dangerous one")
+
+
+def _refusals(entry: Entry, file: PolicyFile, *, may_be_dangerous: bool) -> Iterator[str]:
+    """Say why an entry must not be written, or would have no effect."""
+    sighting = _as_sighting(entry)
+    danger = danger_of(sighting)
+    if danger and not may_be_dangerous:
+        yield (
+            f"{entry.name} is dangerous: it {danger}. If your own files need it, add"
+            " `--dangerous --path GLOB --reason TEXT`. To accept just one file that you have"
+            " reviewed, run `picklegate trust PATH --reason TEXT`"
+        )
+
+    names = denying_names(sighting, is_dangerous=danger is not None)
+    for denial in dict.fromkeys(Policies(file.policy).deny.named(names)):
+        if not denial.paths and days_left(denial) >= 0:
+            yield f"{entry.name} is denied by {cite(denial)}; remove that entry first"
+
+
+def _as_sighting(entry: Entry) -> Sighting:
+    """Picture an entry's name in a file, in its most harmless use, so that it can be judged."""
+    module, _, name = entry.name.rpartition(".")
+
+    # `commands` ran programs in Python 2, and `commands.Job` may well be the user's own class. The
+    # old meaning counts for a function, and for an entry that would admit a dangerous name.
+    could_admit_danger = bool(entry.paths and entry.reason)
+    meant = canonical(entry.name, python2=could_admit_danger or name.islower())
+
+    use: Use = "instantiated"
+    if meant == LOAD_TYPE:
+        use = "called"  # its only harmless use
+    return Sighting(module, name, meant, member=None, offset=0, uses=frozenset([use]))
+
+
+def _add_or_update(file: PolicyFile, entry: Entry) -> None:
+    """An entry for the same name and paths is updated, and keeps what the new one does not set."""
     for position, old in enumerate(file.policy.allow):
-        if canonical(old.name) == canonical(name) and set(old.paths) == set(entry.paths):
-            expires = entry.expires or (old.expires if days_left(old) >= 0 else None)
-            entry = old._replace(reason=entry.reason or old.reason, expires=expires)
-            if entry != old:
-                file.replace("allow", position, entry)
-            return
+        if canonical(old.name) != canonical(entry.name) or set(old.paths) != set(entry.paths):
+            continue
+        expires = entry.expires
+        if expires is None and days_left(old) >= 0:
+            expires = old.expires
+        updated = old._replace(reason=entry.reason or old.reason, expires=expires)
+        if updated != old:
+            file.replace("allow", position, updated)
+        return
     file.add("allow", entry)
+
+
+def _cautions(entries: list[Entry], args: argparse.Namespace) -> Iterator[str]:
+    if args.preset:
+        yield ABOUT_PRESETS
+    if args.dangerous:
+        paths = listed([f"`{path}`" for path in entries[0].paths], len(entries[0].paths))
+        yield (
+            f"Any file at {paths} may now use these names, and so run code when it is loaded."
+            " Review each change to such a file as you would a change to a program."
+        )

@@ -1,82 +1,17 @@
-"""How each rule is put to the reader, and the sentences that every format shares."""
+"""The sentences and counts that the formats of a report share.
 
+In a message, code and any name that came from a file stand between backquotes.
+"""
+
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from picklegate.core.records import Finding, Rule
+from picklegate.core.records import Finding
+from picklegate.remedies import Fix
+from picklegate.report.rules import WORDING as WORDING
+from picklegate.report.rules import heading
 from picklegate.results import Changes, Notice, Outcome, Report
-
-
-class Wording(NamedTuple):
-    heading: str
-    about_name: str | None  # completes "`name` ..."
-    help: str
-    severity: str  # on code scanning's scale of 0 to 10
-
-
-WORDING: dict[Rule, Wording] = {
-    "not-allowed": Wording(
-        "loading it imports names that the policy does not allow",
-        "is not allowed by the policy",
-        "Turn on a preset, allow the name once you know what it does, or convert the file.",
-        "5.0",
-    ),
-    "dangerous": Wording(
-        "loading it can run code",
-        "is dangerous",
-        "Do not load the file. Save it again without this name, or review it and trust it.",
-        "9.5",
-    ),
-    "denied": Wording(
-        "loading it imports names that the policy denies",
-        "is denied",
-        "Save the file again without this name.",
-        "7.0",
-    ),
-    "unresolved": Wording(
-        "it imports a name that is known only when it loads",
-        "stands for a name that is known only when the file loads",
-        "Ordinary files never do this. Do not load the file; get a copy from a source you trust.",
-        "9.0",
-    ),
-    "irregular": Wording(
-        "it does something that no ordinary writer does",
-        "is used as its library never uses it",
-        "Do not load the file. Get a copy from a source you trust, or review it and trust it.",
-        "8.0",
-    ),
-    "embedded-code": Wording(
-        "it ships source code or a library",
-        None,
-        "Keep the code as source and the weights in safetensors, or review it and trust it.",
-        "8.0",
-    ),
-    "pickle-forbidden": Wording(
-        "it holds a pickle where the policy forbids any",
-        None,
-        "Convert the file, or move it out of the paths under `no-pickle`.",
-        "5.0",
-    ),
-    "weights-only": Wording(
-        "`torch.load(weights_only=True)` refuses it",
-        None,
-        "Save tensors and plain values only, or run `picklegate fix --convert`.",
-        "4.0",
-    ),
-    "unreadable": Wording(
-        "it could not be read to its end",
-        None,
-        "Replace the file with a sound copy. If a limit is named, the policy can raise it.",
-        "5.0",
-    ),
-    "content-missing": Wording(
-        "its content is not here to be checked",
-        None,
-        "Fetch the content, or run with `--fetch`.",
-        "4.0",
-    ),
-}
 
 # Said wherever a preset is offered or added, once in a report.
 ABOUT_PRESETS = (
@@ -84,8 +19,13 @@ ABOUT_PRESETS = (
     " holds: it keeps out unknown code and accidents, not a file built against it, so check"
     " strangers' files with `--no-policy` and load them with `weights_only=True`."
 )
+_ABOUT_ORDINARY_NAMES = (
+    "Ordinary names are those that a library writes in its own files. A hostile file can use them"
+    " too, so unless you trust the source, load it only with `weights_only=True`, or convert it."
+)
 
-_LABELS: dict[Outcome, str] = {
+# In the order of the summary line.
+_OUTCOME_LABELS: dict[Outcome, str] = {
     "failed": "failed",
     "passed": "passed",
     "trusted": "trusted",
@@ -95,87 +35,155 @@ _LABELS: dict[Outcome, str] = {
 }
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 file`, `2 files`."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {noun}s"
+
+
+def listed(words: Sequence[str], most: int) -> str:
+    """`a, b and c`, or `a, b and 7 more`. It never says `1 more`, which saves no room."""
+    if len(words) > most + 1:
+        words = [*words[:most], f"{len(words) - most} more"]
+    if len(words) == 1:
+        return words[0]
+    return f"{', '.join(words[:-1])} and {words[-1]}"
+
+
 def message(finding: Finding) -> str:
-    wording = WORDING[finding.rule]
-    opening = f"`{finding.name}` {wording.about_name}" if finding.name else wording.heading
-    return f"{opening}: {finding.detail}" if finding.detail else opening
+    """A finding as a clause that stands alone."""
+    claim = heading(finding)
+    if finding.name:
+        claim = f"`{finding.name}` {WORDING[finding.rule].about_name}"
+    if finding.detail:
+        return f"{claim}: {finding.detail}"
+    return claim
 
 
 def place(finding: Finding) -> str:
-    parts = [f"member {finding.member}"] if finding.member else []
-    return ", ".join(parts + ([f"byte {finding.offset}"] if finding.offset is not None else []))
-
-
-def notice_text(notice: Notice) -> str:
-    where = ":".join(str(part) for part in (notice.path, notice.line) if part)
-    return f"{where}: {notice.message}" if where else notice.message
-
-
-def counts(report: Report) -> dict[str, int]:
-    tally = dict.fromkeys(
-        ("failed", "passed", "skipped", "excluded", "not_read", "trusted", "findings"), 0
-    )
-    for file in report.files:
-        tally["passed" if file.outcome == "trusted" else file.outcome] += 1
-        tally["trusted"] += file.outcome == "trusted"
-        tally["findings"] += len(file.findings)
-    return tally
+    """Where in its file a finding lies, as in `member model/data.pkl, byte 412`."""
+    parts = []
+    if finding.member:
+        parts.append(f"member {finding.member}")
+    if finding.offset is not None:
+        parts.append(f"byte {finding.offset}")
+    return ", ".join(parts)
 
 
 def severity(finding: Finding) -> float:
     return float(WORDING[finding.rule].severity)
 
 
+def notice_text(notice: Notice) -> str:
+    if notice.path and notice.line:
+        return f"{notice.path}:{notice.line}: {notice.message}"
+    if notice.path:
+        return f"{notice.path}: {notice.message}"
+    return notice.message
+
+
 def level(notice: Notice) -> str:
-    return "note" if notice.kind in ("scope", "changes") else "warning"
+    if notice.kind in ("scope", "changes"):
+        return "note"
+    return "warning"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def listed(words: Sequence[str], most: int) -> str:
-    shown = [*words[:most], f"{len(words) - most} more"] if len(words) > most + 1 else words
-    return " and ".join(filter(None, (", ".join(shown[:-1]), shown[-1])))
-
-
-def opening(report: Report) -> str:
-    rules = {finding.rule for file in report.failed for finding in file.findings}
-    ending = "These are not allowed yet:" if rules == {"not-allowed"} else "These files fail:"
-    return f"Loading a pickle imports and calls the names inside it. {ending}"
-
-
-def ordinary_names(names: Sequence[str]) -> str:
-    packages = Counter(name.partition(".")[0] for name in names)
-    origins = listed([package for package, _ in packages.most_common()], 3)
-    return f"{counted(len(names), 'ordinary name')} from {origins}"
-
-
-def change_notices(report: Report, most: int) -> Iterator[Notice]:
-    """The globals that files gained and lost, with like files said once."""
-    paths: dict[Changes, list[str]] = {}
+def change_notices(report: Report, *, most_names: int, most_files: int) -> Iterator[Notice]:
+    """The names that files gained and lost. Files with the same changes share a notice."""
+    paths_by_changes: dict[Changes, list[str]] = {}
     for file in report.files:
-        if file.changes and any(file.changes):
-            paths.setdefault(file.changes, []).append(file.path)
-    for changes, alike in paths.items():
-        verbs = zip(("gains", "loses"), changes, strict=True)
-        message = "; ".join(f"{verb} {listed(names, most)}" for verb, names in verbs if names)
-        yield Notice("changes", message, listed(alike, max(most // 4, 1)))
+        if file.changes and (file.changes.added or file.changes.removed):
+            paths_by_changes.setdefault(file.changes, []).append(file.path)
+
+    for changes, paths in paths_by_changes.items():
+        parts = []
+        if changes.added:
+            parts.append(f"gains {listed(changes.added, most_names)}")
+        if changes.removed:
+            parts.append(f"loses {listed(changes.removed, most_names)}")
+        yield Notice("changes", "; ".join(parts), listed(paths, most_files))
+
+
+def notes(report: Report) -> list[str]:
+    """What to know before following any of a report's fixes, as paragraphs."""
+    remedy = report.remedy
+    additions = [fix.policy for fix in _manual_fixes(report) if fix.policy]
+
+    found = []
+    if (remedy and remedy.adds_presets) or any("presets" in each for each in additions):
+        found.append(ABOUT_PRESETS)
+    if report.policy_ref and (remedy or additions):
+        found.append(
+            f"This check uses the policy as of {_short(report.policy_ref)}, not the one in the"
+            " change. Merge the policy change first, on its own, and then these files."
+        )
+    if report.ignores_policy and any(file.ordinary for file in report.failed):
+        found.append(_ABOUT_ORDINARY_NAMES)
+    return found
+
+
+def _manual_fixes(report: Report) -> Iterator[Fix]:
+    for file in report.failed:
+        for fixes in file.fixes.values():
+            yield from (fix for fix in fixes if not fix.is_automatic)
+
+
+def counts(report: Report) -> dict[str, int]:
+    """The totals for programs. A trusted file counts as passed too."""
+    outcomes = Counter(file.outcome for file in report.files)
+    return {
+        "failed": outcomes["failed"],
+        "passed": outcomes["passed"] + outcomes["trusted"],
+        "skipped": outcomes["skipped"],
+        "excluded": outcomes["excluded"],
+        "not_read": outcomes["not_read"],
+        "trusted": outcomes["trusted"],
+        "findings": sum(len(file.findings) for file in report.files),
+    }
 
 
 def summary(report: Report) -> str:
-    tally = Counter(file.outcome for file in report.files)
-    parts = [
-        f"{tally[key]} {label}" for key, label in _LABELS.items() if tally[key] or key == "passed"
-    ]
+    """A report's last line: what became of the files, and under which policy."""
+    return f"picklegate: {_tally(report)}; {_policy_in_force(report)}"
+
+
+def _tally(report: Report) -> str:
+    outcomes = Counter(file.outcome for file in report.files)
     files = counted(len(report.files), "file")
-    return f"picklegate: {files}: {', '.join(parts)}; {_in_force(report)}"
+    if not outcomes:
+        return f"{files} to check"
+    if outcomes.keys() == {"skipped"}:
+        return f"{files}: no pickles"
+    parts = [
+        f"{outcomes[each]} {label}" for each, label in _OUTCOME_LABELS.items() if outcomes[each]
+    ]
+    return f"{files}: {', '.join(parts)}"
 
 
-def _in_force(report: Report) -> str:
-    own, base = report.policies.own, report.policies.base
-    as_of = f" as of {report.policy_ref[:12]}" if report.policy_ref else ""
+def _policy_in_force(report: Report) -> str:
+    own = report.policies.own
+    base = report.policies.base
+    has_base = base.text is not None
+    as_of = ""
+    if report.policy_ref:
+        as_of = f" as of {_short(report.policy_ref)}"
+
     if own.text is not None:
-        return f"policy {own.source}{as_of}" + f" over {base.source}" * (base.text is not None)
-    cause = "--no-policy" if report.ignores_policy else f"no policy file{as_of}"
-    return f"{cause}, so {'the defaults' if base.text is None else base.source} applied"
+        if has_base:
+            return f"policy {own.source}{as_of} over {base.source}"
+        return f"policy {own.source}{as_of}"
+
+    cause = f"no policy file{as_of}"
+    if report.ignores_policy:
+        cause = "--no-policy"
+    if has_base:
+        return f"{cause}, so {base.source} applied"
+    return f"{cause}, so the defaults applied"
+
+
+def _short(ref: str) -> str:
+    """Abbreviate a commit's id. A branch's name stays whole."""
+    if re.fullmatch("[0-9a-f]{40,}", ref):
+        return ref[:12]
+    return ref

@@ -1,6 +1,6 @@
-"""The wording of fixes. What is particular to a kind of file is in the table of loaders."""
+"""The sentences of fixes and hints. Those about a kind of file are in `convert.advice`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from picklegate.convert.advice.offers import Offer
 from picklegate.core.policy.match import Policies
@@ -8,46 +8,125 @@ from picklegate.core.policy.model import cite, days_left
 from picklegate.core.records import Finding
 from picklegate.fixes.suggest.evidence import Evidence
 from picklegate.gate.warnings import KEEP_LINE_ENDS
+from picklegate.report.wording import ABOUT_PRESETS, listed
 from picklegate.results import FileResult
 
-TRUST_REASON = "Reviewed and accepted."
-LOOKS_LIKE = (
-    "this looks like `{}` but is another package, so no entry is offered;"
-    " if you know that package, write one yourself"
+RENEWAL_DAYS = 90
+REVIEWED = "Reviewed and accepted."  # the `reason` of a suggested entry
+
+ALLOW = "If you know this name and what it does, allow it for these paths."
+ALLOW_TORCHSCRIPT = "If you made this archive or trust its source, allow it for these paths."
+ALLOW_CALLED_FUNCTION = (
+    "`picklegate fix` does not allow such a call. If you know why the file makes it, allow it"
+    " yourself."
 )
+ALLOW_DANGEROUS = (
+    "If you saved these objects yourself, allow their classes for this path. That survives"
+    " retraining, but any file put there can then run code through them."
+)
+RENEW = (
+    "`picklegate fix` does not replace an expired entry. If you still accept the name, renew it"
+    f" for {RENEWAL_DAYS} days."
+)
+TRUST = "Only if you have reviewed this exact file, accept it as it is."
+FETCH = "Fetch the content."
+SPELL_OUT_DVC_PATHS = "Write each `wdir` and output path out in full, inside the repository."
 DOWNLOAD_AGAIN = (
     "This is only a pointer, as in a zip download. Get the file itself, or clone its repository"
     " with git-lfs installed."
 )
-_INSTEAD = {
+TORCHSCRIPT_ENTRY = (
+    "`__torch__.*` allows any TorchScript archive on those paths, with the code that it ships and"
+    " that `torch.jit.load` runs."
+)
+
+_TORCHSCRIPT = (
+    "This is a TorchScript archive. It ships code, which `torch.jit.load` runs and picklegate does"
+    " not check."
+)
+_WEIGHTS_ONLY = (
+    "`weights-only` in the policy covers this path, so no entry or preset helps. To mend it for"
+    " good, have the code that saves it store only tensors and plain Python values, at the default"
+    " `pickle_protocol`."
+)
+_GET_ANOTHER_COPY = "Do not load it. Get a copy from a source that you trust"
+# How to get a file that passes, by a finding's rule, or by its cause where that says more.
+_INSTEAD_BY_RULE = {
     "unreadable": "Replace it with a sound copy",
-    "irregular": "Do not load it. Get a copy from a source that you trust",
-    "unresolved": "Do not load it. Get a copy from a source that you trust",
+    "irregular": _GET_ANOTHER_COPY,
+    "unresolved": _GET_ANOTHER_COPY,
     "embedded-code": "Save the weights without the code",
     "pickle-forbidden": "Save it in a format that is no pickle",
+    "weights-only": "Save it again without that",
+}
+_INSTEAD_BY_CAUSE = {
+    "line-ends": KEEP_LINE_ENDS.capitalize(),
+    "torch-tar": "Save it again in today's format",
+    "outside-link": "Make the link relative and keep it inside the repository",
 }
 
 
+def turning_on(preset: str) -> str:
+    return f"Turn on the `{preset}` preset. {ABOUT_PRESETS}"
+
+
+def looks_like(package: str) -> str:
+    return (
+        f"this looks like `{package}` but is another package, so no entry is offered;"
+        " if you know that package, write one yourself"
+    )
+
+
 def removing(finding: Finding, *, is_in_git: bool) -> str:
-    instead = _INSTEAD.get(finding.rule, "Save the file again without these names")
-    if finding.cause == "line-ends":
-        instead = KEEP_LINE_ENDS.capitalize()
-    return f"{instead}, or {'take it out of git' if is_in_git else 'leave it out'}."
+    """The last resort: save the file differently, or do without it."""
+    instead = _INSTEAD_BY_RULE.get(finding.rule, "Save the file again without these names")
+    instead = _INSTEAD_BY_CAUSE.get(finding.cause or "", instead)
+    if is_in_git:
+        return f"{instead}, or take it out of git."
+    return f"{instead}, or leave it out."
 
 
 def converting(offer: Offer) -> str:
-    keep = " Keep the original, which holds more." * offer.is_lossy
-    return f"Convert it: {offer.why}.{keep}"
+    if offer.replaces_inputs:
+        return f"Convert it: {offer.why}."
+    return f"Convert it: {offer.why}. Keep the original too."
 
 
-def about_policy(file: FileResult, policies: Policies, evidence: Evidence) -> Iterator[str]:
+def about_called_names(names: Sequence[str]) -> str:
+    return (
+        "Loading calls these names with arguments from the file, so be sure of what they do: "
+        f"{listed(names, len(names))}."
+    )
+
+
+def hints(file: FileResult, evidence: Evidence, policies: Policies) -> Iterator[str]:
+    """What is worth knowing about a failing file, beyond its findings and their fixes."""
+    rules = {finding.rule for finding in file.findings}
     if file.awaits_policy:
         yield (
             f"The change's own {policies.own.source} would pass this, but the base's is in force."
             " Merge the policy change first, on its own."
         )
-    if any(finding.rule == "content-missing" for finding in file.findings) and not file.fetch:
-        yield "In a clone, `--fetch` reads only the parts of an LFS object that hold pickles."
+    if "content-missing" in rules and not file.fetch:
+        yield "In a clone, `--fetch` checks an LFS file without downloading its weights."
+    yield from _about_trust(file, evidence, policies)
+    if evidence.is_torchscript:
+        yield _TORCHSCRIPT
+    if "weights-only" in rules:
+        yield _WEIGHTS_ONLY
+    yield from evidence.advice.sentences
+
+
+def _about_trust(file: FileResult, evidence: Evidence, policies: Policies) -> Iterator[str]:
+    """Say why a file fails although a `trust` entry names its path."""
+    if file.overridden_trust:
+        base = policies.base
+        why = "is `strict`" if base.strict else "comes first"
+        yield (
+            f"The trust entry at {cite(file.overridden_trust)} does not count, because the base"
+            f" policy {base.source} {why}. Only a trust entry there can accept this file."
+        )
+        return
     for entry in policies.trusts_for(file.path):
         if days_left(entry) < 0:
             yield f"The trust entry at {cite(entry)} expired on {entry.expires}."

@@ -1,10 +1,12 @@
-"""What has to be learnt from a failing file while it is still open."""
+"""What the fixes need to know of a failing file, gathered while it is still open."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from picklegate.convert.advice.earlier import signed_outputs
 from picklegate.convert.advice.offers import Advice, Adviser, Offer
+from picklegate.convert.read.files import Files
 from picklegate.core.names import is_listable
 from picklegate.core.policy import catalog
 from picklegate.core.records import Finding
@@ -12,42 +14,69 @@ from picklegate.core.sightings import Sighting
 from picklegate.core.uses import misuse_of
 from picklegate.gate.runner import Opened
 
-_ONE_AT_A_TIME = threading.Lock()  # fetched files are read in threads, and git's pipes are shared
+# Fetched files are read in threads, and the adviser reads their neighbours through one git pipe.
+_ONE_AT_A_TIME = threading.Lock()
+
+# A `trust` entry is not offered against a choice that the policy made, or for absent content.
+_NEVER_OFFERED_TRUST = ("pickle-forbidden", "weights-only", "content-missing")
 
 
 class Evidence(NamedTuple):
-    sha256: str | None = None
-    sightings: tuple[Sighting, ...] = ()
+    sightings: Mapping[str, list[Sighting]] = {}  # by the name that a finding gives
+    is_torchscript: bool = False
     advice: Advice = Advice()
+    can_swap: bool = False  # `fix --convert` would make the conversion that the advice offers
+    sha256: str | None = None  # known only where `trust` is to be offered
 
-    def of(self, finding: Finding) -> list[Sighting]:
-        return [each for each in self.sightings if each.dotted == finding.name]
+    def sightings_of(self, finding: Finding) -> list[Sighting]:
+        return self.sightings.get(finding.name or "", [])
+
+    def is_called(self, finding: Finding) -> bool:
+        return any("called" in sighting.uses for sighting in self.sightings_of(finding))
 
     def misuse(self, finding: Finding) -> str | None:
-        """How a name that is not allowed would be irregular, were its preset on."""
-        misuses = (misuse_of(each, catalog.names()) for each in self.of(finding))
-        return next(filter(None, misuses), None)
+        """Say why a name that is not allowed would be irregular once its preset was on."""
+        for sighting in self.sightings_of(finding):
+            if misuse := misuse_of(sighting, catalog.names()):
+                return misuse
+        return None
 
-    def needs_trust(self, finding: Finding) -> bool:
-        """Whether accepting the exact file is the only way that a policy can clear a finding."""
+    def calls_for_trust(self, finding: Finding) -> bool:
+        """Whether to offer `trust`: it would clear the finding, and an ordinary entry would not."""
         if finding.rule == "not-allowed":
-            return not is_listable(finding.name or "") or bool(self.misuse(finding))
-        is_beyond_trust = finding.rule in ("pickle-forbidden", "content-missing")
-        return not (is_beyond_trust or finding.from_base or finding.cause == "line-ends")
+            return not is_listable(finding.name or "") or self.misuse(finding) is not None
+        if finding.rule in _NEVER_OFFERED_TRUST or finding.from_base:
+            return False
+        return finding.cause != "line-ends"  # trusted or not, such a file does not load
 
 
-def gather(opened: Opened, adviser: Adviser) -> Evidence:
-    result, blob, contents, sha256 = opened
-    evidence = Evidence(None, contents.sightings)
-    # Hashing reads all the weights, so it is done only where `trust` will be offered.
-    if any(map(evidence.needs_trust, result.findings)):
-        evidence = evidence._replace(sha256=sha256 or blob.sha256())
+def gather(opened: Opened, adviser: Adviser, files: Files) -> Evidence:
+    path = opened.result.path
+    findings = opened.result.findings
+
+    sightings: dict[str, list[Sighting]] = {}
+    for sighting in opened.contents.sightings:
+        sightings.setdefault(sighting.dotted, []).append(sighting)
+    evidence = Evidence(sightings, opened.contents.is_torchscript)
+
+    # Hashing reads all the weights, so it is done only where the hash will be shown.
+    if any(evidence.calls_for_trust(finding) for finding in findings):
+        evidence = evidence._replace(sha256=opened.sha256 or opened.blob.sha256())
     with _ONE_AT_A_TIME:
-        advice = adviser.consult(result.path, blob, contents, result.findings)
-    return evidence._replace(advice=advice)
+        advice = adviser.consult(path, opened.blob, opened.contents, findings)
+        can_swap = _can_swap(advice.offer, findings, files)
+    return evidence._replace(advice=advice, can_swap=can_swap)
+
+
+def _can_swap(offer: Offer | None, findings: Sequence[Finding], files: Files) -> bool:
+    """`fix --convert` writes over a file only if it wrote that, or the policy leaves no choice."""
+    if offer is None or not offer.is_automatic:
+        return False
+    is_forced = any(finding.rule in ("pickle-forbidden", "denied") for finding in findings)
+    if is_forced or not offer.in_the_way:
+        return True
+    return set(offer.in_the_way) <= set(signed_outputs(offer.path, files))
 
 
 def is_swap(offer: Offer, findings: Sequence[Finding]) -> bool:
-    """Whether `fix --convert` makes this conversion: it needs no thought, or there is no choice."""
-    is_forced = any(each.rule in ("pickle-forbidden", "denied") for each in findings)
-    return not offer.is_lossy and (offer.is_drop_in or is_forced)
+    return offer.is_automatic

@@ -1,125 +1,107 @@
-"""Which presets to offer for some names, and which names to be wary of."""
+"""Choose the presets to offer for a file's names."""
 
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Sequence
+from functools import cache
 
-from picklegate.core.names import canonical
 from picklegate.core.policy import catalog
-from picklegate.core.policy.match import Policies
+from picklegate.core.records import Finding
+from picklegate.fixes.suggest.evidence import Evidence
 
-_A_FAMILY = 5  # names of one package
-_WELL_KNOWN = (
-    *catalog.DEFAULTS,
-    "huggingface",
-    "lightning",
-    "sklearn",
-    "pandas",
-    "xgboost",
-    "lightgbm",
-)
+# A preset with this many names of a package is about it. With fewer, it has only borrowed them.
+_ENOUGH_NAMES = 5
 
 
-def choose_presets(unknown: Mapping[str, str], all_names: Sequence[str]) -> dict[str, str]:
-    """A preset for each name that has one, using few presets. All values are canonical names."""
-    options = {name: _presets_for(meant) for name, meant in unknown.items()}
-    # One borrowed class, such as `argparse.Namespace`, is no reason for a library's whole preset.
-    related = {
-        preset
-        for name in all_names
-        if not catalog.presets_with(name, catalog.DEFAULTS)
-        for preset in _presets_for(name)
-        if _is_about(preset, _package(name))
-    }
-    chosen: dict[str, str] = {}
-    while True:
-        covers = {
-            preset: [name for name in options if preset in options[name] and name not in chosen]
-            for preset in sorted(related.union(catalog.DEFAULTS))
-        }
-        best = max(covers, key=lambda each: (len(covers[each]), _share(each, covers[each])))
-        if not covers[best]:
-            return chosen
-        chosen |= dict.fromkeys(covers[best], best)
+def choose_presets(findings: Sequence[Finding], evidence: Evidence) -> dict[Finding, str]:
+    """Give each name that is not allowed a preset that has it, using as few presets as will do.
+
+    A YOLO model names `torch.nn` classes too. `ultralytics` has all of its names, so that is
+    chosen first, and `torch-modules` is not needed.
+    """
+    waiting: dict[Finding, list[str]] = {}
+    for finding in findings:
+        if finding.rule == "not-allowed":
+            for sighting in evidence.sightings_of(finding):
+                waiting[finding] = presets_for(sighting.canonical)
+
+    candidates = sorted({*catalog.DEFAULTS, *_presets_of_its_libraries(evidence)})
+    chosen: dict[Finding, str] = {}
+    while waiting:
+        best = max(candidates, key=lambda preset: _merit(preset, waiting))
+        covered = _covered_by(best, waiting)
+        if not covered:
+            break
+        for finding in covered:
+            chosen[finding] = best
+            del waiting[finding]
+    return chosen
+
+
+def _presets_of_its_libraries(evidence: Evidence) -> set[str]:
+    """One borrowed class, such as `argparse.Namespace`, is no reason for a library's preset."""
+    found: set[str] = set()
+    for sightings in evidence.sightings.values():
+        for sighting in sightings:
+            name = sighting.canonical
+            if not catalog.presets_with(name, catalog.DEFAULTS):
+                package = package_of(name)
+                found.update(preset for preset in presets_for(name) if _is_about(preset, package))
+    return found
+
+
+def _covered_by(preset: str, waiting: dict[Finding, list[str]]) -> list[Finding]:
+    return [finding for finding, presets in waiting.items() if preset in presets]
+
+
+def _merit(preset: str, waiting: dict[Finding, list[str]]) -> tuple[int, int]:
+    """How many names a preset covers and, to break a tie, how much it has of their packages."""
+    covered = _covered_by(preset, waiting)
+    packages = {package_of(finding.name or "") for finding in covered}
+    sizes = package_sizes(preset)
+    return len(covered), sum(sizes[package] for package in packages)
 
 
 def without_companions(presets: Sequence[str]) -> list[str]:
-    brought = {other for each in presets for other in catalog.with_companions([each])[1:]}
-    return [each for each in presets if each not in brought]
+    """Drop the presets that another of them turns on anyway."""
+    companions: set[str] = set()
+    for preset in presets:
+        companions.update(other for other in catalog.with_companions([preset]) if other != preset)
+    return [preset for preset in presets if preset not in companions]
 
 
 @cache
-def _presets_for(name: str) -> list[str]:
+def presets_for(name: str) -> list[str]:
+    """The presets that would allow a canonical name. An enum's member goes with its class."""
+    presets = catalog.presets_with(name)
     owner, _, last = name.rpartition(".")
-    return catalog.presets_with(name) or (
-        catalog.presets_with(owner) if last.isupper() and "." in owner else []
-    )
+    is_member = last.isupper() and "." in owner
+    if is_member and not presets:
+        return catalog.presets_with(owner)
+    return presets
+
+
+@cache
+def has_preset(package: str) -> bool:
+    """Whether some preset is about a package, so that we know how the package pickles."""
+    return any(_is_about(preset, package) for preset in catalog.names())
 
 
 def _is_about(preset: str, package: str) -> bool:
-    counts = _packages(preset)
-    is_large = counts[package] >= min(_A_FAMILY, max(counts.values()))
-    return package not in sys.stdlib_module_names and (
-        is_large or package.replace("_", "-") == preset
-    )
-
-
-def _share(preset: str, names: list[str]) -> int:
-    """Among presets that cover the same names, prefer the one that holds most of their package."""
-    return sum(_packages(preset).get(package, 0) for package in set(map(_package, names)))
+    if package in sys.stdlib_module_names:
+        return False
+    if package.replace("_", "-") == preset:
+        return True
+    sizes = package_sizes(preset)
+    is_its_largest = sizes[package] == max(sizes.values())
+    return is_its_largest or sizes[package] >= _ENOUGH_NAMES
 
 
 @cache
-def _packages(preset: str) -> Counter[str]:
-    return Counter(name.partition(".")[0] for name in catalog.preset(preset).globals)
+def package_sizes(preset: str) -> Counter[str]:
+    """How many names a preset has from each top-level package."""
+    return Counter(package_of(name) for name in catalog.preset(preset).globals)
 
 
-class LookAlikes:
-    def __init__(self, policies: Policies) -> None:
-        self._policies = policies
-
-    def meant_by(self, name: str) -> str | None:
-        """The known package that this name's package is one slip away from."""
-        package, _, rest = canonical(name).partition(".")
-        in_presets = {each for preset in catalog.names() for each in _packages(preset)}
-        if package in in_presets or package in sys.stdlib_module_names or package in self._allowed:
-            return None
-        # Short names are near one another by chance, and so are a project's own packages.
-        known = [each for each in in_presets if len(each) >= 5]
-        known += [each for each, tails in self._allowed.items() if rest in tails or "*" in tails]
-        # `fastapi` is no slip for `fastai`, unless the rest of the name is fastai's too.
-        on = {
-            each for preset in (*_WELL_KNOWN, *self._policies.presets) for each in _packages(preset)
-        }
-        return next(
-            (
-                each
-                for each in sorted(known)
-                if _one_slip_apart(package, each)
-                and (each in on or each in self._allowed or _presets_for(f"{each}.{rest}"))
-            ),
-            None,
-        )
-
-    @cached_property
-    def _allowed(self) -> dict[str, set[str]]:
-        tails: dict[str, set[str]] = {}
-        for entry in self._policies.allow.all:
-            package, _, tail = canonical(entry.name).partition(".")
-            tails.setdefault(package, set()).add("*" if tail.endswith("*") else tail)
-        return tails
-
-
-def _package(name: str) -> str:
+def package_of(name: str) -> str:
     return name.partition(".")[0]
-
-
-def _one_slip_apart(one: str, other: str) -> bool:
-    """They differ by case, or by one letter added, dropped, changed or swapped with the next."""
-    one, other = one.lower(), other.lower()
-    while one and other and one[0] == other[0]:
-        one, other = one[1:], other[1:]
-    while one and other and one[-1] == other[-1]:
-        one, other = one[:-1], other[:-1]
-    return (len(one) <= 1 and len(other) <= 1) or (len(one) == 2 and one == other[::-1])

@@ -1,0 +1,114 @@
+"""The text report, as someone reads it."""
+
+import pytest
+
+from tests.support import (
+    BAD,
+    GOOD,
+    ROOT,
+    check,
+    commit,
+    naming,
+    picklegate,
+    policy,
+    sample,
+    stage,
+    write,
+)
+
+WHAT_A_PRESET_TRUSTS = "not a file built against it"
+FOREST = "sklearn.ensemble._forest.RandomForestClassifier"
+TREE = "sklearn.tree._classes.DecisionTreeClassifier"
+
+
+def said(*arguments):
+    """A command's output with its wrapping undone."""
+    return " ".join(picklegate(*arguments).out.split())
+
+
+def test_what_a_preset_trusts_is_said_once_wherever_one_is_offered():
+    write("a.pkl", naming(FOREST))
+    write("b.pkl", naming("pandas.core.frame.DataFrame"))
+    write("c.joblib", (ROOT / "tests/data/cases/reports/search.joblib").read_bytes())
+    for paths in (["."], ["c.joblib"], [".", "--verbose"]):
+        assert said("check", *paths).count(WHAT_A_PRESET_TRUSTS) == 1
+    assert WHAT_A_PRESET_TRUSTS in check("a.pkl").findings[0]["fixes"][0]["description"]
+    assert WHAT_A_PRESET_TRUSTS in said("allow", "--preset", "sklearn")
+
+
+def test_presets_go_unmentioned_where_none_is_offered():
+    write("a.pkl", naming("pkg.Net"))
+    write("b.pkl", naming(FOREST, "os.system"))
+    assert "preset" not in said("check", ".")
+
+
+def test_without_a_policy_a_librarys_names_are_still_ordinary():
+    write("training_args.bin", sample("hub/sft/training_args.bin"))
+    report = said("check", "--no-policy", ".")
+    assert "ordinary names from transformers" in report and "A hostile file can use them" in report
+    assert "TrainingArguments" not in report and "picklegate fix" not in report
+    assert not any(
+        fix["policy"] for each in check("--no-policy", ".").findings for fix in each["fixes"]
+    )
+
+
+@pytest.mark.parametrize("options", [[], ["--verbose"]])
+def test_a_hint_is_printed_once(options):
+    for number in range(4):
+        write(f"{number}.pkl", naming(f"__main__.Net{number}"))
+    report = said("check", ".", *options)
+    assert report.count("error[") == 4 and report.count("hint:") == 1
+
+
+def test_files_that_one_preset_clears_are_folded():
+    write("a.pkl", naming(FOREST))
+    write("b.pkl", naming(TREE))
+    write("c.pkl", naming(TREE, "pkg.Net"))
+    report = said("check", ".")
+    assert "a.pkl, and 1 more like it 2 ordinary names from sklearn" in report
+    assert "c.pkl pkg.Net" in report
+
+
+def test_folded_files_each_get_their_command_or_are_counted():
+    for number in range(6):
+        write(f"{number}.pkl", BAD)
+    report = said("check", ".")
+    assert report.count("picklegate trust") == 3 and "and 3 more, which `--verbose`" in report
+    assert said("check", ".", "--verbose").count("picklegate trust") == 6
+
+
+def test_only_verbose_gives_offsets_and_skipped_files(monkeypatch):
+    policy("exclude: [old.pkl]")
+    write("bad.pkl", BAD)
+    write("cut.pkl", GOOD[:-3])
+    write("old.pkl", BAD)
+    write("train.py", "import torch")
+    verbose = said("check", ".", "--verbose")
+    assert "byte 20" in verbose
+    assert "skipped: train.py (holds no pickle)" in verbose
+    assert "skipped: old.pkl (excluded by .picklegate.yaml)" in verbose
+    for in_ci in ("", "true"):
+        monkeypatch.setenv("CI", in_ci)
+        report = said("check", ".")
+        assert "byte " not in report and "train.py" not in report
+
+
+def test_a_clean_run_counts_no_zeros(repo):
+    assert said("check", "--staged").startswith("picklegate: 0 files to check;")
+    stage({"a.py": "", "b.py": ""})
+    assert said("check", "--staged").startswith("picklegate: 2 files: no pickles;")
+
+
+def test_a_trust_entry_that_strict_overrides_is_mentioned():
+    write("m.pkl", BAD)
+    write("base.yaml", "strict: true")
+    picklegate("trust", "m.pkl", "--reason", "Reviewed.")
+    report = said("check", "m.pkl", "--base-policy", "base.yaml")
+    assert "The trust entry at .picklegate.yaml:3 does not count" in report and "`strict`" in report
+
+
+def test_under_the_bases_policy_the_first_refusal_says_to_merge_the_policy_alone(repo):
+    base = commit({"README": "first"})
+    commit({"m.pkl": naming("pkg.Net")})
+    assert "on its own" in said("check", "--from-ref", base, "--policy-ref", base)
+    assert "on its own" not in said("check", "--from-ref", base)

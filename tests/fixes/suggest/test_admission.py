@@ -211,3 +211,11 @@ def test_torchs_oldest_format_is_not_called_damaged():
     (finding,) = check(".").findings
     assert "oldest format" in finding["message"] and "to its end" not in finding["message"]
     assert "sound copy" not in picklegate("check", ".").out
+
+
+def test_the_report_grows_in_step_with_the_number_of_called_functions():
+    def report_size(count):
+        write("m.pkl", pickled(*(call(f"xml.function{number}") for number in range(count))))
+        return len(check("m.pkl").out)
+
+    assert report_size(600) < 3 * report_size(300)

@@ -21,6 +21,9 @@ from picklegate.results import FileResult
 from picklegate.sources.disk_view import DiskView
 from picklegate.sources.view import View
 
+# Each doubtful name's fix repeats the command for all the names, so their number needs a bound.
+_MOST_NAMES_IN_A_COMMAND = 100
+
 
 class Setting(NamedTuple):
     """What the fixes for all the files of a report depend on."""
@@ -117,6 +120,8 @@ class FileFixes:
                 presets[admission.preset] = None
             else:
                 names[admission.entry.name] = None
+        if len(names) > _MOST_NAMES_IN_A_COMMAND:
+            return None
 
         # The command gives all its entries the same paths and reason.
         is_dangerous = any(each.doubt == "dangerous" for each in self._admissions.values())

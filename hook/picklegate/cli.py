@@ -1,4 +1,4 @@
-"""The command line: the only part that prints or chooses an exit code."""
+"""The entry point: pick the command, and turn every error into a message and an exit code."""
 
 import contextlib
 import gc
@@ -14,6 +14,7 @@ from picklegate.commands.parser import Parser
 from picklegate.core.errors import Refused, UserError
 from picklegate.escape import printable
 
+# Each is a module in commands/, with a function `main(parser, arguments)`.
 COMMANDS = {
     "check": "check files, the index or a range of commits against the policy",
     "fix": "add what the failing files need to the policy, or convert them",
@@ -27,7 +28,7 @@ COMMANDS = {
     "hook": "what pre-commit runs",
     "action": "what the GitHub Action runs",
 }
-_UNLISTED = ("hook", "action")
+_UNLISTED = ("hook", "action")  # Nobody types these.
 _EXAMPLES = (
     "check runs",
     "check --staged",
@@ -47,32 +48,27 @@ _EXIT_CODES = "exit codes: 0 passed, 1 findings or a refusal, 2 could not run, 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit code: 0 passed, 1 findings, 2 could not run."""
+    """Run a command and return its exit code. Every error ends here, as a message."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
+            # A console may lack the characters of a file's name.
             stream.reconfigure(errors="backslashreplace")
+    if argv is None:
+        argv = sys.argv[1:]
     try:
-        if sys.stdout is None:
-            raise BrokenPipeError
-        try:
-            return _dispatch(list(sys.argv[1:] if argv is None else argv))
-        finally:
-            sys.stdout.flush()
-    except SystemExit as leaving:  # argparse, after --help or --version
+        return _run_and_flush(list(argv))
+    except SystemExit as leaving:  # from argparse, after --help or --version
         return int(leaving.code or 0)
-    except (UserError, Refused) as error:
+    except Refused as error:
         _complain(*error.args)
-        return 1 if isinstance(error, Refused) else 2
-    except BrokenPipeError:
-        _complain("standard output is closed, so the report is cut short")
-    except OSError as error:
-        cause = error.strerror or str(error)
-        _complain(
-            f"{error.filename}: {cause}" if error.filename else f"cannot read or write: {cause}"
-        )
+        return 1
     except KeyboardInterrupt:
         _complain("interrupted")
         return 130
+    except UserError as error:
+        _complain(*error.args)
+    except OSError as error:
+        _complain(_describe(error))
     except Exception as error:
         if os.environ.get("PICKLEGATE_DEBUG"):
             raise
@@ -84,38 +80,72 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def launch() -> NoReturn:
-    """The installed command. A run is short, so tidying the heap, then or at exit, is waste."""
+    """Run as the installed command.
+
+    A run is short, so collecting garbage often, or tidying up at exit, would only cost time.
+    """
     gc.set_threshold(100_000)
     code = main()
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with contextlib.suppress(OSError):
-            stream.flush()
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None:
+            with contextlib.suppress(OSError):
+                stream.flush()
     os._exit(code)
 
 
-def _dispatch(arguments: list[str]) -> int:
-    # Only the chosen command is imported: most of a small run is imports.
+def _run_and_flush(arguments: list[str]) -> int:
+    """Run a command, and raise if its output cannot be written, even at the last moment."""
+    if sys.stdout is None:  # Python was started with it closed.
+        raise BrokenPipeError
+    try:
+        return _run(arguments)
+    finally:
+        sys.stdout.flush()
+
+
+def _run(arguments: list[str]) -> int:
     if not arguments or arguments[0] not in COMMANDS:
-        description = "Keep unknown code out of checkpoints."
-        parser = Parser(prog="picklegate", description=description, epilog=_epilog(""))
-        parser.add_argument("--version", action="version", version=f"picklegate {__version__}")
-        commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-        for name, summary in COMMANDS.items():
-            if name not in _UNLISTED:
-                commands.add_parser(name, help=summary)
-        parser.parse_args(arguments[:1] or ["--help"])
+        # This prints the help, the version or an error, and so never returns.
+        _top_level_parser().parse_args(arguments[:1] or ["--help"])
     name, *rest = arguments
     parser = Parser(prog=f"picklegate {name}", description=COMMANDS[name], epilog=_epilog(name))
-    code: int = import_module(f"picklegate.commands.{name}").main(parser, rest)
+    # Only the chosen command is imported, since most of a small run is imports.
+    command = import_module(f"picklegate.commands.{name}")
+    code: int = command.main(parser, rest)
     return code
 
 
-def _epilog(command: str) -> str:
-    examples = "".join(f"  picklegate {each}\n" for each in _EXAMPLES if each.startswith(command))
-    return f"examples:\n{examples}\n" * bool(examples) + _EXIT_CODES
+def _top_level_parser() -> Parser:
+    description = "Keep unknown code out of checkpoints."
+    parser = Parser(prog="picklegate", description=description, epilog=_epilog())
+    parser.add_argument("--version", action="version", version=f"picklegate {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        if name not in _UNLISTED:
+            commands.add_parser(name, help=summary)
+    return parser
+
+
+def _epilog(command: str = "") -> str:
+    """Write the end of the help: the examples of one command or of all, and the exit codes."""
+    examples = [f"  picklegate {each}" for each in _EXAMPLES if each.startswith(command)]
+    if not examples:
+        return _EXIT_CODES
+    return "\n".join(["examples:", *examples, "", _EXIT_CODES])
+
+
+def _describe(error: OSError) -> str:
+    if isinstance(error, BrokenPipeError):
+        return "standard output is closed, so the report is cut short"
+    cause = error.strerror or str(error)
+    if error.filename:
+        return f"{error.filename}: {cause}"
+    return f"cannot read or write: {cause}"
 
 
 def _complain(*lines: str) -> None:
-    with contextlib.suppress(OSError):  # there is nowhere else to say it
-        for line in lines if sys.stderr else ():
+    if sys.stderr is None:
+        return
+    with contextlib.suppress(OSError):  # There is nowhere else to say it.
+        for line in lines:
             print(printable(f"picklegate: error: {line}"), file=sys.stderr)

@@ -1,38 +1,53 @@
-"""Untrusted text, made inert for each place that it is written to."""
+"""Keep untrusted text from being anything but text, in each place that it is written to.
+
+Paths, globals and reasons come from the files and the change under review.
+"""
 
 import os
 import re
 from collections.abc import Iterable
 
+# Each "plain" pattern matches what needs no quoting.
 _PLAIN_YAML = r"(?a)[A-Za-z_][\w./-]*"
-_YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
-_WORD = r"(?:`[^`]*`|\S)+"  # Spaces between backquotes do not end one.
+_YAML_KEYWORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
 # Letters and digits, with single marks between them: `it's`, `run/model_2.pt`.
 _PLAIN_MARKDOWN = r"[^\W_]+([-'./_][^\W_]+)*'?"
+# An option or a path. A word that starts with a digit is left out: PowerShell reads `1kb` as 1024.
 _PLAIN_POWERSHELL = r"(?a)(--?[a-z][a-z0-9-]*|[A-Za-z_./][\w./:\\-]*)"
 
-
-def _escape_character(character: str) -> str:
-    code = ord(character)
-    if character.isprintable():
-        return character
-    if code < 0x100:
-        return f"\\x{code:02x}"
-    return f"\\u{code:04x}" if code < 0x10000 else f"\\U{code:08x}"
+_WORD = r"(?:`[^`]*`|\S)+"  # Spaces between backquotes do not end one.
+# GitHub's runner obeys a line of the log that holds this anywhere, or that starts with `::`.
+_RUNNER_COMMAND = "##["
 
 
 def printable(text: str) -> str:
-    """One line for a terminal or a CI log. GitHub takes `##[` anywhere for a command."""
+    """Make text into one line that neither a terminal nor GitHub's runner takes for a command."""
     if not text.isprintable():
-        text = "".join(map(_escape_character, text))
-    return re.sub(r"^(\s*):(?=:)", r"\1\\x3a", text.replace("##[", "##\\x5b"))
+        text = "".join(map(_printable_character, text))
+    text = text.replace(_RUNNER_COMMAND, "##\\x5b")
+    if text.lstrip().startswith("::"):
+        text = text.replace(":", "\\x3a", 1)
+    return text
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    code = ord(character)
+    if code <= 0xFF:
+        return f"\\x{code:02x}"
+    if code <= 0xFFFF:
+        return f"\\u{code:04x}"
+    return f"\\U{code:08x}"
 
 
 def yaml_scalar(text: str) -> str:
-    if re.fullmatch(_PLAIN_YAML, text) and text.lower() not in _YAML_WORDS:
+    """Spell text so that YAML reads it back as the same string."""
+    if re.fullmatch(_PLAIN_YAML, text) and text.lower() not in _YAML_KEYWORDS:
         return text
     # In double quotes, the escapes that a narrow console falls back on are valid YAML too.
-    return '"' + printable(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
+    return f'"{printable(escaped)}"'
 
 
 def markdown_code(text: str) -> str:
@@ -94,42 +109,55 @@ def _more_backquotes_than_in(text: str) -> str:
 
 
 def workflow_data(text: str) -> str:
+    """Escape the message of a GitHub workflow command."""
     return printable(text).replace("%", "%25")
 
 
 def workflow_property(text: str) -> str:
+    """Escape a workflow command's `file` or `title`."""
     return workflow_data(text).replace(":", "%3A").replace(",", "%2C")
 
 
-def shell_line(words: Iterable[str], windows: bool = os.name == "nt") -> str:
-    """A line for a POSIX shell, or for PowerShell on Windows."""
-    line = " ".join(map(_powershell_word if windows else _posix_word, words))
-    return f"& {line}" if windows and line.startswith(("'", '"')) else line
+def shell_line(words: Iterable[str], *, windows: bool = os.name == "nt") -> str:
+    """Join words into a line for a POSIX shell, or for PowerShell on Windows."""
+    if not windows:
+        return " ".join(map(_posix_word, words))
+    line = " ".join(map(_powershell_word, words))
+    if line.startswith(("'", '"')):
+        return f"& {line}"  # Without `&`, PowerShell would only print the string.
+    return line
 
 
 def _posix_word(word: str) -> str:
     import shlex
 
     if word.isprintable():
-        return shlex.quote(word).replace("##[", "##''[")
-    octal = "".join(
-        chr(byte) if re.match(rb"[\w./]", bytes([byte])) else f"\\{byte:03o}"
-        for byte in word.encode("utf-8", "surrogateescape")
-    )
-    return f"\"$(printf '{octal}')\""
+        # Closing and reopening the quotes changes nothing for the shell.
+        return shlex.quote(word).replace(_RUNNER_COMMAND, "##''[")
+    # POSIX quotes have no escapes, but printf has: a tab becomes "$(printf '\011')".
+    spelled = "".join(map(_printf_byte, word.encode("utf-8", "surrogateescape")))
+    return f"\"$(printf '{spelled}')\""
+
+
+def _printf_byte(byte: int) -> str:
+    if re.match(rb"[\w./]", bytes([byte])):
+        return chr(byte)
+    return f"\\{byte:03o}"
 
 
 def _powershell_word(word: str) -> str:
     if re.fullmatch(_PLAIN_POWERSHELL, word):
         return word
-    if word.isprintable() and "##[" not in word:
-        # PowerShell closes a string on a typographic quote too.
-        return "'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'"
-    return '"' + re.sub(r"[^\w./-]", lambda match: _powershell_character(match[0]), word) + '"'
+    if word.isprintable() and _RUNNER_COMMAND not in word:
+        # A quote is escaped by doubling it. A typographic one would close the string too.
+        doubled = re.sub("(['\u2018-\u201b])", r"\1\1", word)
+        return f"'{doubled}'"
+    spelled = re.sub(r"[^\w./-]", _powershell_character, word)
+    return f'"{spelled}"'
 
 
-def _powershell_character(character: str) -> str:
-    code = ord(character)
+def _powershell_character(match: re.Match[str]) -> str:
+    code = ord(match[0])
     if code > 0xFFFF:  # more than a [char] holds
         return f"$([char]::ConvertFromUtf32({code}))"
     return f"$([char]{code})"

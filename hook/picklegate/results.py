@@ -1,4 +1,4 @@
-"""What a run is asked to do, and what comes of it."""
+"""The records that say what a run of the gate is asked to do, and what comes of it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -9,12 +9,30 @@ from picklegate.core.policy.model import Entry, Policy, Trust
 from picklegate.core.records import Finding
 from picklegate.remedies import Fix, Remedy, Swaps
 
-Outcome = Literal["failed", "passed", "trusted", "skipped", "excluded", "not_read"]
+# Which LFS content to read from the server. "missing" leaves out images and the like.
 Fetch = Literal["none", "missing", "all"]
-# Takes a label, and yields the function to call with each count of bytes done.
+
+# A progress bar. It takes a label, and yields the function to call with each count of bytes done.
 Progress = Callable[[str], AbstractContextManager[Callable[[int], object]]]
 
-_STATUSES = {"failed": "fail", "passed": "pass", "trusted": "pass"}
+Outcome = Literal["failed", "passed", "trusted", "skipped", "excluded", "not_read"]
+
+NoticeKind = Literal[
+    "changes",  # the globals that a file gained and lost
+    "content-missing",
+    "expiring",  # a policy entry
+    "line-ends",  # a text pickle has CRLF
+    "policy",  # it may not be the one that the user expects
+    "policy-widened",
+    "remote-code",  # a config names Python files to import
+    "scope",  # other files were checked than the changed ones
+    "secret",
+    "unknown-format",  # a file is only named like a checkpoint
+]
+
+
+def _no_progress(label: str) -> AbstractContextManager[Callable[[int], object]]:
+    return nullcontext(lambda count: None)
 
 
 class Access(NamedTuple):
@@ -23,18 +41,24 @@ class Access(NamedTuple):
     fetch: Fetch = "none"
     allow_missing: bool = False
     token: str | None = None
-    lfsconfig_from: str | None = None  # a commit to take it from where the change has no base
-    progress: Progress = lambda label: nullcontext(lambda count: None)
+    lfsconfig_from: str | None = None  # the commit whose .lfsconfig may name the LFS server
+    progress: Progress = _no_progress
     fetch_blobs: bool = False  # get what a partial clone lacks, even if `fetch` is "none"
+
+    def starting_from(self, commit: str | None) -> "Access":
+        """Take the LFS server from the commit that a change starts from, which it cannot edit."""
+        return self._replace(lfsconfig_from=commit or self.lfsconfig_from)
 
 
 class Options(NamedTuple):
-    policy_ref: str | None = None
+    """How to judge the files in scope."""
+
+    policy_ref: str | None = None  # take the repository's policy from this commit
     base_policy: str | None = None
     access: Access = Access()
-    no_policy: bool = False
-    with_changes: bool = False
-    base: Policy | None = None
+    no_policy: bool = False  # ignore the repository's policy
+    with_changes: bool = False  # say, for a reviewer, what the change does
+    base: Policy | None = None  # an organisation's policy; see gate/base_policy.py
 
 
 class Changes(NamedTuple):
@@ -45,44 +69,41 @@ class Changes(NamedTuple):
 
 
 class FileResult(NamedTuple):
+    """The verdict on one file, and what the report has to say about it."""
+
     path: str
     outcome: Outcome
-    reason: str | None = None
+    reason: str | None = None  # why it was not judged
     format: str | None = None
     globals: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
-    needs: frozenset[Entry | Trust] = frozenset()  # the entries that allowed something
+    needs: frozenset[Entry | Trust] = frozenset()  # the policy's entries that let something pass
+    called: frozenset[str] = frozenset()  # the names that loading calls
     fetch: tuple[str, ...] = ()  # the words of a command that gets content which is not in LFS
     changes: Changes | None = None
     awaits_policy: bool = False  # the change's own policy, which is not in force, would pass it
     # The repository's `trust` entry for this very file, where the base policy fails it anyway.
     overridden_trust: Trust | None = None
-    called: frozenset[str] = frozenset()  # those of its globals that loading calls
-    # The gate leaves the rest empty.
+
+    # The gate leaves the rest empty, for fixes/suggest to fill in.
     ordinary: frozenset[Finding] = frozenset()  # refused names that a library's preset covers
     fixes: Mapping[Finding, tuple[Fix, ...]] = {}
     advice: tuple[str, ...] = ()
 
     @property
     def status(self) -> str:
-        return _STATUSES.get(self.outcome, "skipped")
+        """The outcome in the JSON report's three words."""
+        if self.outcome == "failed":
+            return "fail"
+        if self.outcome in ("passed", "trusted"):
+            return "pass"
+        return "skipped"
 
 
 class Notice(NamedTuple):
-    """Worth knowing, but no failure."""
+    """A warning or a note: worth knowing, but no failure."""
 
-    kind: Literal[
-        "policy-widened",
-        "expiring",
-        "policy",
-        "content-missing",
-        "scope",
-        "secret",
-        "line-ends",
-        "changes",
-        "unknown-format",
-        "remote-code",
-    ]
+    kind: NoticeKind
     message: str
     path: str | None = None
     line: int | None = None
@@ -91,13 +112,15 @@ class Notice(NamedTuple):
 
 
 class Report(NamedTuple):
+    """All that a run found. Every output format is rendered from this."""
+
     files: tuple[FileResult, ...]
     policies: Policies
     notices: tuple[Notice, ...] = ()
     remedy: Remedy | None = None
     swaps: Swaps | None = None
-    policy_ref: str | None = None
-    ignores_policy: bool = False
+    policy_ref: str | None = None  # the commit that the policy was taken from
+    ignores_policy: bool = False  # `--no-policy` was given
 
     @property
     def failed(self) -> list[FileResult]:

@@ -12,10 +12,12 @@ Value = TypeVar("Value")
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one line, like all of picklegate's."""
+
     def __init__(self, **settings: Any) -> None:
-        # An abbreviation that works today could clash with tomorrow's option.
         # Asking for the terminal's width would cost every run an import.
         formatter = partial(argparse.RawDescriptionHelpFormatter, width=96)
+        # An abbreviation that works today could clash with tomorrow's option.
         super().__init__(allow_abbrev=False, formatter_class=formatter, **settings)
 
     def error(self, message: str) -> NoReturn:
@@ -25,14 +27,14 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--policy", metavar="FILE", help="use this policy file")
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
-        """Options and names in any order. After `--`, everything is a name."""
+        """Parse options and names in any order. After `--`, everything is a name."""
         if "--" in arguments:
             return self.parse_args(arguments)
         return self.parse_intermixed_args(arguments)
 
 
 def checked(convert: Callable[[str], Value]) -> Callable[[str], Value]:
-    """An argument type whose ValueError reaches the user in its own words."""
+    """Make an argument type whose ValueError the user sees; argparse would say "invalid value"."""
 
     def convert_argument(text: str) -> Value:
         try:
@@ -44,5 +46,6 @@ def checked(convert: Callable[[str], Value]) -> Callable[[str], Value]:
 
 
 def say(*lines: str) -> None:
+    """Print lines that may hold untrusted text."""
     for line in lines:
         print(printable(line))

@@ -1,5 +1,7 @@
 """Find the base policy: an organisation's rules, which lie under each repository's own."""
 
+import os
+
 from picklegate.core.errors import UserError
 from picklegate.core.policy.model import Policy
 from picklegate.gate.project import Project, read_policy
@@ -41,12 +43,13 @@ def _configured_path(project: Project) -> str:
 
     command = ["git", "config", "--null", "--type=path", "--get", _SETTING]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="surrogateescape")
+        done = subprocess.run(command, capture_output=True)
     except FileNotFoundError:
         return ""  # Git is not installed.
     if done.returncode not in (0, _NOT_SET):
-        raise UserError(f"cannot read `git config {_SETTING}`: {done.stderr.strip()}")
-    return done.stdout.removesuffix("\0")
+        cause = os.fsdecode(done.stderr).strip()
+        raise UserError(f"cannot read `git config {_SETTING}`: {cause}")
+    return os.fsdecode(done.stdout).removesuffix("\0")
 
 
 def _restrictions_of(policy: Policy) -> Policy:

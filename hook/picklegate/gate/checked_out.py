@@ -1,11 +1,15 @@
-"""Judge files again as a checkout writes them, where .gitattributes makes that differ."""
+"""Judge files again as a checkout writes them.
+
+Attributes such as `working-tree-encoding` make git rewrite a file on checkout, so a blob that is
+harmless text can arrive in the work tree as a pickle.
+"""
 
 from picklegate.gate.runner import Gate, Job
 from picklegate.gate.scope import Scope
 from picklegate.results import Access, FileResult
 from picklegate.sources.git.view import is_attributes_file
 
-Results = dict[str, FileResult]
+Results = dict[str, FileResult]  # by path
 
 
 def changes_attributes(scope: Scope) -> bool:
@@ -13,25 +17,30 @@ def changes_attributes(scope: Scope) -> bool:
 
 
 def failing_once_checked_out(gate: Gate, scope: Scope, access: Access, jobs: list[Job]) -> Results:
+    """Return the results of those jobs whose files git rewrites into something that fails."""
     jobs = [job for job in jobs if job.treatment.is_read]
-    failing: Results = {}
     if not jobs:
-        return failing
-    stored = list(dict.fromkeys(job.stored_at for job in jobs))
-    with scope.view.checked_out(stored, access) as (checkout, chosen):
-        rewritten = set(chosen)
+        return {}
+    stored_paths = list(dict.fromkeys(job.stored_at for job in jobs))
+    with scope.view.checked_out(stored_paths, access) as (checkout, rewritten_paths):
+        rewritten = set(rewritten_paths)
         again = [job._replace(view=checkout) for job in jobs if job.stored_at in rewritten]
-        for result in gate.judge_all(again):
-            # Line ends turn an honest text pickle's names into junk that nothing can import.
-            if findings := tuple(each for each in result.findings if each.cause != "line-ends"):
-                note = "once checked out, as .gitattributes rewrites it"
-                failing[result.path] = noted(result._replace(findings=findings), note)
+        results = gate.judge_all(again)
+
+    failing = {}
+    for result in results:
+        # CRLF turns an honest text pickle's names into junk that nothing can import.
+        findings = tuple(finding for finding in result.findings if finding.cause != "line-ends")
+        if findings:
+            note = "once checked out, as .gitattributes rewrites it"
+            failing[result.path] = noted(result._replace(findings=findings), note)
     return failing
 
 
 def noted(result: FileResult, note: str) -> FileResult:
-    findings = (
-        each._replace(detail="; ".join(filter(None, (each.detail, note))))
-        for each in result.findings
-    )
+    """Add a remark to each of a file's findings."""
+    findings = []
+    for finding in result.findings:
+        detail = f"{finding.detail}; {note}" if finding.detail else note
+        findings.append(finding._replace(detail=detail))
     return result._replace(findings=tuple(findings))

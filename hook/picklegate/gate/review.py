@@ -1,12 +1,13 @@
-"""What a reviewer wants to know of a change. Nothing here can fail a file, or pass one."""
+"""Add to a report what the reviewer of a change wants to know. Nothing here alters a verdict.
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+Most of it takes a second look at some files, in another commit or by another policy. Where that
+ends in an error, as when a commit cannot be fetched, the report goes without the addition.
+"""
 
 from picklegate.core.errors import UserError
 from picklegate.core.names import canonical
 from picklegate.core.policy.match import Entries, Policies, wildcards_over
-from picklegate.core.policy.model import Policy
+from picklegate.core.policy.model import Entry, Policy
 from picklegate.core.policy.patterns import matches
 from picklegate.gate.project import Project
 from picklegate.gate.runner import Gate
@@ -15,115 +16,160 @@ from picklegate.results import Access, Changes, FileResult, Notice, Report
 from picklegate.sources import pointers
 from picklegate.sources.view import View
 
-_MOST_FILES = 1000
-_MOST_NAMES = 8
-_INCOMPLETE = ("unreadable", "content-missing")
+_MOST_FILES = 1000  # to judge again for one question
+_MOST_LISTED = 8
 
 
-class Review:
+class Reviewer:
+    """Answers the questions that need files to be judged again."""
+
     def __init__(self, project: Project, scope: Scope, access: Access) -> None:
-        self._project, self._scope = project, scope
-        self._access = access._replace(lfsconfig_from=scope.base or access.lfsconfig_from)
+        self._project = project
+        self._scope = scope
+        # A file that is missing must show as such, or it would seem to hold nothing.
+        self._access = access.starting_from(scope.base)._replace(allow_missing=False)
 
-    def with_changes(self, report: Report) -> Report:
+    def list_changed_globals(self, report: Report) -> Report:
         """Give each changed file the globals that it gained and lost."""
-        changed = [
-            file
-            for file in report.files
-            if file.path in self._scope.changed and _is_known(file)
-            if file.globals or not pointers.is_plainly_other(file.path)
-        ]
-        before = self._project.git_view(self._scope.base)
-        changes = {}
-        with suppress(UserError):
-            existed = set(before.tracked()) if changed else set()
-            paths = [file.path for file in changed if file.path in existed]
-            bare = Policies(Policy(limits=report.policies.limits._asdict()))
-            old = {each.path: each for each in self._judge(before, paths, bare)}
-            for file in changed:
-                if file.path not in old or _is_known(old[file.path]):
-                    was, now = set(old[file.path].globals if file.path in old else ()), file.globals
-                    added = tuple(name for name in now if name not in was)
-                    changes[file.path] = Changes(added, tuple(sorted(was.difference(now))))
+        changed = [file for file in report.files if self._is_worth_comparing(file)]
+        if not changed:
+            return report
+        try:
+            earlier = self._read_at_base(changed, report.policies)
+        except UserError:
+            return report
+        changes = {file.path: _changes(earlier.get(file.path), file) for file in changed}
         files = (file._replace(changes=changes.get(file.path)) for file in report.files)
         return report._replace(files=tuple(files))
 
-    def with_own_policy(self, report: Report) -> Report:
-        """Mark the failing files that the change's own policy would pass."""
-        view, passing = self._scope.view, set()
-        with suppress(UserError):
-            own = self._project.policy(view)
-            if own.text != report.policies.own.text:
-                paths = view.find([file.path for file in report.failed][:_MOST_FILES])
-                results = self._judge(view, paths, Policies(own, report.policies.base))
-                passing = {each.path for each in results if not each.findings}
+    def _is_worth_comparing(self, file: FileResult) -> bool:
+        if file.path not in self._scope.changed or not _all_globals_are_known(file):
+            return False
+        return bool(file.globals) or not pointers.is_plainly_other(file.path)
+
+    def _read_at_base(self, files: list[FileResult], policies: Policies) -> dict[str, FileResult]:
+        """Read the versions that the change starts from, of those files that existed then."""
+        view = self._project.git_view(self._scope.base)
+        existed = set(view.tracked())
+        paths = [file.path for file in files if file.path in existed]
+        # Any other setting could keep a file from being read.
+        limits_only = Policies(Policy(limits=policies.limits._asdict()))
+        return {result.path: result for result in self._judge(view, paths, limits_only)}
+
+    def mark_files_awaiting_policy(self, report: Report) -> Report:
+        """Mark the failing files that the change's own policy, once merged, would pass."""
+        try:
+            passing = self._passing_by_proposed_policy(report)
+        except UserError:
+            return report
         files = (file._replace(awaits_policy=file.path in passing) for file in report.files)
         return report._replace(files=tuple(files))
 
-    def explained(self, notices: Iterable[Notice], report: Report) -> Iterator[Notice]:
-        """Say what each new `trust` or `exclude` entry lets through."""
-        own, base = report.policies.own, report.policies.base
-        unexempted = Policies(own._replace(trust=(), exclude=()), base)
-        for notice in notices:
-            if notice.exempts:
-                with suppress(UserError):
-                    tracked = self._scope.view.tracked()
-                    paths = [path for path in tracked if matches((notice.exempts,), path)]
-                    results = self._judge(self._scope.view, paths[:_MOST_FILES], unexempted)
-                    effect = _let_through(results, len(paths))
-                    notice = notice._replace(message=f"{notice.message}; {effect}")
-            yield notice
+    def _passing_by_proposed_policy(self, report: Report) -> set[str]:
+        view = self._scope.view
+        proposed = self._project.policy(view)
+        if proposed.text == report.policies.own.text:
+            return set()
+        paths = view.find([file.path for file in report.failed[:_MOST_FILES]])
+        results = self._judge(view, paths, Policies(proposed, report.policies.base))
+        return {result.path for result in results if not result.findings}
+
+    def explain_exemptions(self, report: Report) -> Report:
+        """Add to the notice of each new `trust` or `exclude` entry what it lets through."""
+        own = report.policies.own._replace(trust=(), exclude=())
+        without_exemptions = Policies(own, report.policies.base)
+        notices = (self._explained(notice, without_exemptions) for notice in report.notices)
+        return report._replace(notices=tuple(notices))
+
+    def _explained(self, notice: Notice, without_exemptions: Policies) -> Notice:
+        if not notice.exempts:
+            return notice
+        view = self._scope.view
+        try:
+            paths = [path for path in view.tracked() if matches((notice.exempts,), path)]
+            results = self._judge(view, paths[:_MOST_FILES], without_exemptions)
+        except UserError:
+            return notice
+        effect = f"that lets through {_what_fails(results)}"
+        if len(results) < len(paths):
+            effect += f" in the first {len(results)} of {len(paths)} files"
+        return _with_effect(notice, effect)
 
     def _judge(self, view: View, paths: list[str], policies: Policies) -> list[FileResult]:
         view.prefetch(paths, self._access)
-        gate = Gate(self._project, policies, self._access._replace(allow_missing=False))
+        gate = Gate(self._project, policies, self._access)
         return gate.judge_all(gate.jobs(view, paths))
 
 
-def with_uses(notice: Notice, report: Report) -> Notice:
-    """Add to the notice of a new `allow` entry whether the checked files call what it allows."""
-    entry = notice.allows
-    if entry is None:
-        return notice
-    entries = Entries([entry])
-    callers: dict[str, list[str]] = {}  # the paths that call each name
-    for file in report.files:
-        for name in sorted(file.called.union(file.globals)):
-            keys = [canonical(name), *wildcards_over(name)]
-            if any(entries.in_force(keys, file.path)):
-                paths = callers.setdefault(name, [])
-                if name in file.called:
-                    paths.append(file.path)
+def _all_globals_are_known(file: FileResult) -> bool:
+    was_read = file.outcome in ("failed", "passed", "skipped")
+    rules = {finding.rule for finding in file.findings}
+    return was_read and rules.isdisjoint(("unreadable", "content-missing"))
 
+
+def _changes(earlier: FileResult | None, file: FileResult) -> Changes | None:
+    """Compare a file with its earlier version, if it has one. None means that we cannot tell."""
+    if earlier is None:
+        return Changes(added=file.globals, removed=())
+    if not _all_globals_are_known(earlier):
+        return None
+    added = set(file.globals).difference(earlier.globals)
+    removed = set(earlier.globals).difference(file.globals)
+    return Changes(added=tuple(sorted(added)), removed=tuple(sorted(removed)))
+
+
+def _what_fails(results: list[FileResult]) -> str:
+    findings = [finding for result in results for finding in result.findings]
+    # The list may be cut, so names that merely lack an entry go last.
+    findings.sort(key=lambda finding: finding.rule == "not-allowed")
+    things = (each.name or f"a file that fails as {each.rule}" for each in findings)
+    return _listed(list(dict.fromkeys(things))) or "nothing that would fail today"
+
+
+def explain_new_entries(report: Report) -> Report:
+    """Add to the notice of each new `allow` entry whether the checked files call its names."""
+    files = [file for file in report.files if file.globals]
+    notices = []
+    for notice in report.notices:
+        if notice.allows:
+            notice = _with_effect(notice, _how_used(notice.allows, files))
+        notices.append(notice)
+    return report._replace(notices=tuple(notices))
+
+
+def _how_used(entry: Entry, files: list[FileResult]) -> str:
+    is_wildcard = entry.name.endswith("*")
     uses = []
-    for name, paths in callers.items():
-        subject = name if entry.name.endswith("*") else "it"
+    for name, paths in _callers(entry, files).items():
+        subject = name if is_wildcard else "it"
         if paths:
             uses.append(f"{subject} is called by {_listed(paths)}")
         else:
             uses.append(f"{subject} is used, but not called")
-    effect = "; ".join(uses) or "no checked file uses it, so whether it is called is not known"
+    return "; ".join(uses) or "no checked file uses it, so whether it is called is not known"
+
+
+def _callers(entry: Entry, files: list[FileResult]) -> dict[str, list[str]]:
+    """Map each name that the files use, and the entry covers, to the paths that call it."""
+    entries = Entries([entry])
+    callers: dict[str, list[str]] = {}
+    for file in files:
+        for name in sorted(file.called.union(file.globals)):
+            spellings = [canonical(name), *wildcards_over(name)]
+            if not any(entries.in_force(spellings, file.path)):
+                continue
+            callers.setdefault(name, [])
+            if name in file.called:
+                callers[name].append(file.path)
+    return callers
+
+
+def _with_effect(notice: Notice, effect: str) -> Notice:
     return notice._replace(message=f"{notice.message}; {effect}")
 
 
 def _listed(items: list[str]) -> str:
-    listed = ", ".join(items[:_MOST_NAMES])
-    if len(items) > _MOST_NAMES:
-        listed += f" and {len(items) - _MOST_NAMES} more"
+    listed = ", ".join(items[:_MOST_LISTED])
+    if len(items) > _MOST_LISTED:
+        listed += f" and {len(items) - _MOST_LISTED} more"
     return listed
-
-
-def _is_known(file: FileResult) -> bool:
-    """Whether its globals are all listed."""
-    was_read = file.outcome in ("failed", "passed", "skipped")
-    return was_read and not any(each.rule in _INCOMPLETE for each in file.findings)
-
-
-def _let_through(results: list[FileResult], matching: int) -> str:
-    findings = [finding for result in results for finding in result.findings]
-    findings.sort(key=lambda finding: finding.rule == "not-allowed")
-    things = list(dict.fromkeys(each.name or f"a file that is {each.rule}" for each in findings))
-    listed = ", ".join(things[:_MOST_NAMES])
-    listed += f" and {len(things) - _MOST_NAMES} more" * (len(things) > _MOST_NAMES)
-    among = f" in the first {len(results)} of {matching} files" * (len(results) < matching)
-    return f"that lets through {listed or 'nothing that would fail today'}{among}"

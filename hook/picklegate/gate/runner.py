@@ -1,4 +1,15 @@
-"""Take each file from its source, through the readers, to the judge."""
+"""Take each file from its source, through the readers and the judge, to a result.
+
+A file goes through these steps, and stops at the first that settles it:
+
+1. A path that both policies exempt is not opened.
+2. A `trust` entry with the file's hash lifts the demands of the policy that holds it.
+3. A file whose first bytes rule out a pickle is skipped.
+4. A pointer is replaced by its content, from this machine or else from the LFS server.
+5. The content is read, and judged by the base policy and by the repository's own.
+
+Content that cannot be had never passes: it fails, or is counted as not read.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -10,8 +21,8 @@ from picklegate.core.formats import sniff
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.judge import combine, judge, judge_by_base
 from picklegate.core.policy.match import Policies
-from picklegate.core.policy.model import Trust, cite, days_left
-from picklegate.core.records import Contents, Finding
+from picklegate.core.policy.model import Entry, Trust, cite, days_left
+from picklegate.core.records import Contents, Finding, Limits
 from picklegate.gate import warnings
 from picklegate.gate.project import Project
 from picklegate.results import Access, FileResult, Notice
@@ -20,7 +31,18 @@ from picklegate.sources.pointers import Pointer
 from picklegate.sources.view import View
 
 _NO_PICKLE = "holds no pickle"
-_IN_FULL = Treatment("nothing", "names")
+_USUAL_TREATMENT = Treatment(base="nothing", own="names")
+
+
+class Job(NamedTuple):
+    """A file to judge."""
+
+    path: str  # by which it is judged and reported
+    view: View
+    stored_at: str  # where the view has its bytes: another path, if a link leads there
+    treatment: Treatment
+    trust: Trust | None = None  # the entry that has its hash
+    pointer: Pointer | None = None
 
 
 class Opened(NamedTuple):
@@ -29,210 +51,251 @@ class Opened(NamedTuple):
     result: FileResult
     blob: Blob
     contents: Contents
-    sha256: str | None  # where a pointer says it
+    sha256: str | None  # known only if a pointer stands for the file
 
 
-class Job(NamedTuple):
-    path: str  # by which it is judged and reported
-    view: View
-    stored_at: str
-    treatment: Treatment
-    trust: Trust | None = None
-    pointer: Pointer | None = None
+OnRead = Callable[[Opened], object]
 
 
 class Gate:
+    """Judges files by one pair of policies, and collects the warnings in `notices`."""
+
     def __init__(
-        self,
-        project: Project,
-        policies: Policies,
-        access: Access,
-        on_read: Callable[[Opened], object] | None = None,
+        self, project: Project, policies: Policies, access: Access, on_read: OnRead | None = None
     ) -> None:
-        self._project, self.policies, self._access = project, policies, access
-        self._on_read = on_read
-        own, base = policies.own, policies.base
-        self._is_plain = not (own.exclude or own.no_pickle or own.weights_only or base.text)
+        self.policies = policies
         self.notices: list[Notice] = []
+        self._project = project
+        self._access = access
+        self._on_read = on_read
+        own = policies.own
+        self._treats_all_paths_alike = not (
+            own.exclude or own.no_pickle or own.weights_only or policies.base.text
+        )
 
     def treatment(self, path: str, trust: Trust | None = None) -> Treatment:
-        if self._is_plain and not trust:
-            return _IN_FULL
-        base, own = self.policies.base, self.policies.own
-        by_base = trust is not None and trust in base.trust
+        """Work out what each policy demands at a path, given the `trust` entry that matches."""
+        if self._treats_all_paths_alike and not trust:
+            return _USUAL_TREATMENT  # This saves much of the time in a large repository.
+        base_trusts = trust in self.policies.base.trust
+        own_trusts = trust is not None and not base_trusts
         return treat(
-            stance(base, path, is_base=True, trusts=by_base),
-            stance(own, path, is_base=False, trusts=trust is not None and not by_base),
+            stance(self.policies.base, path, is_base=True, trusts=base_trusts),
+            stance(self.policies.own, path, is_base=False, trusts=own_trusts),
         )
 
     def jobs(self, view: View, paths: Iterable[str]) -> list[Job]:
         return [Job(path, view, path, self.treatment(path)) for path in paths]
 
     def judge_all(self, jobs: Sequence[Job]) -> list[FileResult]:
-        outcomes = list(map(self._start, jobs))
-        waiting = [outcome for outcome in outcomes if type(outcome) is Job]
-        fetched = self._fetch(waiting) if waiting else {}
-        return [each if isinstance(each, FileResult) else fetched[each.path] for each in outcomes]
+        """Return a result for each job, in order. Downloads wait to the end, to go in batches."""
+        started = [self._judge_locally(job) for job in jobs]
+        fetched = self._judge_remotely([each for each in started if isinstance(each, Job)])
+        return [fetched[each.path] if isinstance(each, Job) else each for each in started]
 
-    def _start(self, job: Job) -> FileResult | Job:
-        """Judge a file, or return the job of fetching it."""
+    def may_go_unread(self, job: Job) -> bool:
+        """Tell whether a suffix such as .png excuses a file whose content is not here."""
+        treatment = job.treatment
+        is_guarded_path = treatment.base in PATH_DEMANDS or treatment.own in PATH_DEMANDS
+        if is_guarded_path and self.policies.base.strict:
+            return False
+        return pointers.is_plainly_other(job.path)
+
+    # Getting a file's content
+
+    def _judge_locally(self, job: Job) -> FileResult | Job:
+        """Judge a file without the network, or return its job if the content is to be fetched."""
         if not job.treatment.is_read:
-            return self._unjudged(job, "")
+            return self._exempt(job)
         try:
             with job.view.open(job.stored_at) as stored:
                 head = stored.read_at(0, sniff.HEAD_SIZE)
-                if self.policies.trust and (trust := self._trust(job, stored, head)):
-                    job = job._replace(treatment=self.treatment(job.path, trust), trust=trust)
+                if self.policies.trust:
+                    job = self._with_trust(job, stored, head)
                     if not job.treatment.is_read:
-                        return self._unjudged(job, "")
+                        return self._exempt(job)
                 pointer = pointers.parse_pointer(head, stored.size())
                 if pointer is None:
-                    if not sniff.may_hold_pickle(head, job.path):
-                        if not job.treatment.exemption:
-                            self.notices += warnings.about_unknown_format(job.path, head)
-                        return self._unjudged(job, _NO_PICKLE)
-                    return self._read(job, stored)
+                    return self._judge_content(job, stored, head)
             job = job._replace(pointer=pointer)
             with pointers.open_local(pointer, job.stored_at, self._project.repository) as content:
                 return self._read(job, content)
         except ContentMissing as missing:
-            return job if self._should_fetch(job) else self._missing(job, missing)
-        except (NotAFile, Unreadable, OSError) as error:
-            return self._not_opened(job, error)
+            if self._should_fetch(job):
+                return job
+            return self._missing(job, missing, fetch_failed=False)
+        except NotAFile as error:
+            return self._skipped(job, str(error))
+        except (Unreadable, OSError) as error:
+            return self._unreadable(job, error)
 
-    def _trust(self, job: Job, stored: Blob, head: bytes) -> Trust | None:
-        entries = [each for each in self.policies.trusts_for(job.path) if days_left(each) >= 0]
+    def _with_trust(self, job: Job, stored: Blob, head: bytes) -> Job:
+        """Apply the first unexpired `trust` entry that has this file's path and hash."""
+        entries = [entry for entry in self.policies.trusts_for(job.path) if days_left(entry) >= 0]
         if not entries:
-            return None
+            return job
         hashes = {stored.sha256(), pointers.content_sha256(head, stored.size())}
-        if not any(each.sha256 in hashes for each in entries):
+        if not any(entry.sha256 in hashes for entry in entries):
+            # A checkout can differ from what git records. Asking git costs a process.
             hashes.add(job.view.recorded_sha256(job.stored_at))
-        return next((entry for entry in entries if entry.sha256 in hashes), None)
-
-    def _unjudged(self, job: Job, reason: str, format_name: str | None = None) -> FileResult:
-        """The result for a file that is exempt, or in which there is nothing to judge."""
-        if job.treatment.exemption == "excluded":
-            policy = self.policies.base if job.treatment.exempted_by_base else self.policies.own
-            return FileResult(job.path, "excluded", f"excluded by {policy.source}")
-        if job.trust:
-            needs = frozenset([job.trust])
-            return FileResult(job.path, "trusted", f"trusted by {cite(job.trust)}", needs=needs)
-        return FileResult(job.path, "skipped", reason, format_name)
-
-    def _read(self, job: Job, blob: Blob) -> FileResult:
-        limits = self.policies.limits
-        head = blob.read_at(0, sniff.HEAD_SIZE)
-        contents = for_base = read_contents(blob, limits, path=job.path)
-        # Lowering a limit must not hide a file from the base policy.
-        if contents.problems and job.treatment.base != "nothing":
-            highest = self.policies.floor.limits
-            if highest != limits:
-                limits = highest
-                for_base = read_contents(blob, limits, path=job.path)
-        refused_by_torch = []
-        if job.treatment.needs_weights_only:
-            from picklegate.core.weights_only import rule
-
-            refused_by_torch = rule.findings(blob, for_base, job.path, job.treatment, limits)
-        if contents.has_pickle:
-            blob.verify()
-        result = self._judge(job, contents, for_base, refused_by_torch)
-        if not job.treatment.exemption:
-            self.notices += warnings.about_contents(job.path, blob, contents)
-            if result.outcome == "skipped" and not contents.format:
-                self.notices += warnings.about_unknown_format(job.path, head)
-        if self._on_read:
-            self._on_read(Opened(result, blob, contents, job.pointer and job.pointer.sha256))
-        return result
-
-    def _judge(
-        self,
-        job: Job,
-        contents: Contents,
-        for_base: Contents,
-        refused_by_torch: Sequence[Finding] = (),
-    ) -> FileResult:
-        path, policies = job.path, self.policies
-        own, entries = judge(contents, path, policies, job.treatment.own)
-        findings = combine(list(judge_by_base(for_base, path, policies, job.treatment.base)), own)
-        if not any(finding.rule == "pickle-forbidden" for finding in findings):
-            findings += refused_by_torch
-        if contents.unopened and not (findings or job.treatment.exemption or contents.has_pickle):
-            reason = f"not read: {contents.unopened} files are not opened"
-            return FileResult(path, "not_read", reason, contents.format)
-        if not findings and (job.treatment.exemption or not contents.has_pickle):
-            return self._unjudged(job, _NO_PICKLE, contents.format)
-        names = tuple(sorted({s.dotted for s in contents.sightings if s.resolved and not s.owner}))
-        return FileResult(
-            path,
-            "failed" if findings else "passed",
-            None,
-            contents.format,
-            names,
-            tuple(findings),
-            frozenset(entries),
-            overridden_trust=job.trust,
-            called=frozenset(s.dotted for s in contents.sightings if "called" in s.uses),
-        )
-
-    def _not_opened(self, job: Job, error: Exception) -> FileResult:
-        if isinstance(error, NotAFile):
-            return self._unjudged(job, str(error))
-        cause = (
-            f"it cannot be opened: {error.strerror}" if isinstance(error, OSError) else str(error)
-        )
-        contents = Contents(problems=(Finding("unreadable", cause),))
-        return self._judge(job, contents, contents)
-
-    def may_go_unread(self, job: Job) -> bool:
-        """Whether a file's suffix excuses it, when its content is not here."""
-        is_forbidden = job.treatment.base in PATH_DEMANDS or job.treatment.own in PATH_DEMANDS
-        return pointers.is_plainly_other(job.path) and not (
-            is_forbidden and self.policies.base.strict
-        )
+        for entry in entries:
+            if entry.sha256 in hashes:
+                return job._replace(treatment=self.treatment(job.path, entry), trust=entry)
+        return job
 
     def _should_fetch(self, job: Job) -> bool:
-        if not self._project.repository or not job.pointer or job.pointer.annex_key:
+        is_in_lfs = job.pointer is not None and not job.pointer.annex_key
+        if not is_in_lfs or not self._project.repository:
             return False
-        fetch = self._access.fetch
-        return fetch == "all" or (fetch == "missing" and not self.may_go_unread(job))
+        if self._access.fetch == "missing":
+            return not self.may_go_unread(job)
+        return self._access.fetch == "all"
 
-    def _fetch(self, jobs: list[Job]) -> dict[str, FileResult]:
+    def _judge_remotely(self, jobs: list[Job]) -> dict[str, FileResult]:
+        """Judge files on the LFS server, and return the results by path."""
+        if not jobs:
+            return {}
         from picklegate.sources.lfs.fetch import fetch_each
 
-        def finish(job: Job, open_content: Callable[[], Blob]) -> FileResult:
+        by_path = {job.path: job for job in jobs}
+
+        def judge_one(path: str, open_content: Callable[[], Blob]) -> FileResult:
+            job = by_path[path]
             try:
                 with open_content() as content:
                     return self._read(job, content)
             except ContentMissing as missing:
-                return self._missing(job, missing, was_asked_for=True)
+                return self._missing(job, missing, fetch_failed=True)
             except (Unreadable, OSError) as error:
-                return self._not_opened(job, error)
+                return self._unreadable(job, error)
 
-        by_path = {job.path: job for job in jobs}
-        return fetch_each(
-            self._project.git_view().repository,
-            self._access,
-            {job.path: job.pointer for job in jobs if job.pointer},
-            lambda path, open_content: finish(by_path[path], open_content),
-        )
+        wanted = {job.path: job.pointer for job in jobs if job.pointer}
+        return fetch_each(self._project.git_view().repository, self._access, wanted, judge_one)
 
-    def _missing(
-        self, job: Job, missing: ContentMissing, was_asked_for: bool = False
+    # Reading and judging it
+
+    def _judge_content(self, job: Job, blob: Blob, head: bytes) -> FileResult:
+        if sniff.may_hold_pickle(head, job.path):
+            return self._read(job, blob)
+        if not job.treatment.exemption:
+            self.notices += warnings.about_unknown_format(job.path, head)
+        return self._skipped(job, _NO_PICKLE)
+
+    def _read(self, job: Job, blob: Blob) -> FileResult:
+        contents = read_contents(blob, self.policies.limits, path=job.path)
+        findings, entries = self._findings(job, blob, contents)
+        if contents.has_pickle:
+            blob.verify()  # against its pointer's hash, if it has one
+        result = self._result(job, contents, findings, entries)
+
+        if not job.treatment.exemption:
+            self.notices += warnings.about_contents(job.path, blob, contents)
+            if result.outcome == "skipped" and not contents.format:
+                head = blob.read_at(0, sniff.HEAD_SIZE)
+                self.notices += warnings.about_unknown_format(job.path, head)
+        if self._on_read:
+            sha256 = job.pointer.sha256 if job.pointer else None
+            self._on_read(Opened(result, blob, contents, sha256))
+        return result
+
+    def _findings(
+        self, job: Job, blob: Blob, contents: Contents
+    ) -> tuple[list[Finding], set[Entry]]:
+        """Return what both policies object to, and the `allow` entries that were needed."""
+        treatment = job.treatment
+        fullest, limits = self._read_for_base(job, blob, contents)
+        by_base = list(judge_by_base(fullest, job.path, self.policies, treatment.base))
+        by_own, entries = judge(contents, job.path, self.policies, treatment.own)
+        findings = combine(by_base, by_own)
+
+        # Where there may be no pickle at all, it does not matter what torch makes of this one.
+        is_forbidden = any(finding.rule == "pickle-forbidden" for finding in findings)
+        if treatment.needs_weights_only and not is_forbidden:
+            from picklegate.core.weights_only import rule
+
+            findings += rule.findings(blob, fullest, job.path, treatment, limits)
+        return findings, entries
+
+    def _read_for_base(self, job: Job, blob: Blob, contents: Contents) -> tuple[Contents, Limits]:
+        """Read again if the repository's lower limits may have hidden something from the base."""
+        limits = self.policies.limits
+        if not contents.problems or job.treatment.base == "nothing":
+            return contents, limits
+        highest = self.policies.floor.limits
+        if highest == limits:
+            return contents, limits
+        return read_contents(blob, highest, path=job.path), highest
+
+    # Results
+
+    def _result(
+        self, job: Job, contents: Contents, findings: list[Finding], entries: set[Entry]
     ) -> FileResult:
-        path, cause, demand = job.path, str(missing), job.treatment.base
-        is_excused = self.may_go_unread(job) and not was_asked_for
-        by_base = demand in PATH_DEMANDS or (
-            demand == "names" and (was_asked_for or self.policies.base.strict)
+        if not findings:
+            if job.treatment.exemption:
+                return self._exempt(job)
+            if not contents.has_pickle and contents.unopened:
+                reason = f"not read: {contents.unopened} files are not opened"
+                return FileResult(job.path, "not_read", reason, contents.format)
+            if not contents.has_pickle:
+                return FileResult(job.path, "skipped", _NO_PICKLE, contents.format)
+        # What `getattr` fetches has an owner, and is not imported.
+        imported = {each.dotted for each in contents.sightings if each.resolved and not each.owner}
+        return FileResult(
+            job.path,
+            "failed" if findings else "passed",
+            format=contents.format,
+            globals=tuple(sorted(imported)),
+            findings=tuple(findings),
+            needs=frozenset(entries),
+            overridden_trust=job.trust,
+            called=frozenset(each.dotted for each in contents.sightings if "called" in each.uses),
         )
-        is_needed = by_base or not job.treatment.exemption
-        if job.view.may_lack_content and not self.policies.base.strict:
-            is_needed = False
-        if is_needed and not is_excused and not self._access.allow_missing:
-            finding = Finding("content-missing", cause, from_base=by_base)
-            return FileResult(
-                path, "failed", findings=(finding,), fetch=missing.fetch, overridden_trust=job.trust
-            )
-        if not is_excused:
-            self.notices.append(Notice("content-missing", f"not read: {cause}", path))
-        return FileResult(path, "not_read", f"not read: {cause}", fetch=missing.fetch)
+
+    def _exempt(self, job: Job) -> FileResult:
+        if job.trust and job.treatment.exemption == "trusted":
+            reason = f"trusted by {cite(job.trust)}"
+            return FileResult(job.path, "trusted", reason, needs=frozenset([job.trust]))
+        policy = self.policies.own
+        if job.treatment.exempted_by_base:
+            policy = self.policies.base
+        return FileResult(job.path, "excluded", f"excluded by {policy.source}")
+
+    def _skipped(self, job: Job, reason: str) -> FileResult:
+        if job.treatment.exemption:
+            return self._exempt(job)
+        return FileResult(job.path, "skipped", reason)
+
+    def _unreadable(self, job: Job, error: Unreadable | OSError) -> FileResult:
+        from_base = self._base_needs_content(job)
+        if job.treatment.exemption and not from_base:
+            return self._exempt(job)
+        cause = str(error)
+        if isinstance(error, OSError):
+            cause = f"it cannot be opened: {error.strerror}"
+        finding = Finding("unreadable", cause, from_base=from_base)
+        return FileResult(job.path, "failed", findings=(finding,), overridden_trust=job.trust)
+
+    def _missing(self, job: Job, missing: ContentMissing, *, fetch_failed: bool) -> FileResult:
+        """Decide whether a file without its content fails, draws a warning, or is just counted."""
+        reason = f"not read: {missing}"
+        not_read = FileResult(job.path, "not_read", reason, fetch=missing.fetch)
+        if self.may_go_unread(job) and not fetch_failed:
+            return not_read
+
+        # Otherwise a change could hide a denied name behind a pointer that the server refuses.
+        eludes_deny = fetch_failed and job.treatment.base == "names"
+        from_base = self._base_needs_content(job) or eludes_deny
+        is_needed = from_base or not job.treatment.exemption
+        is_usually_absent = job.view.may_lack_content and not self.policies.base.strict
+        if self._access.allow_missing or is_usually_absent or not is_needed:
+            self.notices.append(Notice("content-missing", reason, job.path))
+            return not_read
+        finding = Finding("content-missing", str(missing), from_base=from_base)
+        return FileResult(
+            job.path, "failed", findings=(finding,), fetch=missing.fetch, overridden_trust=job.trust
+        )
+
+    def _base_needs_content(self, job: Job) -> bool:
+        """Tell whether the base policy fails this file if it cannot be read."""
+        return job.treatment.base in PATH_DEMANDS or self.policies.base.strict

@@ -1,68 +1,75 @@
-"""SARIF 2.1.0, with the extra fields that GitHub's code scanning requires."""
+"""The report as SARIF 2.1.0, with the extra fields that GitHub's code scanning requires."""
 
 import hashlib
 import json
 from urllib.parse import quote
 
 from picklegate import __version__
-from picklegate.core.records import Finding
+from picklegate.core.records import Finding, Rule
 from picklegate.escape import printable
 from picklegate.report import wording
-from picklegate.results import Report
+from picklegate.results import Notice, Report
 
-_MOST_RESULTS = 25_000
+_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
+_MOST_RESULTS = 25_000  # Code scanning refuses a run with more.
+# Code scanning needs a line even for a binary file.
+_START_OF_FILE = {"startLine": 1, "startColumn": 1, "endLine": 1, "endColumn": 2}
+# In a SARIF message, brackets make a link and braces a placeholder.
+_ESCAPES = str.maketrans({"[": "\\[", "]": "\\]", "{": "{{", "}": "}}"})
 
 
 def render(report: Report) -> str:
+    rules = [_rule(rule) for rule in wording.WORDING]
+    notifications = [_notification(notice) for notice in report.notices]
     results = [_result(file.path, finding) for file in report.failed for finding in file.findings]
-    rules = [
-        {
-            "id": rule,
-            "shortDescription": {"text": f"A checkpoint fails: {words.heading}."},
-            "fullDescription": {"text": f"A checkpoint fails: {words.heading}. {words.help}"},
-            "help": {"text": words.help},
-            "defaultConfiguration": {"level": "error"},
-            "properties": {"tags": ["security"], "security-severity": words.severity},
-        }
-        for rule, words in wording.WORDING.items()
-    ]
-    notifications = [
-        {"level": "warning", "message": {"text": _inert(wording.notice_text(notice))}}
-        for notice in report.notices
-    ]
     run = {
         "tool": {"driver": {"name": "picklegate", "version": __version__, "rules": rules}},
         "invocations": [{"executionSuccessful": True, "toolExecutionNotifications": notifications}],
         "results": results[:_MOST_RESULTS],
     }
-    schema = "https://json.schemastore.org/sarif-2.1.0.json"
-    return json.dumps({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
-def _result(path: str, finding: Finding) -> dict[str, object]:
-    identity = json.dumps([finding.rule, path, finding.name or finding.member])
-    place = wording.place(finding)
-    text = wording.message(finding) + (f" ({place})" if place else "")
+def _rule(rule: Rule) -> dict[str, object]:
+    words = wording.WORDING[rule]
     return {
-        "ruleId": finding.rule,
-        "level": "error",
-        "message": {"text": _inert(text)},
-        "locations": [
-            {
-                "physicalLocation": {
-                    "artifactLocation": {"uri": quote(path, errors="surrogateescape")},
-                    # Code scanning needs a line even for a binary file.
-                    "region": {"startLine": 1, "startColumn": 1, "endLine": 1, "endColumn": 2},
-                }
-            }
-        ],
-        # `upload-sarif` computes `primaryLocationLineHash` itself, and warns of any other value.
-        "partialFingerprints": {
-            "picklegateFinding/v1": hashlib.sha256(identity.encode()).hexdigest()[:32]
-        },
+        "id": rule,
+        "shortDescription": {"text": f"A checkpoint fails: {words.heading}."},
+        "fullDescription": {"text": f"A checkpoint fails: {words.heading}. {words.help}"},
+        "help": {"text": words.help},
+        "defaultConfiguration": {"level": "error"},
+        "properties": {"tags": ["security"], "security-severity": words.severity},
     }
 
 
-def _inert(text: str) -> str:
-    """In a SARIF message, brackets make a link and braces a placeholder."""
-    return printable(text).translate({91: "\\[", 93: "\\]", 123: "{{", 125: "}}"})
+def _notification(notice: Notice) -> dict[str, object]:
+    return {"level": "warning", "message": _message(wording.notice_text(notice))}
+
+
+def _result(path: str, finding: Finding) -> dict[str, object]:
+    text = wording.message(finding)
+    place = wording.place(finding)
+    if place:
+        text += f" ({place})"
+    location = {
+        "artifactLocation": {"uri": quote(path, errors="surrogateescape")},
+        "region": _START_OF_FILE,
+    }
+    return {
+        "ruleId": finding.rule,
+        "level": "error",
+        "message": _message(text),
+        "locations": [{"physicalLocation": location}],
+        # GitHub's own key is left to `upload-sarif`, which warns of any value that it did not make.
+        "partialFingerprints": {"picklegateFinding/v1": _fingerprint(path, finding)},
+    }
+
+
+def _fingerprint(path: str, finding: Finding) -> str:
+    """Identify a finding in a way that lasts when the model is trained again."""
+    identity = json.dumps([finding.rule, path, finding.name or finding.member])
+    return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+
+def _message(text: str) -> dict[str, str]:
+    return {"text": printable(text).translate(_ESCAPES)}

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from picklegate.core.blobs import Blob
 from picklegate.core.formats import sniff
 from picklegate.core.formats.streams.pickles import LINE_ENDS
+from picklegate.core.hub_tokens import TOKEN_IN_BYTES
 from picklegate.core.records import Contents
 from picklegate.results import Notice
 from picklegate.sources.view import NOT_OPENED, View
@@ -46,7 +47,7 @@ def _holds_hub_token(path: str, blob: Blob, contents: Contents) -> bool:
     is_settings = "training_args" in path or top_object.endswith(("Arguments", "Config"))
     if not is_settings or blob.size() > _LARGEST_SETTINGS:
         return False
-    return bool(re.search(rb"(hf|api_org)_[A-Za-z0-9]{30}", blob.read_at(0, _LARGEST_SETTINGS)))
+    return bool(re.search(TOKEN_IN_BYTES, blob.read_at(0, _LARGEST_SETTINGS)))
 
 
 def about_unknown_format(path: str, head: bytes) -> Iterator[Notice]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from picklegate.core.names import GETATTR, canonical
 from picklegate.core.policy import catalog
 from picklegate.escape import markdown_block, markdown_cell, markdown_code, markdown_prose
-from picklegate.report import failures, text, wording
+from picklegate.report import failures, rules, text, wording
 from picklegate.results import FileResult, Notice, Report
 
 # GitHub drops a summary of over 1 MiB whole, so no list or table may take more than this.
@@ -68,7 +68,7 @@ def _findings(report: Report) -> list[str]:
     for group in failures.fold(report.failed):
         paths = _stacked([file.path for file in group], _MOST_PATHS)
         for finding in group[0].findings:
-            why = finding.detail or wording.WORDING[finding.rule].heading
+            why = finding.detail or rules.heading(finding)
             rows.append(
                 [paths, finding.rule, markdown_code(finding.name or ""), markdown_prose(why)]
             )
@@ -110,6 +110,7 @@ def _ways_out(report: Report) -> Iterator[str]:
         yield f"Or paste this into {markdown_code(report.remedy.policy_path)}:"
         lines = _within_share(text.paste_lines(report.remedy), ending=f"# {_CUT_SHORT}")
         yield markdown_block("yaml", lines)
+    yield from map(markdown_prose, wording.notes(report))
 
 
 def _changed_globals(report: Report) -> list[str]:

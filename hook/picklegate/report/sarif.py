@@ -8,6 +8,7 @@ from picklegate import __version__
 from picklegate.core.records import Finding, Rule
 from picklegate.escape import printable
 from picklegate.report import wording
+from picklegate.report.rules import WORDING
 from picklegate.results import Notice, Report
 
 _SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
@@ -19,7 +20,7 @@ _ESCAPES = str.maketrans({"[": "\\[", "]": "\\]", "{": "{{", "}": "}}"})
 
 
 def render(report: Report) -> str:
-    rules = [_rule(rule) for rule in wording.WORDING]
+    rules = [_rule(rule) for rule in WORDING]
     notifications = [_notification(notice) for notice in report.notices]
     results = [_result(file.path, finding) for file in report.failed for finding in file.findings]
     run = {
@@ -31,7 +32,7 @@ def render(report: Report) -> str:
 
 
 def _rule(rule: Rule) -> dict[str, object]:
-    words = wording.WORDING[rule]
+    words = WORDING[rule]
     return {
         "id": rule,
         "shortDescription": {"text": f"A checkpoint fails: {words.heading}."},

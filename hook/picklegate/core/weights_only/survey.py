@@ -43,8 +43,7 @@ class Survey:
         self.foreign_opcode: str | None = None
         self.has_undecodable_text = False  # a Python 2 string that is not UTF-8
         self._cursor = Cursor(blob, 0, _LONGEST_NAME)
-        # For each storage class in the memo: its element size, by the opcode that fetches it.
-        self._element_sizes: dict[bytes, int] = {}
+        self._element_sizes: dict[int, int] = {}  # of the storage classes, by memo slot
 
     def read_pickle(self) -> None:
         """Read past the next STOP, or as far as an opcode that the loader lacks."""
@@ -85,15 +84,15 @@ class Survey:
         self.names.add(torch_spelling(module.decode(errors="replace"), name_text))
         _, element_size = TORCH_STORAGES.get(name_text, ("", 0))
         if following.startswith(b"q"):
-            self._element_sizes[b"h" + following[1:2]] = element_size
+            self._element_sizes[int.from_bytes(following[1:2], "little")] = element_size
         elif following.startswith(b"r"):
-            self._element_sizes[b"j" + following[1:5]] = element_size
+            self._element_sizes[int.from_bytes(following[1:5], "little")] = element_size
         return element_size
 
     def _note_storage(self, run: re.Match[bytes]) -> None:
         get, key, count = run.group("get", "key", "count")
         if get:
-            element_size = self._element_sizes.get(get, 0)
+            element_size = self._element_sizes.get(int.from_bytes(get[1:], "little"), 0)
         else:
             element_size = self._note_global(run["module"], run["name"], following=run["put"])
         size = int.from_bytes(count, "little") * element_size

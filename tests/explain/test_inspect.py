@@ -1,9 +1,13 @@
+import collections
+import pickle
+
 import pytest
 
 from tests.convert.making import CASES
 from tests.support import (
     BAD,
     WRITTEN,
+    git,
     naming,
     pickled,
     picklegate,
@@ -105,3 +109,58 @@ def test_a_downloaded_policy_can_be_ignored():
     policy("allow: [pkg.Net]")
     assert "allowed by" in picklegate("inspect", "m.pkl").out
     assert "not-allowed  pkg.Net" in picklegate("inspect", "m.pkl", "--no-policy").out
+
+
+def test_a_windows_path_is_blocked_elsewhere_and_conversion_leads():
+    write("m.pt", (CASES / "model_best.pth.tar").read_bytes())
+    answer = picklegate("inspect", "m.pt", "--format", "json").files["m.pt"]["weights_only"]
+    assert (answer["verdict"], answer["snippet"]) == ("blocked", None)
+    assert "systems other than Windows" in answer["reason"]
+    assert "`args.save_dir` is of type `pathlib.WindowsPath`" in answer["objections"]
+    printed = picklegate("inspect", "m.pt").out
+    assert printed.index("convert m.pt --to torch") < printed.index("picklegate fix")
+
+
+def test_the_answer_says_which_versions_it_holds_for():
+    write("run/m.pt", sample("torch/state_dict.pt"))
+    assert "torch 2.13 and 2.14" in picklegate("inspect", "run/m.pt").out
+    assert "torch 2.13 and 2.14" in picklegate("inspect", "run").out
+
+
+def test_an_appended_list_subclass_is_blocked_with_the_version_that_takes_it():
+    answer = weights_only(b"\x80\x02cpkg\nHistory\n)\x81K\x01a.")
+    assert answer["verdict"] == "blocked" and "from 2.14" in answer["reason"]
+
+
+def test_one_full_defaultdict_blocks_a_file_that_has_empty_ones_too():
+    value = {"empty": collections.defaultdict(list), "full": collections.defaultdict(list, a=[])}
+    answer = weights_only(pickle.dumps(value, 2))
+    assert answer["verdict"] == "blocked" and "`full`" in answer["reason"]
+
+
+def test_every_skipped_file_is_named_with_its_reason():
+    policy("exclude: [run/old.pkl]")
+    write("run/old.pkl", BAD)
+    notes = [f"run/notes-{number:02}.txt" for number in range(12)]
+    for path in notes:
+        write(path, "none")
+    skipped = picklegate("inspect", "run").out.partition("Skipped\n")[2].partition("\n\n")[0]
+    assert "\n      ".join(["  holds no pickle", *notes]) in skipped
+    assert "  excluded by .picklegate.yaml\n      run/old.pkl" in skipped
+
+
+@pytest.mark.parametrize("path", ["run", "run/faces.pth"])
+def test_the_runs_warnings_are_shown(path):
+    write("run/faces.pth", (CASES / "faces.pth").read_bytes())
+    outcome = picklegate("inspect", path)
+    assert outcome.code == 0 and "warning[unknown-format]: run/faces.pth" in outcome.out
+
+
+def test_the_base_policy_in_gits_configuration_decides(repo):
+    write("m.pkl", naming("pkg.Net"))
+    write("base.yaml", "deny: [pkg.Net]")
+    policy("allow: [pkg.Net]")
+    assert picklegate("inspect", "m.pkl").code == 0
+    git("config", "picklegate.basePolicy", "base.yaml")
+    outcome = picklegate("inspect", "m.pkl")
+    assert outcome.code == 1 and "pkg.Net  (by base.yaml:1)" in outcome.out

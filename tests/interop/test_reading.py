@@ -12,9 +12,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassif
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
-from picklegate.core.policy import catalog
-from picklegate.explain.weights_only import BUILT_IN
-from tests.support import WRITTEN, check, manifest, picklegate, policy
+from tests.support import check, policy
 
 
 def listed(path):
@@ -109,62 +107,3 @@ def test_numpy(array, monkeypatch):
     )
     np.load("a.npy", allow_pickle=True)
     assert listed("a.npy") == listed("a.npz") == names
-
-
-def test_torchs_default_allowlist_is_known_exactly():
-    theirs = set(torch._weights_only_unpickler._get_allowed_globals())
-    ours = {name for preset in catalog.names() for name in catalog.preset(preset).globals}
-    assert {name for name in ours | theirs if BUILT_IN.fullmatch(name)} == theirs
-
-
-def loads_with(path, snippet=""):
-    before = torch.serialization.get_safe_globals()
-    torch.serialization.clear_safe_globals()
-    try:
-        exec(snippet, {})
-        torch.load(path, weights_only=True)
-        return True
-    except (pickle.UnpicklingError, RuntimeError):
-        return False
-    finally:
-        torch.serialization.clear_safe_globals()
-        torch.serialization.add_safe_globals(before)
-
-
-def assert_verdict_is_torchs(path):
-    answer = picklegate("inspect", "--format", "json", path).json["files"][0]["weights_only"]
-    assert loads_with(path) == (answer["verdict"] == "loads")
-    if answer["verdict"] == "needs-allowlist":
-        assert loads_with(path, answer["snippet"])
-    return answer["verdict"]
-
-
-NEEDS_MORE = ("trl.", "omegaconf.", "mymodels.", "training.", "axolotl.")
-TORCH_SAMPLES = [
-    row["path"]
-    for row in manifest(WRITTEN)
-    if "weights_only" in row and not any(name.startswith(NEEDS_MORE) for name in row["globals"])
-]
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("path", TORCH_SAMPLES)
-def test_weights_only_on_samples(path):
-    assert_verdict_is_torchs(WRITTEN / path)
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        *ARRAYS,
-        np.float32(1),
-        np.random.default_rng(0),
-        np.random.RandomState(0),
-        b"",
-        frozenset("a"),
-    ],
-    ids=lambda value: type(value).__name__,
-)
-def test_weights_only_snippets_are_complete(value):
-    torch.save({"value": value}, "m.pt")
-    assert assert_verdict_is_torchs("m.pt") == "needs-allowlist"

@@ -1,114 +1,77 @@
 """Many files at once: each global with the files that use it, and one answer for torch."""
 
-from collections.abc import Iterator, Mapping
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from picklegate.explain import snippet
 from picklegate.explain.explainer import Explanation
-from picklegate.explain.weights_only import Needs, snippet
-from picklegate.report import wording
 from picklegate.results import Report
 
-_MOST_FILES = 8
+# The most alarming verdicts come first. Any other refusal ranks just after "dangerous".
+_RANKS = {"dangerous": 0, "not-allowed": 2, "trusted": 3, "allowed": 4}
+_OTHER_REFUSAL = 1
 
 
 class Row(NamedTuple):
+    """A global, and the files in which it gets one verdict for one reason."""
+
     verdict: str
     name: str
     why: str
     files: list[str]
 
 
-class Summary(NamedTuple):
+class TorchSummary(NamedTuple):
+    """The files by whether `weights_only=True` takes them. The fields are those of the JSON."""
+
     loads: list[str]
     needs_allowlist: list[str]
-    snippet: str | None
-    blocked: dict[str, str]  # with the reason
-    commands: dict[str, str]  # for those files where converting is the better way
+    snippet: str | None  # one for all the files that need an allowlist
+    blocked: dict[str, str]  # by path, the reason
+    commands: dict[str, str]  # by path, where converting is the better way
 
 
 def rows(report: Report, explained: Mapping[str, Explanation]) -> list[Row]:
-    """Refused names come first. A name has a row for each verdict, as entries can have paths."""
-    found: dict[tuple[str, str, str], dict[str, None]] = {}
+    """A global can have several rows, since an entry may allow it on some paths only."""
+    files_by_row: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for file in report.files:
-        for sighting, verdict in explained.get(file.path, Explanation()).verdicts:
-            rule, why = str(verdict.rule or "allowed"), verdict.detail
+        for sighting, verdict in explained[file.path].verdicts:
             if verdict.rule and file.outcome == "trusted":
-                rule, why = "trusted", f"otherwise {rule}"
-            found.setdefault((rule, sighting.dotted, why), {})[file.path] = None
-    order = ("dangerous", "", "not-allowed", "trusted", "allowed")
-    return sorted(
-        (Row(*key, list(files)) for key, files in found.items()),
-        key=lambda row: (order.index(row.verdict if row.verdict in order else ""), row.files, row),
-    )
+                key = ("trusted", sighting.dotted, f"otherwise {verdict.rule}")
+            else:
+                key = (verdict.rule or "allowed", sighting.dotted, verdict.detail)
+            files = files_by_row[key]
+            if file.path not in files[-1:]:  # a global can be sighted twice in one file
+                files.append(file.path)
+    return sorted((Row(*key, files) for key, files in files_by_row.items()), key=_order)
 
 
-def summarise(explained: Mapping[str, Explanation]) -> Summary:
-    answers = {path: each.weights_only for path, each in explained.items() if each.weights_only}
-    listed = {path: each.needs for path, each in answers.items() if each.needs}
-    merged = Needs(
-        {key: name for each in listed.values() for key, name in each.named.items()},
-        {name for each in listed.values() for name in each.unnamed},
-    )
-    blocked = {path: each.reason for path, each in answers.items() if each.verdict == "blocked"}
-    return Summary(
-        [path for path, each in answers.items() if each.verdict == "loads"],
-        list(listed),
-        snippet(merged) if listed else None,
-        blocked,
-        {
-            path: each.copy.command
-            for path, each in explained.items()
-            if each.copy and (path in blocked or each.copy.is_equivalent)
-        },
-    )
+def _order(row: Row) -> tuple[int, list[str], Row]:
+    """Rows with the same files stay together, so that the text can list those files once."""
+    return _RANKS.get(row.verdict, _OTHER_REFUSAL), row.files, row
 
 
-def fields(report: Report, explained: Mapping[str, Explanation]) -> dict[str, object]:
-    inventory = [
-        {"global": row.name, "verdict": row.verdict, "why": row.why or None, "files": row.files}
-        for row in rows(report, explained)
-    ]
-    return {"inventory": inventory, "weights_only": summarise(explained)._asdict()}
+def torch_summary(explained: Mapping[str, Explanation]) -> TorchSummary:
+    loads = []
+    needs = {}
+    blocked = {}
+    commands = {}
+    for path, explanation in explained.items():
+        answer = explanation.weights_only
+        if answer is None:
+            continue
+        if answer.verdict == "loads":
+            loads.append(path)
+        elif answer.needs:
+            needs[path] = answer.needs
+        else:
+            blocked[path] = answer.reason
+        copy = explanation.plain_copy
+        if copy and (copy.is_drop_in or path in blocked):
+            commands[path] = copy.command
 
-
-def lines(report: Report, explained: Mapping[str, Explanation]) -> Iterator[str]:
-    found = rows(report, explained)
-    if found:
-        yield "Globals"
-    for files, alike in groupby(found, key=lambda row: row.files):
-        for row in alike:
-            yield f"  {row.verdict:12} {row.name}  ({row.why or 'no entry or preset allows it'})"
-        yield from (*_listed(files, "      in "), "")
-    others = [
-        f"  {file.path}: {each.rule}: {each.detail}"
-        for file in report.files
-        for each in file.findings
-        if not each.name
-    ] + [f"  {file.path}: {file.reason}" for file in report.files if file.outcome == "not_read"]
-    if others:
-        yield from ("Other findings", *others, "")
-    yield from _weights_only(summarise(explained))
-    yield wording.summary(report)
-
-
-def _weights_only(summary: Summary) -> Iterator[str]:
-    if summary.loads or summary.needs_allowlist or summary.blocked:
-        yield "torch.load(weights_only=True)"
-    if summary.loads:
-        yield from ("  These load as they are:", *_listed(summary.loads), "")
-    if summary.snippet:
-        yield "  These load after the snippet. Running it imports the names, so read it first:"
-        yield from (*_listed(summary.needs_allowlist), "", *summary.snippet.splitlines(), "")
-    for reason in dict.fromkeys(summary.blocked.values()):
-        paths = [path for path, each in summary.blocked.items() if each == reason]
-        yield from (f"  {reason}", *_listed(paths), "")
-    if summary.commands:
-        yield "  These are better converted, and then load with no allowlist:"
-        yield from (*(f"      {command}" for command in summary.commands.values()), "")
-
-
-def _listed(files: list[str], start: str = "      ") -> Iterator[str]:
-    yield from (start + path for path in files[:_MOST_FILES])
-    if len(files) > _MOST_FILES:
-        yield f"      and {len(files) - _MOST_FILES:,} more, which `--format json` lists"
+    shared_snippet = None
+    if needs:
+        shared_snippet = snippet.render(snippet.merged(needs.values()))
+    return TorchSummary(loads, list(needs), shared_snippet, blocked, commands)

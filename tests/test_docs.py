@@ -12,7 +12,7 @@ import yaml
 from picklegate.cli import COMMANDS
 from picklegate.core.policy import catalog, load
 from picklegate.policy_editing.patterns import lasting_pattern
-from picklegate.report.wording import WORDING
+from picklegate.report.rules import WORDING
 from tests.support import (
     BAD,
     ROOT,
@@ -121,13 +121,21 @@ def test_everything_that_users_can_name_is_documented():
             assert option in manual or option in ("--help", "--output")
 
 
-def test_links_lead_somewhere():
-    for page, text in PAGES.values():
-        for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^)]*)\)", text):
-            headings = re.findall(
-                r"(?m)^#+ (.*)", (page.parent / target).read_text(encoding="utf-8")
-            )
-            assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
+def anchors(page):
+    """The anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text(encoding="utf-8"))
+    return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    page, text = PAGES[name]
+    broken = []
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
 
 
 def test_the_patterns_shown_are_those_suggested():

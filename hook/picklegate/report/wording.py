@@ -9,15 +9,14 @@ from collections.abc import Iterator, Sequence
 
 from picklegate.core.records import Finding
 from picklegate.remedies import Fix
-from picklegate.report.rules import WORDING as WORDING
-from picklegate.report.rules import heading
+from picklegate.report.rules import WORDING, heading
 from picklegate.results import Changes, Notice, Outcome, Report
 
 # Said wherever a preset is offered or added, once in a report.
 ABOUT_PRESETS = (
     "A preset allows one library's names, and trusts that library with whatever state a file"
-    " holds: it keeps out unknown code and accidents, not a file built against it, so check"
-    " strangers' files with `--no-policy` and load them with `weights_only=True`."
+    " holds: it keeps out unknown code and accidents, not a file built against it. For strangers'"
+    " files, rely on the defaults (`--no-policy`) and `weights_only=True`."
 )
 _ABOUT_ORDINARY_NAMES = (
     "Ordinary names are those that a library writes in its own files. A hostile file can use them"

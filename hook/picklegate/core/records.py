@@ -12,6 +12,7 @@ Rule = Literal[
     "irregular",
     "embedded-code",
     "pickle-forbidden",
+    "weights-only",
     "unreadable",
     "content-missing",
 ]

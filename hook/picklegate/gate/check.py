@@ -67,17 +67,15 @@ def check_by(
     if scope.view.is_recorded:
         results |= _failing_after_checkout(gate, scope, access, jobs, results)
 
-    dvc_pointers = [path for path in scope.paths if path.endswith((".dvc", "dvc.lock"))]
-    if dvc_pointers:
-        from picklegate.gate.dvc_outputs import dvc_outputs
+    if any(path.endswith((".dvc", "dvc.lock", "dvc.yaml")) for path in scope.paths):
+        from picklegate.gate.dvc_outputs import dvc_results
 
-        outputs = dvc_outputs(gate, project, scope, dvc_pointers)
-        results = {output.path: output for output in outputs} | results
+        results |= dvc_results(gate, project, scope, access, results)
 
     if _links_matter(policies):
-        from picklegate.gate.through_links import failing_through_links
+        from picklegate.gate.through_links import link_failures
 
-        results |= dict(failing_through_links(gate, scope, access, results))
+        results |= link_failures(gate, project, scope, access, results)
 
     # A file that was judged twice has given its warnings twice.
     notices = tuple(dict.fromkeys(gate.notices))

@@ -18,6 +18,7 @@ class Scope(NamedTuple):
     paths: Sequence[str]
     base: str | None = None  # the commit that the change starts from
     changed: Collection[str] = ()  # deletions included
+    is_named: bool = False  # the user chose these paths, and asks about no others
 
 
 def named(project: Project, arguments: Sequence[str]) -> Scope:
@@ -31,7 +32,7 @@ def named(project: Project, arguments: Sequence[str]) -> Scope:
             paths.append(path)
         else:
             paths += _not_on_disk(view, argument, path)
-    return Scope(view, list(dict.fromkeys(paths)))
+    return Scope(view, list(dict.fromkeys(paths)), is_named=True)
 
 
 def _below(location: str, path: str) -> list[str]:

@@ -1,60 +1,117 @@
-"""The other paths by which tracked symbolic links lead to tracked files."""
+"""The other paths that tracked symbolic links give to the repository's files.
 
+Promise: if a checkout can open one of its files through a tracked link, `aliases` yields that
+path, or a path above it as a link that leaves the repository. Links are resolved from what git
+records and never from the disk, so every clone gets the same answer. With these links:
+
+    release -> view
+    view/best.pt -> ../runs/7.pt
+    view/data -> /mnt/data
+
+`view/best.pt` and `release/best.pt` are aliases of `runs/7.pt`. `view/data` and `release/data`
+leave the repository. Whether they come back into it depends on where a clone lies.
+
+A folder that links into itself has endless paths. Each path enters a linked folder only once.
+"""
+
+import re
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum, auto
 from typing import NamedTuple
 
 from picklegate.core.errors import UserError
-from picklegate.sources.view import View
 
 _MOST_HOPS = 64  # more than any system follows
 _MOST_NESTED = 500_000
 
+# A backslash separates folders on Windows only, so such a target has no one meaning either.
+_DEPENDS_ON_THE_MACHINE = re.compile(r"^/|^[A-Za-z]:/|\\")
+
 
 class Alias(NamedTuple):
     path: str
-    file: str
+    file: str | None  # None if the path leads out of the repository
 
 
-def aliases(view: View) -> Iterator[Alias]:
-    links = view.links()
-    tracked = sorted(view.tracked()) if links else []
-    files = set(tracked).difference(links)
-    nested = 0
+class _DeadEnd(Enum):
+    OUTSIDE = auto()
+    CIRCLE = auto()
+
+
+class _Step(NamedTuple):
+    """A path that is still to be followed."""
+
+    alias: str  # as a loader would be given it
+    path: str  # the file or link that it has reached
+    entered: tuple[str, ...] = ()  # the linked folders on the way
+
+
+def aliases(links: Mapping[str, str], paths: Iterable[str]) -> Iterator[Alias]:
+    """Follow each link to the files among `paths`. `links` gives each link's target."""
+    sorted_paths = sorted(paths)
+    files = set(sorted_paths).difference(links)
+    nested_count = 0
     for link in links:
-        pending: list[tuple[str, str, tuple[str, ...]]] = [(link, link, ())]
+        pending = [_Step(link, link)]
         while pending:
-            path, real, entered = pending.pop()
-            target = _resolve(real, links)
-            if target in files:
-                yield Alias(path, str(target))
-            elif target is not None and target not in entered:
-                folder = target + "/" if target else ""
-                end = bisect_left(tracked, target + "0") if target else None  # `0` follows `/`
-                below = tracked[bisect_left(tracked, folder) : end]
-                if entered and (nested := nested + len(below)) > _MOST_NESTED:
+            step = pending.pop()
+            target = _resolve(step.path, links)
+            if target is _DeadEnd.OUTSIDE:
+                yield Alias(step.alias, None)
+            elif target is _DeadEnd.CIRCLE or target in step.entered:
+                continue
+            elif target in files:
+                yield Alias(step.alias, target)
+            else:
+                steps = _steps_into(target, step, sorted_paths)
+                if step.entered:
+                    nested_count += len(steps)
+                if nested_count > _MOST_NESTED:
                     raise UserError(
                         f"{link}: links inside linked folders give files over {_MOST_NESTED:,}"
                         " other paths, too many to hold to the policy; remove some of them"
                     )
-                entered += (target,)
-                pending += [(f"{path}/{each[len(folder) :]}", each, entered) for each in below]
+                pending += steps
 
 
-def _resolve(path: str, links: Mapping[str, str]) -> str | None:
-    """Where a path leads, or None if that is out of the repository or round in a circle."""
-    done: list[str] = []
-    ahead, hops = path.split("/")[::-1], 0
+def _steps_into(folder: str, step: _Step, sorted_paths: list[str]) -> list[_Step]:
+    """A step for each path below the folder that `step` has led to."""
+    if folder:
+        prefix = folder + "/"
+        start = bisect_left(sorted_paths, prefix)
+        end = bisect_left(sorted_paths, folder + "0")  # `0` is the character after `/`
+        below = sorted_paths[start:end]
+    else:
+        prefix = ""
+        below = sorted_paths
+    entered = (*step.entered, folder)
+    return [_Step(f"{step.alias}/{path.removeprefix(prefix)}", path, entered) for path in below]
+
+
+def _resolve(path: str, links: Mapping[str, str]) -> str | _DeadEnd:
+    """Where a path leads, one name at a time as the system would go. The root is ""."""
+    reached: list[str] = []
+    ahead = path.split("/")
+    hops = 0
     while ahead:
-        part = ahead.pop()
-        if part == ".." and not done:
-            return None
-        if part == "..":
-            done.pop()
-        elif (target := links.get("/".join([*done, part]))) is not None:
-            if (hops := hops + 1) > _MOST_HOPS or target.startswith("/"):
-                return None
-            ahead += target.split("/")[::-1]
-        elif part not in ("", "."):
-            done.append(part)
-    return "/".join(done)
+        name = ahead.pop(0)
+        if name in ("", "."):
+            continue
+        if name == "..":
+            if not reached:
+                return _DeadEnd.OUTSIDE
+            reached.pop()
+            continue
+
+        target = links.get("/".join([*reached, name]))
+        if target is None:
+            reached.append(name)
+            continue
+        if _DEPENDS_ON_THE_MACHINE.search(target):
+            return _DeadEnd.OUTSIDE
+        hops += 1
+        if hops > _MOST_HOPS:
+            return _DeadEnd.CIRCLE
+        ahead = target.split("/") + ahead
+    return "/".join(reached)

@@ -112,3 +112,16 @@ def test_under_the_bases_policy_the_first_refusal_says_to_merge_the_policy_alone
     commit({"m.pkl": naming("pkg.Net")})
     assert "on its own" in said("check", "--from-ref", base, "--policy-ref", base)
     assert "on its own" not in said("check", "--from-ref", base)
+
+
+def test_a_weights_only_finding_is_offered_conversion_and_no_entry(repo):
+    policy("weights-only: ['*.pth.tar']")
+    stage({"model.pth.tar": sample("torch/checkpoint_namespace.pth.tar")})
+    report = said("check", "model.pth.tar")
+    assert "error[weights-only]" in report and "picklegate fix --convert" in report
+    assert report.count("picklegate fix") == 1 and "picklegate trust" not in report
+    findings = check("model.pth.tar").findings
+    fixes = next(each["fixes"] for each in findings if each["rule"] == "weights-only")
+    assert [fix["kind"] for fix in fixes] == ["convert", "remove"]
+    assert fixes[0]["command"] == "picklegate fix --convert model.pth.tar"
+    assert picklegate("fix", "model.pth.tar").code == 1

@@ -62,7 +62,7 @@ WORDING: dict[Rule, Wording] = {
         about_name=None,
         help="Rewrite the file with `picklegate fix --convert`, or save only tensors and plain"
         " values.",
-        severity="4.0",
+        severity="6.0",
     ),
     "unreadable": Wording(
         heading="it could not be read to its end",

@@ -92,17 +92,21 @@ def ways_out(report: Report, style: Style) -> Iterator[str]:
     swaps = report.swaps
     notes = wording.notes(report)
 
+    # The word "preset" is explained right under its first use, where that is in the remedy.
+    notes_follow_remedy = remedy is not None and remedy.adds_presets
+    if not notes_follow_remedy:
+        for note in notes:
+            yield from style.prose(note, role="quiet")
+            yield ""
+
     if remedy:
         lead = "Either keep the pickles:" if swaps else "If you expected these names:"
         yield _command(lead, remedy.command, style)
         yield from _additions(remedy, style)
-        for note in notes:
-            yield from style.prose(note, indent=4, role="quiet")
+        if notes_follow_remedy:
+            for note in notes:
+                yield from style.prose(note, indent=4, role="quiet")
         yield ""
-    else:
-        for note in notes:
-            yield from style.prose(note, role="quiet")
-            yield ""
 
     if swaps:
         lead = "Or replace them:" if remedy else "To replace them:"

@@ -57,7 +57,7 @@ _INSTEAD_BY_RULE = {
     "unresolved": _GET_ANOTHER_COPY,
     "embedded-code": "Save the weights without the code",
     "pickle-forbidden": "Save it in a format that is no pickle",
-    "weights-only": "Save it again without that",
+    "weights-only": "Save only tensors and plain values in it",
 }
 _INSTEAD_BY_CAUSE = {
     "line-ends": KEEP_LINE_ENDS.capitalize(),

@@ -1,4 +1,8 @@
-"""Bytes read by offset, wherever they come from. A short read always means the end."""
+"""Bytes read by offset, wherever they come from: a file, git, a server or a decompressor.
+
+Every reader takes a `Blob`, so it can step over gigabytes of weights without knowing where they
+lie. A kind of blob needs only `read_at`.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +17,10 @@ AnyBlob = TypeVar("AnyBlob", bound="Blob")
 
 
 class Blob:
-    known_size: int | None = None
+    known_size: int | None = None  # None until a stream has been read to its end
 
     def read_at(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes. Fewer always means that the blob ends there."""
         raise NotImplementedError
 
     def size(self) -> int:
@@ -25,15 +30,17 @@ class Blob:
         return self.known_size
 
     def reaches(self, end: int) -> bool:
+        """Whether there are at least `end` bytes. A stream is read no further than that."""
         if self.known_size is not None:
             return end <= self.known_size
         return end == 0 or bool(self.read_at(end - 1, 1))
 
     def read_exactly(self, offset: int, count: int) -> bytes:
-        data = self.read_at(offset, count) if offset >= 0 else b""
-        if len(data) < count:
-            raise Damaged("the file ends too early")
-        return data
+        if offset >= 0:
+            data = self.read_at(offset, count)
+            if len(data) == count:
+                return data
+        raise Damaged("the file ends too early")
 
     def chunks(self, offset: int = 0) -> Generator[bytes, None, None]:
         # Start small: most callers stop after the first bytes.
@@ -42,6 +49,14 @@ class Blob:
             yield chunk
             offset += len(chunk)
             count = min(count * 4, CHUNK)
+
+    def skip_zeros(self, offset: int) -> int | None:
+        """The offset of the next byte that is not zero, if there is one."""
+        for chunk in self.chunks(offset):
+            if chunk != bytes(len(chunk)):  # far quicker than stripping every chunk
+                return offset + len(chunk) - len(chunk.lstrip(b"\0"))
+            offset += len(chunk)
+        return None
 
     def sha256(self) -> str:
         import hashlib
@@ -78,7 +93,8 @@ class FileBlob(Blob):
 
     def __init__(self, descriptor: int, size: int) -> None:
         self._descriptor = descriptor
-        self._size = self.known_size = size
+        self._size = size
+        self.known_size = size
         self._position = 0
 
     def read_at(self, offset: int, count: int) -> bytes:
@@ -88,7 +104,10 @@ class FileBlob(Blob):
         if offset != self._position:
             os.lseek(self._descriptor, offset, os.SEEK_SET)
         data = os.read(self._descriptor, count)
-        while len(data) < count and (more := os.read(self._descriptor, count - len(data))):
+        while len(data) < count:
+            more = os.read(self._descriptor, count - len(data))
+            if not more:
+                break
             data += more
         self._position = offset + len(data)
         return data
@@ -105,21 +124,26 @@ class Window(Blob):
     def __init__(self, whole: Blob, start: int, size: int | None = None) -> None:
         if size is None and whole.known_size is not None:
             size = max(whole.known_size - start, 0)
-        self._whole, self._start = whole, start
+        self._whole = whole
+        self._start = start
         self.known_size = size
 
     def read_at(self, offset: int, count: int) -> bytes:
         if self.known_size is not None:
             count = min(count, self.known_size - offset)
-        return self._whole.read_at(self._start + offset, count) if count > 0 else b""
+        if count <= 0:
+            return b""
+        return self._whole.read_at(self._start + offset, count)
 
 
 class Sequential(Blob):
     """Random access to a stream that can only be produced from its start.
 
-    The last few megabytes stay in memory. Going further back starts the stream again, and after
-    `restarts` of those it is kept in a temporary file, so the total cost stays linear.
-    A stream that breaks ends there, with the cause in `damage`.
+    The last few megabytes stay in memory. Going further back starts the stream again. After
+    `restarts` of those it is kept in a temporary file, so that the total cost stays linear.
+
+    A stream that raises `Damaged` ends there, with the message in `damage`. Its reader thus gets
+    all that came before, and must look at `damage` afterwards.
     """
 
     def __init__(
@@ -128,56 +152,68 @@ class Sequential(Blob):
         on_new_bytes: Callable[[int], None] = lambda count: None,
         restarts: int = 2,
     ) -> None:
-        self._produce, self._on_new_bytes, self._restarts = produce, on_new_bytes, restarts
+        self._produce = produce
+        self._on_new_bytes = on_new_bytes  # is not told of bytes that are produced again
+        self._restarts_left = restarts
         self._spool: IO[bytes] | None = None
         self.damage: str | None = None
-        self.furthest = 0
+        self.furthest = 0  # how far the stream has ever been produced
         self._begin()
 
     def _begin(self) -> None:
         self._stream = self._produce()
-        self._recent = bytearray()
-        self._end = 0
-        if self._restarts == 0:
+        self._produced = 0
+        self._recent = bytearray()  # the last bytes produced, unless they go to the spool
+        if self._restarts_left == 0:
             import tempfile
 
             self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        self._restarts -= 1
+        self._restarts_left -= 1
 
     def read_at(self, offset: int, count: int) -> bytes:
         if self.known_size is not None and offset >= self.known_size:
             return b""
-        if self._spool is None and offset < self._end - len(self._recent):
+        if self._spool is None and offset < self._recent_start():
             self._begin()
-        while self._end < offset + count and self._advance():
-            surplus = min(offset, self._end) - 2 * CHUNK - (self._end - len(self._recent))
-            if surplus > CHUNK:
-                del self._recent[:surplus]
-        if offset >= self._end:
+        while self._produced < offset + count and self._advance():
+            self._forget_long_before(offset)
+        if offset >= self._produced:
             return b""
         if self._spool is not None:
             self._spool.seek(offset)
-            return self._spool.read(min(count, self._end - offset))
-        index = offset - (self._end - len(self._recent))
+            return self._spool.read(min(count, self._produced - offset))
+        index = offset - self._recent_start()
         return bytes(memoryview(self._recent)[index : index + count])
 
+    def _recent_start(self) -> int:
+        return self._produced - len(self._recent)
+
+    def _forget_long_before(self, offset: int) -> None:
+        keep_from = min(offset, self._produced) - 2 * CHUNK
+        surplus = keep_from - self._recent_start()
+        if surplus > CHUNK:
+            del self._recent[:surplus]
+
     def _advance(self) -> bool:
+        """Produce one more chunk, and say whether there was one."""
         try:
             chunk = next(self._stream, None)
         except Damaged as error:
-            self.damage, chunk = str(error), None
+            self.damage = str(error)
+            chunk = None
         if chunk is None:
-            self.known_size = self._end
+            self.known_size = self._produced
             return False
         if self._spool is None:
             self._recent += chunk
         else:
-            self._spool.seek(self._end)
+            self._spool.seek(self._produced)
             self._spool.write(chunk)
-        self._end += len(chunk)
-        if self._end > self.furthest:
-            new, self.furthest = self._end - self.furthest, self._end
-            self._on_new_bytes(new)
+        self._produced += len(chunk)
+        new_bytes = self._produced - self.furthest
+        if new_bytes > 0:
+            self.furthest = self._produced
+            self._on_new_bytes(new_bytes)
         return True
 
     def size(self) -> int:

@@ -1,10 +1,12 @@
-"""What some bytes could be, from their first few hundred."""
+"""What some bytes could be, going by their first kilobyte and their file's name.
+
+Every file in a commit comes through `may_hold_pickle`, and most get no further. So it must be
+quick, and must say yes to anything that some loader would unpickle.
+"""
 
 import re
 
-from picklegate.core.formats.containers.compression import ANY_LZMA
-from picklegate.core.formats.containers.compression import MAGIC as COMPRESSION_MAGIC
-from picklegate.core.formats.containers.zipdir import MAGIC as ZIP_MAGIC
+from picklegate.core.formats.containers import compression, zipdir
 from picklegate.core.opcodes.table import FIRST_BYTES, OPCODES
 
 HEAD_SIZE = 1024
@@ -17,12 +19,25 @@ _CHECKPOINT_SUFFIXES = (
 )
 _WRAPPING_SUFFIXES = (".gz", ".z", ".bz2", ".xz", ".lzma", ".lz4", ".zst", ".tar")
 
-MAGICS = (NPY_MAGIC, *ZIP_MAGIC)
-# Text that opens like GLOBAL, UNICODE or PERSID, and has no opcode after that.
+_CONTAINER_MAGICS = (NPY_MAGIC, *zipdir.MAGIC)
+_UNOPENED_FORMATS = {
+    b"7z\xbc\xaf\x27\x1c": "7z",
+    b"Rar!\x1a\x07": "RAR",
+    b"\x89HDF\r\n\x1a\n": "HDF5",
+}
+_UNOPENED_MAGICS = tuple(_UNOPENED_FORMATS)
+_MATLAB_HEADER = 512
+_LARGEST_SAFETENSORS_HEADER = 1 << 27
+
+# Text that opens like GLOBAL, UNICODE or PERSID and has no opcode after that, such as three lines
+# of which the first starts with "class".
 _TEXT_OPENING = re.compile(rb"(c.*\n|[VP]).*\n[^%s]" % re.escape(bytes(OPCODES)))
-_UNOPENED = {b"7z\xbc\xaf\x27\x1c": "7z", b"Rar!\x1a\x07": "RAR", b"\x89HDF\r\n\x1a\n": "HDF5"}
-_UNOPENED_MAGICS = tuple(_UNOPENED)
-_NO_NUMBER = re.compile(rb"[^\0]{0,7}?[!-*,./8-NP-^`-np-~]")
+
+_TAR_BLOCK = 512
+_TAR_CHECKSUM = slice(148, 156)
+_TAR_MAGIC = slice(257, 265)
+# A character that `int(text, 8)` takes nowhere, before any NUL. This rules out most text at once.
+_NO_OCTAL_NUMBER = re.compile(rb"[^\0]{0,7}?[!-*,./8-NP-^`-np-~]")
 
 
 def has_checkpoint_suffix(path: str) -> bool:
@@ -33,60 +48,84 @@ def has_checkpoint_suffix(path: str) -> bool:
     return name.endswith(_CHECKPOINT_SUFFIXES)
 
 
-def may_hold_pickle(head: bytes, path: str = "") -> bool:
-    """False for most ordinary files, which then cost nothing more."""
+def is_named_zip(path: str) -> bool:
+    """Whether to look for a zip at the end of a file that does not start as one.
+
+    Looking at the end of every file would double the cost of a run.
+    """
+    return path[-4:].lower() == ".zip"
+
+
+def may_hold_pickle(head: bytes, path: str) -> bool:
+    """Whether a file is worth reading. Its path can only turn a no into a yes."""
     if not head:
         return False
-    if is_named_zip(path):
-        return True
-    if head[0] in FIRST_BYTES and (not _TEXT_OPENING.match(head) or has_checkpoint_suffix(path)):
-        return True
     return bool(
-        head.startswith(MAGICS)
-        or COMPRESSION_MAGIC.match(head)
-        or ANY_LZMA.match(head)
+        _may_start_pickle(head, path)
+        or head.startswith(_CONTAINER_MAGICS)
+        or compression.MAGIC.match(head)
+        or compression.ANY_LZMA.match(head)
         or unopened_format(head)
         or is_tar(head)
+        or is_named_zip(path)
     )
 
 
+def _may_start_pickle(head: bytes, path: str) -> bool:
+    if head[0] not in FIRST_BYTES:
+        return False
+    return not _TEXT_OPENING.match(head) or has_checkpoint_suffix(path)
+
+
 def unopened_format(head: bytes) -> str | None:
-    """A container that can hold pickles, and that is not looked into."""
+    """The name of a container that can hold pickles, and that we do not look into."""
     if head.startswith(_UNOPENED_MAGICS):
-        return next(name for magic, name in _UNOPENED.items() if head.startswith(magic))
-    return "HDF5" if head.startswith(b"\x89HDF\r\n", 512) else None  # after MATLAB's header
-
-
-def has_tar_magic(head: bytes) -> bool:
-    return head[257:265] in (b"ustar\x0000", b"ustar  \0")
-
-
-def is_tar(head: bytes) -> bool:
-    """The oldest tars have no magic number, so this is tarfile's own test: the checksum."""
-    if has_tar_magic(head):
-        return True
-    field, block = head[148:156], head[:148] + head[156:512]
-    if len(head) < 512 or (field[0] < 0x80 and _NO_NUMBER.match(field)):
-        return False
-    if field[0] in (0x80, 0xFF):
-        stated = int.from_bytes(field[1:], "big") - (field[0] == 0xFF) * 256**7
-    else:
-        try:
-            stated = int(field.partition(b"\0")[0].decode("ascii").strip() or "0", 8)
-        except ValueError:
-            return False
-    if stated < 256 and block.isascii():
-        return False
-    return stated - 256 in (sum(block), sum(memoryview(block).cast("b")))
+        return next(name for magic, name in _UNOPENED_FORMATS.items() if head.startswith(magic))
+    if head.startswith(b"\x89HDF\r\n", _MATLAB_HEADER):
+        return "HDF5"
+    return None
 
 
 def is_safetensors(head: bytes, size: int | None) -> bool:
-    """Its header's length can spell a pickle's first two bytes."""
+    """It starts with its JSON header's length, and that can spell a pickle's first two bytes."""
     header_size = int.from_bytes(head[:8], "little")
-    return head[8:9] == b"{" and header_size <= min(size or 1 << 27, 1 << 27)
+    if size and header_size > size:
+        return False
+    return head[8:9] == b"{" and header_size <= _LARGEST_SAFETENSORS_HEADER
 
 
-def is_named_zip(path: str) -> bool:
-    """A zip can have anything in front of it. Looking at the end of every file would double the
-    cost of a run, so that is done only where the name suggests it."""
-    return path[-4:].lower() == ".zip"
+def has_tar_magic(head: bytes) -> bool:
+    return head[_TAR_MAGIC] in (b"ustar\x0000", b"ustar  \0")
+
+
+def is_tar(head: bytes) -> bool:
+    """The oldest tars have no magic number, so this falls back on tarfile's test: the checksum."""
+    if has_tar_magic(head):
+        return True
+    if len(head) < _TAR_BLOCK:
+        return False
+    stated = _tar_number(head[_TAR_CHECKSUM])
+    if stated is None:
+        return False
+    # The checksum is the sum of the block's bytes, with eight spaces in its own place.
+    stated_for_the_rest = stated - 8 * ord(" ")
+    rest = head[: _TAR_CHECKSUM.start] + head[_TAR_CHECKSUM.stop : _TAR_BLOCK]
+    if stated_for_the_rest < 0 and rest.isascii():
+        return False  # no sum of these is negative, which spares working it out
+    as_signed_bytes = memoryview(rest).cast("b")
+    return stated_for_the_rest in (sum(rest), sum(as_signed_bytes))
+
+
+def _tar_number(field: bytes) -> int | None:
+    """A number in any spelling that `tarfile` takes: octal text, or binary after a marking byte."""
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:], "big")
+    if field[0] == 0xFF:
+        return int.from_bytes(field, "big", signed=True)
+    if _NO_OCTAL_NUMBER.match(field):
+        return None
+    try:
+        text = field.partition(b"\0")[0].decode("ascii")
+        return int(text.strip() or "0", 8)
+    except ValueError:
+        return None

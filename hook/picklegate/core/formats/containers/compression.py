@@ -1,4 +1,19 @@
-"""Compressed streams, decompressed only as far as they are read."""
+"""Compressed streams, decompressed only as far as they are read.
+
+Contract: `inflate` gives every byte that a loader could get out of a blob, and then says in
+`damage` whether the stream ended badly. Each byte is paid for from the budget.
+
+Invariants:
+- Streams that are joined are one. `gzip.open` reads `compress(a) + compress(b)` as `a + b`, so a
+  name can be split between two streams.
+- What comes before damage counts, since a loader acts on it before it meets the damage. A
+  decompressor that raises drops all that it decoded in that call, so `_salvage` fetches it again.
+- No call of a decompressor returns more than a megabyte, however small its input.
+
+For example, take `gzip.compress(b"cos\\nsys") + gzip.compress(b"tem\\n.")` with a wrong checksum
+at its very end. `_decompress` yields the first stream, finds the second, and raises in it.
+`_salvage` then yields the second one's bytes singly. The reader sees `os.system`, and the damage.
+"""
 
 from __future__ import annotations
 
@@ -11,47 +26,229 @@ from picklegate.core.blobs import CHUNK, Blob, Sequential
 from picklegate.core.budget import PICKLE, Budget
 from picklegate.core.errors import Damaged, LimitExceeded
 
+# Each group is named for its codec. Zips have two more, which have no magic number: "deflate" and
+# "zip-lzma".
 MAGIC = re.compile(
-    rb"(?P<gzip>\x1f\x8b\x08)|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ)"
-    rb"|(?P<lz4>\x04\x22\x4d\x18)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
-    rb"|(?P<zlib>\x78[\x01\x5e\x9c\xda])|(?P<lzma>\x5d\x00|[\0-\xe0]\0...\xff{8}\0)|(?P<zfile>ZF)",
+    rb"(?P<gzip>\x1f\x8b\x08)"
+    rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"  # then a first block, or the end at once
+    rb"|(?P<xz>\xfd7zXZ)"
+    rb"|(?P<lz4>\x04\x22\x4d\x18)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # a frame, or one to be skipped
+    rb"|(?P<zlib>\x78[\x01\x5e\x9c\xda])"
+    rb"|(?P<lzma>\x5d\x00|[\0-\xe0]\0...\xff{8}\0)"  # the usual properties, or an unknown size
+    rb"|(?P<zfile>ZF)",  # old joblib
     re.DOTALL,
 )
 # All else that liblzma takes: lzip, and any properties with a size under 256 GiB.
 ANY_LZMA = re.compile(rb"LZIP|[\0-\xe0]....(\xff{8}|....[\0-\x3f]\0\0\0)\0", re.DOTALL)
-# Other files start with these magic numbers too, so failing to decompress proves nothing.
-WEAK = ("zlib", "lzma", "zfile")
+# Other files start with these codecs' magic numbers too, so failing to decompress proves nothing.
+WEAK_MAGIC = ("zlib", "lzma", "zfile")
+# To Python's lzma module, this many zeros are a whole stream with nothing in it.
+EMPTY_LZMA_STREAM = 18
 
-_LZMA_FAMILY = {"xz", "lzma"}
+_LONGEST_MAGIC = 16
+_ZLIB_WINDOW_BITS = {"gzip": 31, "zlib": 15, "zfile": 15, "deflate": -15}
+_NEVER_JOINED = ("deflate", "zip-lzma")
+_LZMA_FAMILY = ("xz", "lzma")  # one decompressor takes either
+_FRAME_FAMILY = ("lz4", "zstd")  # they share the frames that are skipped
+
 _ZFILE_HEADER = 21
+_ZIP_LZMA_HEADER = 9
+_ZIP_LZMA_PROPERTIES = slice(4, 9)
+_UNKNOWN_LZMA_SIZE = b"\xff" * 8
+_HIGHEST_LZMA_PROPERTIES = 0xE0
 _DICTIONARY_LIMIT = 1 << 28
-_SALVAGE = 1 << 16
+_SALVAGE_LIMIT = 1 << 16
 
 
-class _Zlib:
-    """zlib's decompressor with the interface that the others share."""
-
-    def __init__(self, window_bits: int) -> None:
-        import zlib
-
-        self._inner = zlib.decompressobj(window_bits)
-        self.needs_input, self.eof, self.unused_data = True, False, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        output = self._inner.decompress(data or self._inner.unconsumed_tail, max_length)
-        self.needs_input = len(output) < max_length and not self._inner.unconsumed_tail
-        self.eof, self.unused_data = self._inner.eof, self._inner.unused_data
-        return output
+class _Corrupt(Damaged):
+    """The decompressor raised, and dropped what that call had decoded."""
 
 
 def codec_of(head: bytes) -> str | None:
     match = MAGIC.match(head)
-    return match and match.lastgroup
+    if match is None:
+        return None
+    return match.lastgroup
+
+
+def inflate(blob: Blob, codec: str, budget: Budget) -> Sequential:
+    """A compressed blob's content."""
+
+    def produce() -> Iterator[bytes]:
+        sound = 0
+        try:
+            for chunk in _decompress(blob, codec, budget, _growing_chunk_size):
+                sound += len(chunk)
+                yield chunk
+        except _Corrupt:
+            yield from _salvage(blob, codec, budget, sound)
+            raise
+
+    return Sequential(produce, budget.spend_bytes)
+
+
+def _growing_chunk_size(done: int) -> int:
+    """Start small, since the first kilobyte of most streams rules out a pickle."""
+    return min(max(3 * done, 1024), CHUNK)
+
+
+def _salvage(blob: Blob, codec: str, budget: Budget, sound: int) -> Iterator[bytes]:
+    """Decompress again, and yield what lies between the first `sound` bytes and the damage."""
+
+    def singly_after_the_sound_part(done: int) -> int:
+        return min(max(sound - done, 1), CHUNK)
+
+    done = 0
+    for chunk in _decompress(blob, codec, budget, singly_after_the_sound_part):
+        done += len(chunk)
+        if done > sound + _SALVAGE_LIMIT:
+            return
+        if done > sound:
+            budget.spend_work(PICKLE // 4)
+            yield chunk
+
+
+def _decompress(
+    blob: Blob, codec: str, budget: Budget, chunk_size: Callable[[int], int]
+) -> Iterator[bytes]:
+    """Yield the content of each stream in a blob, in turn.
+
+    `chunk_size` is told how many bytes have been yielded, and says how many may come next.
+    """
+    done = 0
+    start = _first_stream(blob, codec)
+    while start is not None:
+        stream = _Stream(blob, start, codec, budget)
+        while not stream.has_ended():
+            chunk = stream.read(chunk_size(done))
+            done += len(chunk)
+            yield chunk
+        if codec in _NEVER_JOINED:
+            return
+        start = _next_stream(blob, stream.end(), codec)
+        if start is not None:
+            budget.spend_work(10 * PICKLE)
+
+
+def _first_stream(blob: Blob, codec: str) -> int | None:
+    """Where the compressed bytes begin, after any header that their container adds."""
+    if codec == "zip-lzma":
+        return _ZIP_LZMA_HEADER
+    if codec == "zfile":
+        has_wider_length = blob.read_at(_ZFILE_HEADER, 1) == b" "  # as Python 2 wrote it
+        if has_wider_length:
+            return _ZFILE_HEADER + 1
+        return _ZFILE_HEADER
+    if codec == "lzma":
+        return _next_stream(blob, 0, codec)  # empty streams may come first
+    return 0
+
+
+def _next_stream(blob: Blob, position: int, codec: str) -> int | None:
+    """Where a stream starts that a loader would go on to. Zeros may lie between, nothing else."""
+    start = blob.skip_zeros(position)
+    if start is None:
+        return None
+    following = codec_of(blob.read_at(start, _LONGEST_MAGIC))
+    if codec not in _LZMA_FAMILY:
+        share_frames = codec in _FRAME_FAMILY and following in _FRAME_FAMILY
+        if following == codec or share_frames:
+            return start
+        return None
+    if following == "xz":
+        return start
+    # An .lzma header can begin with zeros: those that are left over after the empty streams.
+    start -= (start - position) % EMPTY_LZMA_STREAM
+    head = blob.read_at(start, _LONGEST_MAGIC)
+    if codec_of(head) == "lzma" or ANY_LZMA.match(head):
+        return start
+    return None
+
+
+class _Stream:
+    """One compressed stream, fed to its decompressor as that asks for more."""
+
+    def __init__(self, blob: Blob, start: int, codec: str, budget: Budget) -> None:
+        self._blob = blob
+        self._start = start
+        self._codec = codec
+        self._budget = budget
+        self._position = start
+        self._decompressor = _decompressor(codec)
+        self._is_out_of_input = False
+        self._header = b""  # to be fed before the blob's own bytes
+        if codec == "zip-lzma":
+            # A zip keeps the properties of an .lzma header, and leaves out its size.
+            properties = blob.read_at(0, _ZIP_LZMA_HEADER)[_ZIP_LZMA_PROPERTIES]
+            self._header = _with_small_dictionary(properties + _UNKNOWN_LZMA_SIZE)
+
+    def has_ended(self) -> bool:
+        return self._decompressor.eof or self._is_out_of_input
+
+    def end(self) -> int:
+        """The offset in the blob of the first byte after the stream."""
+        return self._position - len(self._decompressor.unused_data or b"")
+
+    def read(self, count: int) -> bytes:
+        """Up to `count` more bytes. There may be none although the stream goes on."""
+        if not self._decompressor.needs_input:
+            return self._decode(b"", count)
+        data = self._next_input()
+        if data:
+            return self._decode(data, count)
+        if self._codec != "zip-lzma":  # which alone needs no mark at its end
+            raise Damaged(f"the {self._codec} stream breaks off before its end")
+        self._is_out_of_input = True
+        return b""
+
+    def _next_input(self) -> bytes:
+        if self._header:
+            header = self._header
+            self._header = b""
+            return header
+        data = self._blob.read_at(self._position, min(4096 + self._position, 1 << 15))
+        if self._position == self._start and self._codec in _LZMA_FAMILY and _is_lzma_header(data):
+            data = _with_small_dictionary(data)
+        self._position += len(data)
+        size = self._blob.known_size or 0
+        self._budget.note_progress(size, min(self._position, size))
+        return data
+
+    def _decode(self, data: bytes, count: int) -> bytes:
+        try:
+            output: bytes = self._decompressor.decompress(data, count)
+        except MemoryError:
+            raise
+        except Exception as error:  # each codec has its own type; lz4's is RuntimeError
+            # A loader has no such limit and would read on, so this is never taken for chance.
+            if str(error) == "Memory usage limit exceeded":
+                raise LimitExceeded("its dictionary is past the limit of 256 MiB") from None
+            raise _Corrupt(f"the {self._codec} stream is corrupt") from None
+        return output
+
+
+def _is_lzma_header(data: bytes) -> bool:
+    """Whether liblzma takes these bytes for the .lzma format, and not for xz or lzip."""
+    return bool(data) and data[0] <= _HIGHEST_LZMA_PROPERTIES and not data.startswith(b"LZIP")
+
+
+def _with_small_dictionary(data: bytes) -> bytes:
+    """Cap the dictionary in an .lzma header: a byte of properties, then its size in four.
+
+    A file that only looks like lzma can ask for gigabytes. A smaller dictionary decodes the same
+    bytes for as far as it reaches.
+    """
+    if len(data) <= 5:
+        return data
+    size = min(int.from_bytes(data[1:5], "little"), _DICTIONARY_LIMIT // 2)
+    return data[:1] + size.to_bytes(4, "little") + data[5:]
 
 
 def _decompressor(codec: str) -> Any:
-    if codec in ("gzip", "zlib", "zfile", "deflate"):
-        return _Zlib({"gzip": 31, "deflate": -15}.get(codec, 15))
+    """An object like `bz2.BZ2Decompressor`. Its library is imported only when a file needs it."""
+    if codec in _ZLIB_WINDOW_BITS:
+        return _ZlibDecompressor(_ZLIB_WINDOW_BITS[codec])
     if codec == "bz2":
         import bz2
 
@@ -71,99 +268,20 @@ def _decompressor(codec: str) -> Any:
     return lzma.LZMADecompressor(memlimit=_DICTIONARY_LIMIT)
 
 
-def inflate(blob: Blob, codec: str, budget: Budget) -> Sequential:
-    def produce() -> Iterator[bytes]:
-        sound = 0
-        try:
-            for chunk in _decompress(blob, codec, budget, _growing_steps):
-                sound += len(chunk)
-                yield chunk
-        except _Corrupt:
-            yield from _salvage(blob, codec, budget, sound)
-            raise
+class _ZlibDecompressor:
+    """zlib's decompressor, with the interface that the others share."""
 
-    return Sequential(produce, budget.spend_bytes)
+    def __init__(self, window_bits: int) -> None:
+        import zlib
 
+        self._inner = zlib.decompressobj(window_bits)
+        self.needs_input = True
+        self.eof = False
+        self.unused_data = b""
 
-class _Corrupt(Damaged):
-    """The decompressor raised, and dropped what that call had decoded."""
-
-
-def _growing_steps(done: int) -> int:
-    return min(max(3 * done, 1024), CHUNK)
-
-
-def _salvage(blob: Blob, codec: str, budget: Budget, sound: int) -> Iterator[bytes]:
-    """Decode again a byte at a time, because a loader acts on what comes before the damage."""
-    done = 0
-    for chunk in _decompress(blob, codec, budget, lambda done: min(max(sound - done, 1), CHUNK)):
-        done += len(chunk)
-        if done > sound + _SALVAGE:
-            return
-        if done > sound:
-            budget.spend_work(PICKLE // 4)
-            yield chunk
-
-
-def _decompress(
-    blob: Blob, codec: str, budget: Budget, step: Callable[[int], int]
-) -> Iterator[bytes]:
-    header = blob.read_at(0, _ZFILE_HEADER + 1) if codec in ("zfile", "zip-lzma") else b""
-    position = 9 if codec == "zip-lzma" else _ZFILE_HEADER + header.endswith(b" ") if header else 0
-    start = _next_stream(blob, 0, codec) if codec == "lzma" else position
-    done = 0
-    while start is not None:
-        position, decoder = start, _decompressor(codec)
-        # A zip keeps the five property bytes of an .lzma header, and leaves out its size.
-        data = _bounded(header[4:9] + b"\xff" * 8) if codec == "zip-lzma" else b""
-        while not decoder.eof:
-            if decoder.needs_input and not data:
-                data = blob.read_at(position, min(4096 + position, 1 << 15))
-                if not data and codec == "zip-lzma":
-                    return
-                if not data:
-                    raise Damaged(f"the {codec} stream breaks off before its end")
-                if position == start and codec in _LZMA_FAMILY and data[0] <= 0xE0:
-                    data = data if data.startswith(b"LZIP") else _bounded(data)
-                position += len(data)
-                budget.note_progress(blob.known_size or 0, min(position, blob.known_size or 0))
-            try:
-                output, data = decoder.decompress(data, step(done)), b""
-            except MemoryError:
-                raise
-            except Exception as error:  # each codec has its own type; lz4's is RuntimeError
-                # A loader has no such limit, and lzma has no type for this error.
-                if str(error) == "Memory usage limit exceeded":
-                    raise LimitExceeded("its dictionary is past the limit of 256 MiB") from None
-                raise _Corrupt(f"the {codec} stream is corrupt") from None
-            done += len(output)
-            yield output
-        if codec in ("deflate", "zip-lzma"):
-            return
-        start = _next_stream(blob, position - len(decoder.unused_data or b""), codec)
-        budget.spend_work(10 * PICKLE * (start is not None))
-
-
-def _bounded(header: bytes) -> bytes:
-    """An .lzma header with a smaller dictionary, which decodes the same as far as that reaches."""
-    size = min(int.from_bytes(header[1:5], "little"), _DICTIONARY_LIMIT // 2)
-    return header[:1] + size.to_bytes(4, "little") + header[5:] if len(header) > 5 else header
-
-
-def _next_stream(blob: Blob, position: int, codec: str) -> int | None:
-    """Streams can be joined, with zeros between them. Loaders ignore anything else."""
-    zeros = 0
-    for chunk in blob.chunks(position):
-        if chunk != bytes(len(chunk)):
-            zeros += len(chunk) - len(chunk.lstrip(b"\0"))
-            break
-        zeros += len(chunk)
-    else:
-        return None
-    following = codec_of(blob.read_at(position + zeros, 16))
-    if codec in _LZMA_FAMILY and following != "xz":
-        position += zeros - zeros % 18  # to Python's lzma, 18 zeros are an empty stream
-        head = blob.read_at(position, 16)
-        return position if codec_of(head) == "lzma" or ANY_LZMA.match(head) else None
-    families = ({codec}, _LZMA_FAMILY, {"lz4", "zstd"})  # the last two share skippable frames
-    return position + zeros if any({codec, following} <= each for each in families) else None
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        output = self._inner.decompress(data or self._inner.unconsumed_tail, max_length)
+        self.needs_input = len(output) < max_length and not self._inner.unconsumed_tail
+        self.eof = self._inner.eof
+        self.unused_data = self._inner.unused_data
+        return output

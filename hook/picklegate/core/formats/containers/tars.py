@@ -1,4 +1,4 @@
-"""Tar archives. Members are read in place, never extracted."""
+"""Tar archives. `tarfile` parses the headers; the members are read in place, never extracted."""
 
 import io
 import re
@@ -16,92 +16,120 @@ _TORCH_TAR = (
     "it is in torch's oldest format, a tar that mixes pickles with raw bytes, which picklegate"
     " cannot check and `weights_only=True` refuses"
 )
-
-
-class _Stream(io.RawIOBase):
-    """A blob as the file that `tarfile` wants."""
-
-    def __init__(self, blob: Blob, budget: Budget) -> None:
-        self._blob, self._budget, self._position = blob, budget, 0
-
-    def read(self, size: int = -1) -> bytes:
-        # tarfile reads an extended header whole, at whatever size it declares.
-        if not 0 <= size <= 4 * CHUNK:
-            raise LimitExceeded("a tar header is past the limit of 4 MiB")
-        self._budget.spend_work(size // 4)
-        data = self._blob.read_at(self._position, size)
-        if size > tarfile.BLOCKSIZE:  # older Pythons search it in time quadratic in its numbers
-            self._budget.spend_work(sum(len(run) ** 2 for run in re.findall(rb"\d{9,}", data)) // 4)
-        self._position += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if offset < self._position - 1:
-            raise Damaged("a tar member has a negative size")
-        self._position = offset
-        return offset
-
-    def tell(self) -> int:
-        return self._position
+_CORRUPT = "the tar archive is corrupt or breaks off"
+_NEGATIVE_SIZE = "a tar member has a negative size"
+_LONGEST_HEADER = 4 << 20
+_TARFILE_ERRORS = (tarfile.TarError, ValueError, IndexError, RecursionError, OverflowError)
 
 
 def read_tar(scan: Scan, blob: Blob, place: Place) -> None:
+    """Read each member of the archives that lie end to end in a blob."""
     scan.found_container("tar")
-    names_the_format = not scan.pickles
+    names_the_format = scan.pickles_found == 0
     for member, content in _members(blob, scan.budget):
         scan.budget.spend_member(MEMBER)
         with content:
             if member.size:
                 scan.read(content, place.inside("tar", member.name))
-        # `torch.load` unpickles this member of any tar, before it looks for the others.
-        if member.name.rstrip("/") == "storages" and not member.isdir():
-            scan.problem("unreadable", _TORCH_TAR, place, cause="torch-tar")
+        if _is_torch_storages(member):
+            scan.found_pickle(place, "torch-tar", top=None)
             if names_the_format:
-                scan.name_format(place.inside("torch-tar"))
+                scan.name_format(place, "torch-tar")  # the members before it said "tar>pickle"
+            scan.problem("unreadable", _TORCH_TAR, place, cause="torch-tar")
+
+
+def _is_torch_storages(member: tarfile.TarInfo) -> bool:
+    """`torch.load` unpickles this member of any tar, before it looks for `tensors` and `pickle`."""
+    return member.name.rstrip("/") == "storages" and not member.isdir()
 
 
 def _members(blob: Blob, budget: Budget) -> Iterator[tuple[tarfile.TarInfo, Blob]]:
     start: int | None = 0
     while start is not None:
-        part = Window(blob, start)
+        rest = Window(blob, start)
         try:
-            archive: Any = tarfile.TarFile(fileobj=_Stream(part, budget))
+            archive: Any = tarfile.TarFile(fileobj=_HeaderFile(rest, budget))
             while member := archive.next():
-                archive.members.clear()
+                archive.members.clear()  # or it keeps every member in memory
                 budget.spend_work(10 * len(archive.pax_headers))  # each member gets them all
                 if member.size < 0:
-                    raise Damaged("a tar member has a negative size")
-                yield member, _content(part, member, budget)
-        except (tarfile.TarError, ValueError, IndexError, RecursionError, OverflowError):
-            raise Damaged("the tar archive is corrupt or breaks off") from None
+                    raise Damaged(_NEGATIVE_SIZE)
+                yield member, _content(rest, member, budget)
+        except _TARFILE_ERRORS:
+            raise Damaged(_CORRUPT) from None
         start = _next_archive(blob, start + archive.offset)
 
 
 def _next_archive(blob: Blob, end: int) -> int | None:
-    """tarfile stops quietly at a bad header, and at the blank blocks between joined archives."""
-    if blob.read_at(end, tarfile.BLOCKSIZE).strip(b"\0"):
-        raise Damaged("the tar archive is corrupt or breaks off")
-    for chunk in blob.chunks(end):
-        if chunk != bytes(len(chunk)):
-            end += len(chunk) - len(chunk.lstrip(b"\0"))
-            return end if is_tar(blob.read_at(end, tarfile.BLOCKSIZE)) else None
-        end += len(chunk)
+    """Where another archive starts, after the blank blocks at which `tarfile` stopped."""
+    stopped_at_bad_header = any(blob.read_at(end, tarfile.BLOCKSIZE))  # it does so quietly
+    if stopped_at_bad_header:
+        raise Damaged(_CORRUPT)
+    start = blob.skip_zeros(end)
+    if start is not None and is_tar(blob.read_at(start, tarfile.BLOCKSIZE)):
+        return start
     return None
 
 
 def _content(archive: Blob, member: tarfile.TarInfo, budget: Budget) -> Blob:
-    pieces: Any = member.sparse
-    if pieces is None:
+    if member.sparse is None:
         return Window(archive, member.offset_data, member.size)
+    return Sequential(lambda: _fill_holes(archive, member), budget.spend_bytes)
 
-    def fill_holes() -> Iterator[bytes]:
-        done, source = 0, member.offset_data
-        for offset, length in [*(piece for piece in pieces if piece[1]), (member.size, 0)]:
-            if offset < done or length < 0:
-                raise LimitExceeded("a sparse tar member's pieces overlap")
-            for hole in range(done, offset, CHUNK):
-                yield bytes(min(CHUNK, offset - hole))
-            yield from Window(archive, source, length).chunks()
-            done, source = offset + length, source + length
 
-    return Sequential(fill_holes, budget.spend_bytes)
+def _fill_holes(archive: Blob, member: Any) -> Iterator[bytes]:
+    """A sparse member's content. The archive holds its pieces end to end, and the rest is zeros.
+
+    With the pieces (0, 2) and (5, 1) and a size of 7, the stored `abc` stands for `ab000c0`.
+    """
+    done = 0
+    source = member.offset_data
+    for offset, length in member.sparse:
+        if length == 0:
+            continue
+        if offset < done or length < 0:
+            raise LimitExceeded("a sparse tar member's pieces overlap")
+        yield from _zeros(offset - done)
+        yield from Window(archive, source, length).chunks()
+        done = offset + length
+        source += length
+    if done > member.size:
+        raise LimitExceeded("a sparse tar member's pieces overlap")
+    yield from _zeros(member.size - done)
+
+
+def _zeros(count: int) -> Iterator[bytes]:
+    for done in range(0, count, CHUNK):
+        yield bytes(min(CHUNK, count - done))
+
+
+class _HeaderFile(io.RawIOBase):
+    """A blob as the file that `tarfile` reads headers from, with what that costs kept in bounds."""
+
+    def __init__(self, blob: Blob, budget: Budget) -> None:
+        self._blob = blob
+        self._budget = budget
+        self._position = 0
+
+    def read(self, size: int = -1) -> bytes:
+        # tarfile reads an extended header whole, at whatever size it declares.
+        if not 0 <= size <= _LONGEST_HEADER:
+            raise LimitExceeded("a tar header is past the limit of 4 MiB")
+        self._budget.spend_work(size // 4)
+        data = self._blob.read_at(self._position, size)
+        if size > tarfile.BLOCKSIZE:
+            # Older Pythons search an extended header in time quadratic in its runs of digits.
+            runs = re.findall(rb"\d{9,}", data)
+            self._budget.spend_work(sum(len(run) ** 2 for run in runs) // 4)
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        # tarfile steps back one byte to see that a member is whole. Any further is a loop.
+        if offset < self._position - 1:
+            raise Damaged(_NEGATIVE_SIZE)
+        self._position = offset
+        return offset
+
+    def tell(self) -> int:
+        return self._position

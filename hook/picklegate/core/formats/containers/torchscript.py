@@ -12,8 +12,10 @@ We do not read that code. Two rules see to it that someone vouches for it all th
 2. The pickles name at least one such class, so the file needs an entry in the policy.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from picklegate.core.formats.containers.layouts import has_torch_version, torch_root
+from picklegate.core.formats.containers.zipdir import Member
 from picklegate.core.sightings import Sighting
 
 STRAY_CODE = "its TorchScript code defines names outside `__torch__`, and loading runs that code"
@@ -23,24 +25,30 @@ _NAMESPACE = "__torch__"
 _FLATBUFFER_MARK = b"PTMF"
 
 
-def is_archive(head: bytes, root: str, names: list[str]) -> bool:
-    """Whether `torch.jit.load` takes code from this zip, given that torch opens it at all."""
+def is_archive(head: bytes, names: list[str]) -> bool:
+    """Whether `torch.jit.load` takes code from a zip, given its first bytes and lowered names."""
+    # The mark of the flatbuffer format is looked for first, and it fits in a zip's first header.
+    if head[4:8] == _FLATBUFFER_MARK:
+        return True
+    if not has_torch_version(names):
+        return False
+    root = torch_root(names)
     if root + "constants.pkl" in names:
         return True
-    # Up to torch 1.2 the module was described in JSON.
-    if root + "model.json" in names and any(name.startswith(root + "code/") for name in names):
-        return True
-    # The mobile format's mark is looked for first, and it fits in a zip's first header.
-    return head[4:8] == _FLATBUFFER_MARK
+    # Torch's first releases described the module in JSON.
+    return root + "model.json" in names and any(name.startswith(root + "code/") for name in names)
 
 
-def is_stray_code(root: str, name: str) -> bool:
-    """Whether a member defines names outside `__torch__`, as `code/collections.py` does."""
-    code_folder = root + "code/"
-    if not name.startswith(code_folder) or not name.endswith(".py"):
-        return False
-    module_path = name.removeprefix(code_folder).removesuffix(".py")
-    return module_path.partition("/")[0] != _NAMESPACE
+def stray_code(members: list[Member]) -> Iterator[Member]:
+    """The members that define names outside `__torch__`, as `code/collections.py` does."""
+    names = [member.name.lower() for member in members]
+    code_folder = torch_root(names) + "code/"
+    for member, name in zip(members, names, strict=True):
+        if not name.startswith(code_folder) or not name.endswith(".py"):
+            continue
+        module_path = name.removeprefix(code_folder).removesuffix(".py")
+        if module_path.partition("/")[0] != _NAMESPACE:
+            yield member
 
 
 def names_own_class(sightings: Iterable[Sighting]) -> bool:

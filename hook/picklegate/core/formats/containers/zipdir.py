@@ -1,7 +1,20 @@
-"""A zip's central directory, read as leniently as torch reads it.
+"""Open a zip as leniently as torch does, and refuse one that loaders would read differently.
 
-`zipfile` will not do: it refuses wrong CRCs and mismatched local names, which torch ignores, sees
-only the last of several archives, and is slow on 30,000 members.
+`zipfile` will not do. It refuses wrong CRCs and mismatched local names, which torch ignores. It
+sees only the last of several archives, and it is slow on 30,000 members.
+
+Contract: if `open_zip` ends without raising, then every member that `zipfile` or torch could get
+from the blob is among those that it yielded, with the same name and the same bytes.
+
+A zip is read from its end:
+
+    | members | directory | zip64 end record | zip64 locator | end record |
+
+The two zip64 parts are optional. The end record states the directory's size and its offset.
+`zipfile` trusts the size: the directory ends where the end records begin, and if the offset says
+otherwise, other bytes must have been put before the archive. Torch trusts the offset. A file can
+be built so that the two arrive at different directories, and show a harmless `data.pkl` to only
+one of them. We list the members as `zipfile` does, and then check where torch would go.
 """
 
 import contextlib
@@ -9,24 +22,34 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from picklegate.core.blobs import Blob, Window
+from picklegate.core.blobs import CHUNK, Blob, Window
 from picklegate.core.budget import MEMBER, Budget
 from picklegate.core.errors import Damaged, Irregular
 from picklegate.core.formats.containers.compression import inflate
 
-MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
+LOCAL_MAGIC = b"PK\x03\x04"
+_LISTING_MAGIC = b"PK\x01\x02"
+_END_MAGIC = b"PK\x05\x06"
+_END64_MAGIC = b"PK\x06\x06"
+_LOCATOR_MAGIC = b"PK\x06\x07"
+MAGIC = (LOCAL_MAGIC, _END_MAGIC)  # a zip starts with a member, unless it is empty
 
-_END = struct.Struct("<12xIIH")
-_LOCATOR = struct.Struct("<8xQ4x")
-_END64 = struct.Struct("<40xQQ")
-_ENTRY = struct.Struct("<4s4xHH8xIIHHH8xI")
-_LOCAL = struct.Struct("<4s22xHH")
+# The fixed part of each record, with the fields that matter here.
+_LOCAL = struct.Struct("<4s22xHH")  # magic, sizes of the name and the extra fields
+_LISTING = struct.Struct("<4s4xHH8xIIHHH8xI")  # a member in the directory: see `_list_members`
+_END = struct.Struct("<12xIIH")  # the directory's size and offset, the comment's size
+_END64 = struct.Struct("<40xQQ")  # the directory's size and offset
+_LOCATOR = struct.Struct("<8xQ4x")  # the offset of the zip64 end record
+_EXTRA = struct.Struct("<HH")  # an extra field's tag and size
+
+_LONGEST_LISTING = _LISTING.size + 3 * 0xFFFF
+_LONGEST_COMMENT = 0x10000  # as far back as `zipfile` looks for the end record
+_ZIP64_FIELD = 0x0001
+_UNICODE_NAME_FIELD = 0x7075
+_IN_ZIP64_FIELD = 0xFFFFFFFF  # stands for a value that is too large for its place
+_ENCRYPTED = 0x1
+_STORED = 0
 _CODECS = {8: "deflate", 12: "bz2", 14: "zip-lzma", 93: "zstd"}
-_IN_ZIP64 = 0xFFFFFFFF
-
-
-class _Corrupt(Damaged):
-    """What should be an entry of the directory is none."""
 
 
 class Member(NamedTuple):
@@ -35,7 +58,7 @@ class Member(NamedTuple):
     method: int
     stored_size: int
     size: int
-    header_offset: int
+    header_offset: int  # in the blob
 
 
 class Archive(NamedTuple):
@@ -43,14 +66,27 @@ class Archive(NamedTuple):
     end: int
     members: list[Member]
     is_joined: bool  # other archives lie before or after it
+    gap: int  # how many bytes follow it, up to the next archive or the end of the blob
 
 
-class _Extent(NamedTuple):
+class _Directory(NamedTuple):
+    offset: int
+    size: int
+
+
+class _Location(NamedTuple):
+    """Where an archive lies in a blob, according to its end records."""
+
     start: int
     end: int
-    directory: tuple[int, int]  # offset in the file, and size
-    # Where a loader that does not allow for bytes before the archive may look for the directory.
-    as_stated: tuple[tuple[int, int], ...]
+    directory: _Directory
+    # Where a loader may look for the directory if it takes the offsets as they are stated.
+    stated_directories: list[_Directory]
+
+
+class _CorruptListing(Damaged):
+    def __init__(self) -> None:
+        super().__init__("the zip directory is corrupt")
 
 
 def open_zip(blob: Blob, budget: Budget) -> Iterator[Archive]:
@@ -59,148 +95,218 @@ def open_zip(blob: Blob, budget: Budget) -> Iterator[Archive]:
     Damage to the whole is raised after the last archive, so that a scan has seen what there is.
     Always iterate to the end.
     """
-    extents: list[_Extent] = []
-    end = blob.size()
-    while end and (extent := find_archive(blob, end)):
-        budget.spend_work(MEMBER)
-        extents.append(extent)
-        end = extent.start
-    extents.reverse()
-    for extent in extents:
-        members = read_entries(blob, extent.directory, extent.start, budget)
-        yield Archive(extent.start, extent.end, members, is_joined=len(extents) > 1)
-    if extents:
-        require_one_reading(blob, extents, budget)
-    if not extents or (end and blob.read_at(0, 4) in MAGIC):
+    locations = _locate_all(blob, budget)
+    next_starts = [location.start for location in locations[1:]] + [blob.size()]
+    for location, next_start in zip(locations, next_starts, strict=False):
+        members = list(_list_members(blob, location.directory, location.start, budget))
+        yield Archive(
+            location.start,
+            location.end,
+            members,
+            is_joined=len(locations) > 1,
+            gap=next_start - location.end,
+        )
+    if locations:
+        _require_one_directory(blob, locations[0], locations[-1], budget)
+    starts_as_zip = blob.read_at(0, 4) in MAGIC
+    if not locations or (starts_as_zip and locations[0].start > 0):
         raise Damaged("the zip archive has no directory: it was probably cut off")
 
 
-def find_archive(blob: Blob, before: int) -> _Extent | None:
-    """The archive whose end record is the last one before an offset."""
-    for reach in (_END.size, _END.size + 0x10000):  # as far back as `zipfile` looks
+def has_end_record(blob: Blob) -> bool:
+    return _find_end_record(blob, blob.size()) is not None
+
+
+def open_member(blob: Blob, member: Member, budget: Budget) -> Blob:
+    """A member's content. As in torch, its CRC and the name in its own header are ignored."""
+    if member.flags & _ENCRYPTED:
+        raise Damaged("the member is encrypted")
+    header = blob.read_exactly(member.header_offset, _LOCAL.size)
+    magic, name_size, extra_size = _LOCAL.unpack(header)
+    start = member.header_offset + _LOCAL.size + name_size + extra_size
+    if magic != LOCAL_MAGIC or start + member.stored_size > blob.size():
+        raise Damaged("the member is not where the zip directory says")
+    stored = Window(blob, start, member.stored_size)
+    if member.method == _STORED:
+        if member.size != member.stored_size:
+            raise Irregular("the member is stored as it is, and yet has two sizes")
+        return stored
+    if member.method not in _CODECS:
+        raise Damaged(f"the member uses zip compression method {member.method}, which is unknown")
+    return inflate(stored, _CODECS[member.method], budget)
+
+
+def _locate_all(blob: Blob, budget: Budget) -> list[_Location]:
+    """The archives in the order in which they lie. Each is found from the start of the next."""
+    locations = []
+    before = blob.size()
+    while (end_record := _find_end_record(blob, before)) is not None:
+        location = _locate(blob, end_record, before)
+        budget.spend_work(MEMBER)
+        locations.append(location)
+        before = location.start
+    locations.reverse()
+    return locations
+
+
+def _find_end_record(blob: Blob, before: int) -> int | None:
+    """The offset of the last whole end record before an offset. Usually no comment follows it."""
+    if before < _END.size:
+        return None
+    for reach in (_END.size, _END.size + _LONGEST_COMMENT):
         tail_start = max(before - reach, 0)
         tail = blob.read_at(tail_start, before - tail_start)
-        index = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))
+        end_of_last_magic = max(len(tail) - _END.size + len(_END_MAGIC), 0)
+        index = tail.rfind(_END_MAGIC, 0, end_of_last_magic)
         if index >= 0:
-            break
-    else:
-        return None
-    size, offset, comment_length = _END.unpack_from(tail, index)
-    directory_end = tail_start + index
-    end = min(directory_end + _END.size + comment_length, before)
-    as_stated = [(offset, size)]
+            return tail_start + index
+    return None
 
-    zip64_length = _END64.size + _LOCATOR.size
-    zip64 = blob.read_at(directory_end - zip64_length, zip64_length) if directory_end > 76 else b""
-    if zip64[_END64.size :].startswith(b"PK\x06\x07"):
-        if not zip64.startswith(b"PK\x06\x06"):
+
+def _locate(blob: Blob, end_record: int, before: int) -> _Location:
+    size, offset, comment_size = _END.unpack(blob.read_exactly(end_record, _END.size))
+    end = min(end_record + _END.size + comment_size, before)
+    stated = _Directory(offset, size)
+    stated_directories = [stated]
+    directory_end = end_record
+
+    locator = end_record - _LOCATOR.size
+    end64 = locator - _END64.size
+    if end64 > 0 and blob.read_at(locator, 4) == _LOCATOR_MAGIC:
+        # `zipfile` takes the zip64 end record from just before the locator.
+        wide = _read_end64(blob, end64)
+        if wide is None:
             raise Irregular("the zip64 end record is not where writers put it")
-        size, offset = _END64.unpack_from(zip64)
-        directory_end -= zip64_length
-        located = blob.read_at(_LOCATOR.unpack_from(zip64, _END64.size)[0], _END64.size)
-        if located.startswith(b"PK\x06\x06") and len(located) == _END64.size:
-            as_stated = [_END64.unpack(located)[::-1]]
+        # Torch takes it from where the locator points, and goes by another if none is there.
+        (pointed_at,) = _LOCATOR.unpack(blob.read_exactly(locator, _LOCATOR.size))
+        by_locator = _read_end64(blob, pointed_at)
+        if by_locator is None:
+            stated_directories.append(wide)
         else:
-            as_stated.append((offset, size))
+            stated_directories = [by_locator]
+        stated = wide
+        directory_end = end64
 
-    start = directory_end - size - offset
+    directory = _Directory(directory_end - stated.size, stated.size)
+    start = directory.offset - stated.offset
     if start < 0:
         raise Damaged("the zip directory lies outside the file")
-    return _Extent(start, end, (start + offset, size), tuple(as_stated))
+    return _Location(start, end, directory, stated_directories)
 
 
-def require_one_reading(blob: Blob, archives: list[_Extent], budget: Budget) -> None:
-    """Loaders start from the last end record. Wherever that leads one, it must be to what is read.
+def _read_end64(blob: Blob, position: int) -> _Directory | None:
+    record = blob.read_at(position, _END64.size)
+    if len(record) < _END64.size or not record.startswith(_END64_MAGIC):
+        return None
+    size, offset = _END64.unpack(record)
+    return _Directory(offset, size)
 
-    In joined archives it can lead to the first one's directory, which is read as it stands.
+
+def _require_one_directory(blob: Blob, first: _Location, last: _Location, budget: Budget) -> None:
+    """Check that the last end record's offsets, taken as stated, lead to no member that is unread.
+
+    In a plain zip they lead to its directory. Where archives are joined, they lead to no directory
+    or, if the archives are alike, to the first one's.
     """
-    first = archives[0]
-    for offset, size in archives[-1].as_stated:
-        if (offset, size) == first.directory and first.start == 0:
+    starts_the_blob = first.start == 0
+    for directory in last.stated_directories:
+        if starts_the_blob and directory == first.directory:
             continue
-        if blob.read_at(offset, 4) != b"PK\x01\x02":
+        if blob.read_at(directory.offset, 4) != _LISTING_MAGIC:
             continue
-        listed = set(read_entries(blob, first.directory, 0, budget)) if first.start == 0 else set()
-        # torch stops after the stated number of entries, so it does not mind what follows them.
-        with contextlib.suppress(_Corrupt):
-            if any(each not in listed for each in _entries(blob, (offset, size), 0, budget)):
+        read: set[Member] = set()
+        if starts_the_blob:
+            read.update(_list_members(blob, first.directory, 0, budget))
+        # Torch stops after the stated number of members, so it does not mind what follows them.
+        with contextlib.suppress(_CorruptListing):
+            if any(member not in read for member in _list_members(blob, directory, 0, budget)):
                 raise Irregular("loaders would find different directories in this zip")
 
 
-def read_entries(
-    blob: Blob, directory: tuple[int, int], shift: int, budget: Budget
-) -> list[Member]:
-    return list(_entries(blob, directory, shift, budget))
-
-
-def _entries(
-    blob: Blob, directory: tuple[int, int], shift: int, budget: Budget
+def _list_members(
+    blob: Blob, directory: _Directory, archive_start: int, budget: Budget
 ) -> Iterator[Member]:
-    listing = Window(blob, *directory)
-    buffer, base, index = b"", 0, 0
-    longest_entry = _ENTRY.size + 3 * 0xFFFF
-    refill_at = -1
-    while base + index < directory[1]:
-        if index > refill_at:
-            base, index = base + index, 0
-            buffer = listing.read_at(base, 8 * longest_entry)
-            at_end = base + len(buffer) >= directory[1]
-            refill_at = len(buffer) if at_end else len(buffer) - longest_entry
-        try:
-            magic, flags, method, stored, size, name_size, extra_size, comment_size, offset = (
-                _ENTRY.unpack_from(buffer, index)
+    """Yield the members in a directory. A checkpoint can have 30,000, so this loop calls little."""
+    listings = Window(blob, directory.offset, directory.size)
+    done = 0
+    while done < directory.size:
+        # The buffer reaches far enough past the stretch to hold the last listing that starts in it.
+        stretch = min(directory.size - done, CHUNK)
+        buffer = listings.read_at(done, stretch + _LONGEST_LISTING)
+        index = 0
+        while index < stretch:
+            try:
+                fields = _LISTING.unpack_from(buffer, index)
+            except struct.error:
+                raise _CorruptListing from None
+            magic, flags, method, stored_size, size, name_size, extra_size, comment_size, offset = (
+                fields
             )
-            if magic != b"PK\x01\x02":
-                raise struct.error
-            name_end = index + _ENTRY.size + name_size
-            name = buffer[index + _ENTRY.size : name_end]
+            if magic != _LISTING_MAGIC:
+                raise _CorruptListing
+            name_end = index + _LISTING.size + name_size
+            name = buffer[index + _LISTING.size : name_end]
             if extra_size:
                 extra = buffer[name_end : name_end + extra_size]
-                size, stored, offset = _apply_extra(extra, name, (size, stored, offset))
-        except struct.error:
-            raise _Corrupt("the zip directory is corrupt") from None
-        if 0 in name:
-            raise Irregular("a member's name has a NUL, at which only some loaders end it")
-        yield Member(name.decode("utf-8", "replace"), flags, method, stored, size, offset + shift)
-        index = name_end + extra_size + comment_size
-        budget.spend_member(100 + name_size)
+                size, stored_size, offset = _apply_extra(extra, name, [size, stored_size, offset])
+            if 0 in name:
+                raise Irregular("a member's name has a NUL, at which only some loaders end it")
+            text = name.decode("utf-8", "replace")
+            yield Member(text, flags, method, stored_size, size, archive_start + offset)
+            index = name_end + extra_size + comment_size
+            budget.spend_member(100 + name_size)
+        done += index
 
 
-def _apply_extra(extra: bytes, name: bytes, values: tuple[int, ...]) -> tuple[int, ...]:
-    """Replace each placeholder with its value from the zip64 field."""
-    index, is_widened = 0, False
-    while index + 4 <= len(extra):
-        tag, length = struct.unpack_from("<HH", extra, index)
-        body = extra[index + 4 : index + 4 + length]
-        if tag == 1 and is_widened:
-            raise Irregular("a member has two zip64 fields, and loaders choose differently")
-        if tag == 1:
-            wide = iter(struct.unpack_from(f"<{values.count(_IN_ZIP64)}Q", body))
-            values = tuple(next(wide) if value == _IN_ZIP64 else value for value in values)
-            is_widened = True
-        # This field is for names that are not ASCII, and only some loaders read it.
-        elif tag == 0x7075 and body[5:].isascii() and body[5:] not in (b"", name):
-            raise Irregular("a member has two names, and loaders choose differently")
-        index += 4 + length
+def _apply_extra(extra: bytes, name: bytes, values: list[int]) -> list[int]:
+    """Check a member's extra fields. Returns its size, stored size and offset at full width."""
+    has_zip64_field = False
+    index = 0
+    while index + _EXTRA.size <= len(extra):
+        tag, size = _EXTRA.unpack_from(extra, index)
+        index += _EXTRA.size
+        body = extra[index : index + size]
+        index += size
+        if tag == _ZIP64_FIELD:
+            if has_zip64_field:
+                raise Irregular("a member has two zip64 fields, and loaders choose differently")
+            has_zip64_field = True
+            values = _widen(values, body)
+        elif tag == _UNICODE_NAME_FIELD:
+            # This field is for names that are not ASCII, and only some loaders read it.
+            other_name = body[5:]  # after a version and a CRC
+            if other_name.isascii() and other_name not in (b"", name):
+                raise Irregular("a member has two names, and loaders choose differently")
     return values
 
 
-def open_member(blob: Blob, entry: Member, budget: Budget) -> Blob:
-    if entry.flags & 1:
-        raise Damaged("the member is encrypted")
-    magic, name_size, extra_size = _LOCAL.unpack(
-        blob.read_exactly(entry.header_offset, _LOCAL.size)
-    )
-    start = entry.header_offset + _LOCAL.size + name_size + extra_size
-    if magic != MAGIC[0] or start + entry.stored_size > blob.size():
-        raise Damaged("the member is not where the zip directory says")
-    if entry.method == 0:
-        if entry.size != entry.stored_size:
-            raise Irregular("the member is stored as it is, and yet has two sizes")
-        return Window(blob, start, entry.size)
-    if entry.method not in _CODECS:
-        raise Damaged(f"the member uses zip compression method {entry.method}, which is unknown")
-    return inflate(Window(blob, start, entry.stored_size), _CODECS[entry.method], budget)
+def _widen(values: list[int], zip64_field: bytes) -> list[int]:
+    """Replace each placeholder with the next eight bytes of the zip64 field."""
+    widened = []
+    used = 0
+    for value in values:
+        if value != _IN_ZIP64_FIELD:
+            widened.append(value)
+            continue
+        if used + 8 > len(zip64_field):
+            raise _CorruptListing
+        widened.append(int.from_bytes(zip64_field[used : used + 8], "little"))
+        used += 8
+    return widened
 
 
+# The old interface, until the converter has moved to `open_zip`.
 open_entry = open_member
+
+
+def find_archive(blob: Blob, before: int) -> _Location | None:
+    end_record = _find_end_record(blob, before)
+    return None if end_record is None else _locate(blob, end_record, before)
+
+
+def read_entries(blob: Blob, directory: _Directory, shift: int, budget: Budget) -> list[Member]:
+    return list(_list_members(blob, directory, shift, budget))
+
+
+def require_one_reading(blob: Blob, archives: list[_Location], budget: Budget) -> None:
+    _require_one_directory(blob, archives[0], archives[-1], budget)

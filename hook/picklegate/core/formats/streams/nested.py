@@ -14,20 +14,20 @@ _HEAD_SIZE = 400
 
 def read_nested_file(scan: Scan, value: object, offset: int, outer: Place) -> None:
     place = outer.inside("bytes", f"bytes@{offset}")
-    before = scan.pickles
+    before = scan.pickles_found
     try:
         with open_bytes(value) as nested:
             form = _form(nested.read_at(0, _HEAD_SIZE))
-            scan.budget.spend_work(PICKLE if form in scan.forms_read else MEMBER)
-            if form in scan.forms_read:
+            scan.budget.spend_work(PICKLE if form in scan.nested_forms_read else MEMBER)
+            if form in scan.nested_forms_read:
                 return
             scan.read(nested, place)
             if isinstance(nested, Sequential) and nested.damage:
                 raise Damaged(nested.damage)
-        if scan.pickles == before:
+        if scan.pickles_found == before:
             raise Damaged("the bytes given to `_load_from_bytes` are no torch file")
         if form:
-            scan.forms_read.add(form)
+            scan.nested_forms_read.add(form)
     except Damaged as damage:
         scan.damaged(damage, place)
 

@@ -13,8 +13,7 @@ The work is done in steps, and a file that passes costs only the first two:
 3. `places` reads the values, to say where each fault lies.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from picklegate.core.blobs import Blob
@@ -68,7 +67,8 @@ def _assess_pickles(pickles: layout.Pickles, contents: Contents, budget: Budget)
     for problem in contents.problems[:1]:
         objections.append(Objection(f"is irregular: {problem.detail}", "save it again"))
     by_name = [Objection(f"names `{name}`") for name in sorted(survey.names - allowlist.BUILT_IN)]
-    if not objections and not by_name and not any(map(_is_used_oddly, contents.sightings)):
+    has_odd_uses = any(_is_used_oddly(each) for each in contents.sightings)
+    if not (objections or by_name or has_odd_uses):
         return Assessment([])
 
     from picklegate.core.weights_only import places
@@ -81,10 +81,10 @@ def _assess_pickles(pickles: layout.Pickles, contents: Contents, budget: Budget)
     if saved.has_module_source:
         remedy = "save its `state_dict()`"
         objections.append(Objection("holds a whole module in the legacy format", remedy))
+    in_place = places.objections_within(saved.value, look_into_tensors=has_odd_uses)
     # A pickle can name a global and then leave it out of the object, where it has no place.
-    objections += _folded(places.objections_within(saved.value)) or by_name
-    unlisted = tuple(each for each in saved.sightings if not _is_built_in(each))
-    return Assessment(objections, unlisted, saved.value)
+    objections += in_place or by_name
+    return Assessment(objections, saved.unlisted, saved.value)
 
 
 def _check_storages(wanted: Mapping[str, int], present: Mapping[str, int]) -> None:
@@ -113,26 +113,13 @@ def _objections_to_opcodes(survey: Survey) -> Iterator[Objection]:
         )
 
 
-def _is_built_in(sighting: Sighting) -> bool:
-    return allowlist.torch_spelling(sighting.module, sighting.name) in allowlist.BUILT_IN
-
-
 def _is_used_oddly(sighting: Sighting) -> bool:
-    """Whether a global is used in a way that the loader may refuse even for its own names."""
-    if sighting.canonical in allowlist.CONSTANTS:
-        return sighting.uses != {"held"}
-    if sighting.canonical == "collections.OrderedDict":
+    """Whether one of torch's own globals is used in a way that only the values can tell is fine."""
+    if sighting.canonical not in allowlist.BUILT_IN:
         return False
-    return not sighting.uses <= {"called", "held"}
-
-
-def _folded(objections: Iterable[Objection]) -> list[Objection]:
-    """The first objection of each kind, with a count of the others."""
-    first: dict[str, Objection] = {}
-    counts: Counter[str] = Counter()
-    for each in objections:
-        earlier = first.setdefault(each.predicate, each)
-        if earlier.allowlist_helps and not each.allowlist_helps:
-            first[each.predicate] = each  # an empty defaultdict can be allowed, and a full one not
-        counts[each.predicate] += 1
-    return [each._replace(others=counts[each.predicate] - 1) for each in first.values()]
+    usual = {"held", "stored"}
+    if sighting.canonical not in allowlist.CONSTANTS:
+        usual.add("called")
+    if sighting.canonical == "collections.OrderedDict":
+        usual.update(["filled", "given-items", "given-state"])
+    return not sighting.uses <= usual

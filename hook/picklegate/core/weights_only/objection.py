@@ -2,15 +2,13 @@
 
 from typing import NamedTuple
 
-from picklegate.core import graph
-
 
 class Objection(NamedTuple):
-    """Something about the file, or about the value at `path` in it."""
+    """Something about the file, or about the value at `place` in it."""
 
     predicate: str  # completes "it ...", as in "is a numpy scalar"
     remedy: str | None = None  # what to do instead, where no allowlist helps
-    path: graph.Path | None = None
+    place: str = ""  # such as "logging.dice[0]"
     others: int = 0  # how many more values have the same fault
 
     @property
@@ -20,9 +18,7 @@ class Objection(NamedTuple):
     @property
     def clause(self) -> str:
         """For example, "`logging.dice[0]` is a numpy scalar (and 2 more like it)"."""
-        subject = "it"
-        if self.path is not None:
-            subject = f"`{graph.spell(self.path)}`"
+        subject = f"`{self.place}`" if self.place else "it"
         if self.others:
             return f"{subject} {self.predicate} (and {self.others:,} more like it)"
         return f"{subject} {self.predicate}"

@@ -4,6 +4,7 @@ This reads the pickle again with its values kept, which costs several times the 
 It is done only for a file in which the survey or the sightings have shown something amiss.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class SavedObject(NamedTuple):
     """A torch file's object, as inert values."""
 
     value: Any
-    sightings: list[Sighting]  # of the globals that the loader looks up by name
+    unlisted: tuple[Sighting, ...]  # the globals that it names and the loader does not know
     has_module_source: bool  # the legacy format stores the source of each `nn.Module` class
 
 
@@ -47,28 +48,44 @@ def read_object(pickles: Pickles, budget: Budget) -> SavedObject:
     named = [each for each in machine.calls.globals.values() if each.owner is None]
     return SavedObject(
         values[pickles.object_index],
-        [each.sighting(None) for each in named],
+        tuple(each.sighting(None) for each in named if not _is_built_in(each)),
         MODULE_SOURCE in machine.opcodes_seen,
     )
 
 
-def objections_within(root: Any) -> Iterator[Objection]:
-    """One objection to each value that the loader would refuse, in the file's order."""
+def objections_within(root: Any, *, look_into_tensors: bool) -> list[Objection]:
+    """One objection for each kind of value that the loader refuses, at the first such value.
+
+    A plain tensor is made of torch's own globals, so it is worth entering only if one of those is
+    used oddly somewhere. That spares most of the walk.
+    """
+    closed = ["numpy.dtype"]  # its fields are more dtypes, at paths that no program would know
+    if not look_into_tensors:
+        closed.append("torch._utils._rebuild_tensor_v2")
+
+    first: dict[str, Objection] = {}
+    counts: Counter[str] = Counter()
+    for objection, path in _refused_values(root, closed):
+        counts[objection.predicate] += 1
+        earlier = first.get(objection.predicate)
+        # An empty defaultdict can be allowed and a full one cannot, so the full one is named.
+        is_worse = earlier and earlier.allowlist_helps and not objection.allowlist_helps
+        if earlier is None or is_worse:
+            first[objection.predicate] = objection._replace(place=graph.spell(path))
+    return [each._replace(others=counts[each.predicate] - 1) for each in first.values()]
+
+
+def _refused_values(root: Any, closed: list[str]) -> Iterator[tuple[Objection, graph.Path | None]]:
     # An object's parts lie at its own path. Once a numpy array is reported, its dtype is not.
     reported: dict[int, graph.Path | None] = {}
-    for value, path in graph.walk(root, stop_at=_is_dtype):
+    for value, path in graph.walk(root, stop_at=lambda node: node.kind in closed):
         objection = _objection_to(value)
         if objection is None:
             continue
         if objection.allowlist_helps and id(path) in reported:
             continue
         reported[id(path)] = path  # holding the path keeps its id from being used again
-        yield objection._replace(path=path)
-
-
-def _is_dtype(node: Node) -> bool:
-    """A dtype's fields are more dtypes, at paths that no program would know."""
-    return node.kind == "numpy.dtype"
+        yield objection, path
 
 
 def _objection_to(value: Any) -> Objection | None:

@@ -26,6 +26,7 @@ from picklegate.core.weights_only.allowlist import OPCODES, torch_spelling
 
 _WINDOW = 1 << 14
 _LONGEST_NAME = 4096
+_TEXT_HEADER = 5  # BINUNICODE and its length
 _POSSESSIVE = b"+" if sys.version_info >= (3, 11, 5) else b""  # quicker, where it is sound
 
 _GET = rb"(?:h.|j....)"
@@ -96,7 +97,8 @@ class Survey:
         else:
             element_size = self._note_global(run["module"], run["name"], following=run["put"])
         size = int.from_bytes(count, "little") * element_size
-        self.storage_sizes.setdefault(key.decode(), size)  # torch goes by a key's first use
+        # Torch goes by a key's first use.
+        self.storage_sizes.setdefault(key[_TEXT_HEADER:].decode(errors="replace"), size)
 
 
 def _is_utf8(text: bytes) -> bool:
@@ -117,15 +119,15 @@ def _run_pattern() -> re.Pattern[bytes]:
         rb"[rjJ]....",
         rb"[tRQ)\x81\x85-\x89\x8fN\]}aesub]",
         rb"\((?=.{20})(?!%s)" % id_start,
-        b"X" + _counted(b".", range(64)),
+        _text(range(48)),
         rb"M..",
         rb"G.{8}",
     ]
     storage_id = [
         rb"\((?:%s|%s%s)" % (_GET, _STORAGE_TAG, _PUT),
         rb"(?:(?P<get>%s)|c(?P<module>[\w.]+)\n(?P<name>\w+)\n(?P<put>%s))" % (_GET, _PUT),
-        rb"X(?=....(?P<key>\d+))%s%s" % (_counted(rb"\d", range(1, 9)), _PUT),
-        rb"(?:%s|X%s%s)" % (_GET, _counted(b".", range(3, 9)), _PUT),
+        rb"(?=X....\d)(?P<key>%s)%s" % (_text(range(1, 8)), _PUT),
+        rb"(?:%s|%s%s)" % (_GET, _text(range(3, 8)), _PUT),
         rb"(?:[KMJ]|\x8a\x05)(?P<count>(?<=K).|(?<=M)..|(?<=J)....|(?<=\x05).{5})",
         rb"t%sQ" % _PUT,
     ]
@@ -133,7 +135,7 @@ def _run_pattern() -> re.Pattern[bytes]:
     return re.compile(b"%s(?:%s)?" % (run, b"".join(storage_id)), re.DOTALL)
 
 
-def _counted(character: bytes, lengths: range) -> bytes:
-    """A four-byte length and so many characters. A pattern cannot count, so each is a branch."""
-    branches = [rb"\x%02x\0\0\0%s{%d}" % (length, character, length) for length in lengths]
-    return b"(?:%s)" % b"|".join(branches)
+def _text(lengths: range) -> bytes:
+    """A BINUNICODE opcode. A pattern cannot read a length, so each one is a branch of its own."""
+    branches = [b"%s.{%d}" % (re.escape(bytes([length])), 3 + length) for length in lengths]
+    return rb"X(?=.\0\0\0)(?:%s)" % b"|".join(branches)

@@ -1,4 +1,4 @@
-"""The manual's examples, run and validated."""
+"""The manual's examples, run and validated. Those of tasks.md are in test_tasks.py."""
 
 import json
 import re
@@ -16,7 +16,6 @@ from picklegate.report.rules import WORDING
 from tests.support import (
     BAD,
     ROOT,
-    WRITTEN,
     check,
     commit,
     git,
@@ -24,7 +23,6 @@ from tests.support import (
     posix_only,
     run,
     sample,
-    shell,
     write,
 )
 
@@ -45,23 +43,6 @@ def test_the_readmes_refusal_is_the_real_one(repo):
     shutil.copytree(ROOT / "examples/run", "run")
     git("add", ".")
     assert picklegate("check", "--staged").out == blocks("text", "README.md")[0].partition("\n")[2]
-
-
-@posix_only
-@pytest.mark.parametrize("block", blocks("sh", "tasks.md"), ids=lambda block: block[11:36])
-def test_each_task_ends_well(repo, block):
-    shutil.copytree(WRITTEN / "trainer/tf4_numpy1/checkpoint-2", "run")
-    write("../policies/organisation.yaml", blocks("yaml", "tasks.md")[0])
-    write("downloaded/model.pt", sample("torch/state_dict.pt"))
-    if "--baseline" in block:
-        write("legacy/agent.pkl", BAD)
-    git("add", ".")
-    write("model.pt", sample("torch/checkpoint_namespace.pth.tar"))
-    assert check("--staged").code == 1
-    for line in block.splitlines():
-        outcome = shell(line)
-        assert outcome.code == (line == "picklegate inspect model.pt"), outcome
-    assert "git commit" not in block or check("--all").code == 0
 
 
 @pytest.mark.parametrize(
@@ -87,7 +68,7 @@ def test_commands_run_as_shown(repo, block):
 def test_yaml_examples_are_valid(block):
     name = block.split()[1]
     if name in (".picklegate.yaml", "organisation.yaml"):
-        assert load.parse(block, name).no_pickle
+        assert load.parse(block, name).text == block  # a mistake in it raises
     elif name == ".pre-commit-config.yaml":
         write(name, block)
         assert run("pre-commit", "validate-config", name).code == 0

@@ -62,6 +62,21 @@ def test_empty_means_the_defaults(content):
     assert meaning(content) == meaning("version: 1")
 
 
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("release/", ("release/",)),
+        ('[./release, "!release/old.pt"]', ("/release", "!release/old.pt")),
+        ("false", ()),
+        ("", ()),
+        ('"true"', ("true",)),
+        ('"a, b.pt"', ("a, b.pt",)),
+    ],
+)
+def test_weights_only_takes_paths(value, expected):
+    assert load.parse(f"weights-only: {value}", "p").weights_only == expected
+
+
 def test_a_dot_slash_path_and_the_yml_name_work():
     write(".picklegate.yml", "allow: [{global: a.B, paths: ./runs/m.pkl}]")
     write("runs/m.pkl", naming("a.B"))
@@ -97,6 +112,12 @@ def test_a_dot_slash_path_and_the_yml_name_work():
         ("exclude: ['a[']", "not closed"),
         ("exclude: [../a]", "outside the repository"),
         ("trust: [{path: a, sha256: abc}]", "64 hex digits"),
+        ("weights_only: [a]", "did you mean `weights-only`?"),
+        ("weights-only: true", 'write ["**"] for every file'),
+        ("no-pickle: Yes", 'write ["**"] for every file'),
+        ("weights-only: a/*.pt, b/*.pt", "would be one path"),
+        ("weights-only:\n  -release/", "p:2: `-release/` would be one path"),
+        ("weights-only: |\n  a/\n  b/", "list each path on its own line"),
         ("limits: {depth: 0}", "above zero"),
         ("limits: {size: 1}", "choose from depth, members, bytes"),
         ("version: 2", "upgrade picklegate"),

@@ -30,6 +30,7 @@ ENTRY_KEYS = ("global", "paths", "reason", "expires")
 TRUST_KEYS = ("path", "sha256", "reason", "expires")
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_HOW_TO_LIST = 'write a list as ["a", "b"], or put quotes around the one path'
 Value = TypeVar("Value")
 
 
@@ -125,13 +126,29 @@ class _Reader:
             defaults=self._value(fields.get("defaults"), _parse_boolean),
             allow=tuple(self._entries(fields.get("allow"))),
             deny=tuple(self._entries(fields.get("deny"))),
-            no_pickle=self._values(fields.get("no-pickle"), parse_pattern),
-            weights_only=self._values(fields.get("weights-only"), parse_pattern),
+            no_pickle=self._guarded_paths(fields.get("no-pickle")),
+            weights_only=self._guarded_paths(fields.get("weights-only")),
             trust=tuple(self._trusts(fields.get("trust"))),
             exclude=self._values(fields.get("exclude"), parse_pattern),
             limits=self._limits(fields.get("limits")),
             strict=bool(self._value(fields.get("strict"), _parse_boolean)),
         )
+
+    def _guarded_paths(self, node: Node | None) -> tuple[str, ...]:
+        """Read `no-pickle` or `weights-only`, where a slip would quietly guard nothing.
+
+        YAML takes `true`, `a, b` and `-a` each for one value, and so would we for one pattern.
+        """
+        if not isinstance(node, ScalarNode) or node.style is not None:
+            return self._values(node, parse_pattern)
+        switch = _BOOLEANS.get(node.value.lower())
+        if switch is False:
+            return ()
+        if switch is True:
+            self._fail(node, 'this key takes a list of paths; write ["**"] for every file')
+        elif ", " in node.value or node.value.startswith("-"):
+            self._fail(node, f"`{node.value}` would be one path; {_HOW_TO_LIST}")
+        return self._values(node, parse_pattern)
 
     def _entries(self, node: Node | None) -> Iterator[Entry]:
         for item in syntax.items(node):

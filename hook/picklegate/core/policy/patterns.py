@@ -129,6 +129,8 @@ def normalise(pattern: str) -> str:
 
 def fault(pattern: str) -> str | None:
     """Why a pattern would not do what it seems to."""
+    if "\n" in pattern:
+        return "has a line break: list each path on its own line, after `- `, with no backslash"
     if "\\" in pattern or not pattern.isprintable():
         return "has a backslash or a control character: separate folders with `/`, also on Windows"
     if not pattern.strip("!/. ") or pattern.startswith("#"):

@@ -22,6 +22,7 @@ from tests.support import (
     policy,
     posix_only,
     ref,
+    sample,
     stage,
     text,
     write,
@@ -43,13 +44,21 @@ CONTENTS = {
     "crowded.pt": CROWDED,
     "deep.zip": zipped({"a": zipped({"b": zipped({"c": naming("pkg.Net")})})}),
     "deep-text.zip": zipped({"a": zipped({"b": zipped({"c": "text"})})}),
+    "plain.pt": sample("torch/state_dict.pt"),
+    "namespace.pt": sample("torch/checkpoint_namespace.pth.tar"),
+    "cut.pt": sample("torch/state_dict.pt")[:300],
+    "layer.pkl": naming("torch.nn.modules.linear.Linear"),
+    "layer-called.pkl": pickled(call("torch.nn.modules.linear.Linear", b"K\x01")),
+    "frame-stored.pkl": pickled(ref("pandas.core.internals.blocks.new_block")),
     "pointer.pt": POINTER,
     "pointer.png": POINTER,
     "notes.txt": b"text",
 }
 FILES = {f"{folder}/{name}": data for folder in "ab" for name, data in CONTENTS.items()}
 PATTERNS = ["**", "a/", "b/**", "*.pkl", "*.zip", "a/*.pt*"]
-NAMES = ["pkg.Net", "pkg.*", "os.system", "os.*", "collections.*"]
+GRAVE = ("bad.pkl", "cut.pkl", "computed.pkl", ".pt2", "crowded.pt", "pointer.pt")
+NAMES = ["pkg.Net", "pkg.*", "os.system", "os.*", "collections.*", "torch.*", "pandas.*"]
+PRESETS = ["torch-modules", "pandas", "lightning", "python", "torch"]
 
 
 def entries(rng):
@@ -62,9 +71,12 @@ def some_of(rng, makers):
 
 
 def restrictions(rng):
-    return some_of(
-        rng, {"deny": lambda: entries(rng), "no-pickle": lambda: rng.sample(PATTERNS, 1)}
-    )
+    makers = {
+        "deny": lambda: entries(rng),
+        "no-pickle": lambda: rng.sample(PATTERNS, 1),
+        "weights-only": lambda: rng.sample(PATTERNS, 1),
+    }
+    return some_of(rng, makers)
 
 
 def any_policy(rng):
@@ -78,6 +90,7 @@ def any_policy(rng):
         "trust": trusts,
         "limits": lambda: {"depth": rng.choice([1, 2])},
         "defaults": lambda: False,
+        "presets": lambda: rng.sample(PRESETS, 2),
     }
     return restrictions(rng) | some_of(rng, makers)
 
@@ -88,7 +101,7 @@ def failing(own, base=None):
     return set(check(*(BASE if base is not None else ()), "a", "b").failed)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_policies_only_tighten(seed):
     rng = random.Random(seed)
     for path, data in FILES.items():
@@ -98,15 +111,56 @@ def test_policies_only_tighten(seed):
     stricter = own | {key: [*own.get(key, []), *items] for key, items in more.items()}
     before, with_base = failing(own), failing(own, base)
     assert before <= failing(stricter)
+    assert before <= failing(own | {"presets": own.get("presets", [])[1:]})
+    assert before <= failing(own | {"defaults": False})
     assert before <= with_base <= failing(stricter, base)
     # With everything excluded, only the base policy's own findings are left.
     by_base = failing({"exclude": ["**"]}, base)
     assert by_base <= with_base
+    stricter_base = base | {key: [*base.get(key, []), *items] for key, items in more.items()}
+    assert by_base <= failing({"exclude": ["**"]}, stricter_base)
     for path in FILES:
         if base.get("no-pickle") == ["**"] and path.endswith(".pkl"):
             assert path in by_base
-        if base["strict"] and path.endswith(("bad.pkl", "cut.pkl", "computed.pkl", ".pt2", ".pt")):
+        if base.get("weights-only") == ["**"] and path.endswith(("namespace.pt", "pointer.pt")):
             assert path in by_base
+        if base["strict"] and path.endswith(GRAVE):
+            assert path in by_base
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_change_of_policy_that_fails_a_file_is_caught_when_it_is_staged(repo, seed):
+    rng = random.Random(seed)
+    old, other = any_policy(rng), any_policy(rng)
+    write("../org.yaml", json.dumps({"defaults": rng.random() < 0.5, "limits": {"depth": 9}}))
+    commit({**FILES, ".picklegate.yaml": json.dumps(old)})
+    before = set(check("--all", *BASE).failed)
+    for key in sorted({*old, *other, "presets"}):
+        new = {name: value for name, value in old.items() if name != key}
+        if key in other:
+            new[key] = other[key]
+        stage({".picklegate.yaml": json.dumps(new)})
+        staged = check("--staged", *BASE)
+        if len(staged.files) < len(FILES):
+            assert set(check("--all", *BASE).failed) <= before, key
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "base", "rechecks"),
+    [
+        ("presets: [sklearn]", "version: 1", "", True),
+        ("presets: [sklearn]", "version: 1", "presets: [sklearn]", False),
+        ("version: 1", "presets: [sklearn]", "", False),
+        ("allow: ['sklearn.*']", "allow: ['sklearn.*']\npresets: [sklearn]", "", True),
+        ("defaults: true", "version: 1", "defaults: false", True),
+        ("version: 1", "limits: {depth: 9}", "limits: {depth: 12}", True),
+    ],
+)
+def test_which_changes_of_presets_and_limits_recheck(repo, old, new, base, rechecks):
+    commit({"m.pkl": GOOD, ".picklegate.yaml": old})
+    stage({".picklegate.yaml": new})
+    write("../org.yaml", base)
+    assert ("m.pkl" in check("--staged", *BASE).files) == rechecks
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Entry, Policy, Trust
 from picklegate.core.records import Finding
+from picklegate.core.sightings import Sighting
 from picklegate.remedies import Fix, Remedy, Swaps
 
 # Which LFS content to read from the server. "missing" leaves out images and the like.
@@ -78,7 +79,7 @@ class FileResult(NamedTuple):
     globals: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
     needs: frozenset[Entry | Trust] = frozenset()  # the policy's entries that let something pass
-    called: frozenset[str] = frozenset()  # the names that loading calls
+    sightings: tuple[Sighting, ...] = ()  # how it uses each global
     fetch: tuple[str, ...] = ()  # the words of a command that gets content which is not in LFS
     changes: Changes | None = None
     awaits_policy: bool = False  # the change's own policy, which is not in force, would pass it
@@ -107,8 +108,10 @@ class Notice(NamedTuple):
     message: str
     path: str | None = None
     line: int | None = None
-    exempts: str | None = None  # the pattern of a new `trust` or `exclude` entry
-    allows: Entry | None = None  # a new `allow` entry
+    # A "policy-widened" notice may say what was added, so that its effect can be explained.
+    exempts: str | None = None  # the pattern of a `trust` or `exclude` entry
+    allows: Entry | None = None
+    preset: str | None = None
 
 
 class Report(NamedTuple):

@@ -68,6 +68,13 @@ def test_it_leads_with_the_verdict_and_says_whether_each_new_name_is_called(repo
         "a.Unused; no checked file uses it, so whether it is called is not known",
         "b.*; b.Net is used, but not called; b.make is called by n.pkl",
     ]
+    assert "trusts that library" in page["p"][1]
+
+
+def test_a_dangerous_name_is_said_to_be_so_even_if_nothing_calls_it(repo):
+    own = "allow: [{global: os.system, paths: [m.pkl], reason: ours}]"
+    page = summary_of({POLICY: own, "m.pkl": pickled(ref("os.system"))})
+    assert page["li"][0].endswith("; it is dangerous, and is used, but not called")
 
 
 def test_a_new_name_is_explained_though_the_base_branchs_policy_refuses_it(repo):
@@ -99,7 +106,9 @@ def test_the_lost_column_appears_only_when_a_global_was_lost(repo):
 
 def test_a_refused_name_is_listed_once_and_the_yaml_can_be_pasted(repo):
     page = summary_of({"training_args.bin": sample("hub/sft/training_args.bin")})
-    assert page["td"][:3] == ["training_args.bin", "not-allowed", "accelerate.state.PartialState"]
+    path, rule, names, _ = page["td"]
+    assert (path, rule) == ("training_args.bin", "not-allowed")
+    assert "accelerate.state.PartialState" in names.splitlines()
     assert len(page["table"]) == 1
     assert page["pre"][-1].endswith("presets:\n  - huggingface\n")
 
@@ -126,7 +135,8 @@ def test_paths_names_and_reasons_stay_text(repo):
 
 def test_a_huge_report_stays_under_githubs_limit(repo):
     base = commit()
-    commit({"m.pkl": naming(*(f"{'é' * 200}.Net{number}" for number in range(3000)))})
+    names = [f"{'é' * 200}.Net{number}" for number in range(3000)]
+    commit({f"{start}.pkl": naming(*names[start : start + 20]) for start in range(0, 3000, 20)})
     summary = act(base).summary
     assert len(summary.encode()) < 1 << 20
     assert "The rest is in the step's log." in Page(summary)["p"]

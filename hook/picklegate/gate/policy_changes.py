@@ -42,7 +42,7 @@ def newly_permitted(old: Policies, new: Policies) -> Iterator[Notice]:
     Both lie over the same base policy, which matters for the presets and the limits in force.
     """
     for preset in _added_presets(old, new):
-        yield _notice(new.own, f"allows the preset {preset}")
+        yield _notice(new.own, f"allows the preset {preset}")._replace(preset=preset)
     yield from _new_allow_entries(old, new)
     yield from _new_trust_entries(old.own, new.own)
     yield from _dropped_deny_entries(old.own, new.own)

@@ -5,10 +5,11 @@ ends in an error, as when a commit cannot be fetched, the report goes without th
 """
 
 from picklegate.core.errors import UserError
-from picklegate.core.names import canonical
 from picklegate.core.policy.match import Entries, Policies, wildcards_over
 from picklegate.core.policy.model import Entry, Policy
 from picklegate.core.policy.patterns import matches
+from picklegate.core.sightings import Sighting
+from picklegate.core.uses import danger_of
 from picklegate.gate.project import Project
 from picklegate.gate.runner import Gate
 from picklegate.gate.scope import Scope
@@ -18,6 +19,9 @@ from picklegate.sources.view import View
 
 _MOST_FILES = 1000  # to judge again for one question
 _MOST_LISTED = 8
+_CALLS = ("called", "irregular")  # The second is a call that could not be followed.
+
+_InFile = tuple[str, Sighting]  # with the path of the file
 
 
 class Reviewer:
@@ -127,41 +131,41 @@ def _what_fails(results: list[FileResult]) -> str:
 
 
 def explain_new_entries(report: Report) -> Report:
-    """Add to the notice of each new `allow` entry whether the checked files call its names."""
-    files = [file for file in report.files if file.globals]
+    """Add to the notice of each new `allow` entry how the checked files use its names."""
+    sightings = [(file.path, sighting) for file in report.files for sighting in file.sightings]
     notices = []
     for notice in report.notices:
         if notice.allows:
-            notice = _with_effect(notice, _how_used(notice.allows, files))
+            notice = _with_effect(notice, _how_used(notice.allows, sightings))
         notices.append(notice)
     return report._replace(notices=tuple(notices))
 
 
-def _how_used(entry: Entry, files: list[FileResult]) -> str:
-    is_wildcard = entry.name.endswith("*")
-    uses = []
-    for name, paths in _callers(entry, files).items():
-        subject = name if is_wildcard else "it"
-        if paths:
-            uses.append(f"{subject} is called by {_listed(paths)}")
-        else:
-            uses.append(f"{subject} is used, but not called")
-    return "; ".join(uses) or "no checked file uses it, so whether it is called is not known"
-
-
-def _callers(entry: Entry, files: list[FileResult]) -> dict[str, list[str]]:
-    """Map each name that the files use, and the entry covers, to the paths that call it."""
+def _how_used(entry: Entry, sightings: list[_InFile]) -> str:
     entries = Entries([entry])
-    callers: dict[str, list[str]] = {}
-    for file in files:
-        for name in sorted(file.called.union(file.globals)):
-            spellings = [canonical(name), *wildcards_over(name)]
-            if not any(entries.in_force(spellings, file.path)):
-                continue
-            callers.setdefault(name, [])
-            if name in file.called:
-                callers[name].append(file.path)
-    return callers
+    by_name: dict[str, list[_InFile]] = {}
+    for path, sighting in sightings:
+        spellings = [sighting.canonical, *wildcards_over(sighting.dotted)]
+        if any(entries.in_force(spellings, path)):
+            by_name.setdefault(sighting.dotted, []).append((path, sighting))
+
+    if not by_name:
+        return "no checked file uses it, so whether it is called is not known"
+    if not entry.name.endswith("*"):
+        return f"it {_use([each for group in by_name.values() for each in group])}"
+    return "; ".join(f"{name} {_use(by_name[name])}" for name in sorted(by_name))
+
+
+def _use(sightings: list[_InFile]) -> str:
+    """Describe how one name is used, as in `is called by a.pkl`."""
+    callers = [path for path, sighting in sightings if not sighting.uses.isdisjoint(_CALLS)]
+    use = "is used, but not called"
+    if callers:
+        use = f"is called by {_listed(list(dict.fromkeys(callers)))}"
+    # "Not called" must not reassure anyone about a name that can run code in other ways.
+    if any(danger_of(sighting) for _, sighting in sightings):
+        return f"is dangerous, and {use}"
+    return use
 
 
 def _with_effect(notice: Notice, effect: str) -> Notice:

@@ -248,8 +248,8 @@ class Gate:
             globals=tuple(sorted(imported)),
             findings=tuple(findings),
             needs=frozenset(entries),
+            sightings=contents.sightings,
             overridden_trust=job.trust,
-            called=frozenset(each.dotted for each in contents.sightings if "called" in each.uses),
         )
 
     def _exempt(self, job: Job) -> FileResult:

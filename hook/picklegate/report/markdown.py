@@ -16,7 +16,7 @@ from picklegate.results import FileResult, Notice, Report
 _SECTION_BYTES = 120_000
 _CUT_SHORT = "The rest is in the step's log."
 _MOST_PATHS = 50  # in one cell
-_MOST_NAMES = 12  # in one cell
+_MOST_NAMES = 20  # in one cell
 
 
 def render(report: Report) -> str:
@@ -25,7 +25,7 @@ def render(report: Report) -> str:
     blocks = [
         f"## picklegate: {_verdict(report, widens_policy=bool(widenings))}",
         markdown_prose(wording.summary(report).removeprefix("picklegate: ")),
-        *_section("What this change newly permits", _bullets(widenings)),
+        *_section("What this change newly permits", _permissions(widenings)),
         *_section("What fails", _findings(report)),
         *_section("How to fix it", [*_next_steps(report), *_ways_out(report)]),
         *_section("Warnings", _bullets(others)),
@@ -55,6 +55,13 @@ def _section(heading: str, blocks: list[str]) -> list[str]:
     return [f"### {heading}", *blocks]
 
 
+def _permissions(widenings: list[Notice]) -> list[str]:
+    blocks = _bullets(widenings)
+    if any(notice.preset for notice in widenings):
+        blocks.append(markdown_prose(wording.ABOUT_PRESETS))
+    return blocks
+
+
 def _bullets(notices: list[Notice]) -> list[str]:
     if not notices:
         return []
@@ -67,13 +74,21 @@ def _findings(report: Report) -> list[str]:
     rows = []
     for group in failures.fold(report.failed):
         paths = _stacked([file.path for file in group], _MOST_PATHS)
-        for finding in group[0].findings:
-            why = finding.detail or rules.heading(finding)
-            rows.append(
-                [paths, finding.rule, markdown_code(finding.name or ""), markdown_prose(why)]
-            )
+        for (rule, why), names in _names_by_reason(group[0]).items():
+            rows.append([paths, rule, _stacked(names, _MOST_NAMES), markdown_prose(why)])
             paths = ""  # They stand in the group's first row only.
-    return _table(["File", "Rule", "Global", "Why"], rows)
+    return _table(["File", "Rule", "Globals", "Why"], rows)
+
+
+def _names_by_reason(file: FileResult) -> dict[tuple[str, str], list[str]]:
+    """Gather a file's refused globals under their rule and the reason for it."""
+    found: dict[tuple[str, str], list[str]] = {}
+    for finding in file.findings:
+        why = finding.detail or rules.heading(finding)
+        names = found.setdefault((finding.rule, why), [])
+        if finding.name:
+            names.append(finding.name)
+    return found
 
 
 def _next_steps(report: Report) -> list[str]:

@@ -1,6 +1,8 @@
 """The real steps of action.yml, run as a runner would, on simulated events in depth-1 clones."""
 
+import hashlib
 import json
+import os
 import re
 import shutil
 import sys
@@ -24,8 +26,11 @@ from tests.support import (
     ref,
     run,
     sample,
+    shell,
+    stage,
     write,
 )
+from tests.test_tasks import ROLL_OUT
 
 ACTION_TEXT = (ROOT / "action.yml").read_text()
 ACTION = yaml.safe_load(ACTION_TEXT)
@@ -83,7 +88,7 @@ def runner(release, tmp_path_factory):
 def job(repo, runner, tmp_path, server):
     def job(
         event, payload, checkout="HEAD", sha=None, sets_lfs_url=True,
-        path=".", leave_out=None, sparse=None, variables=(), **inputs,
+        path=".", leave_out=None, sparse=None, variables=(), beside=(), **inputs,
     ):  # fmt: skip
         commit_id = git("rev-parse", checkout)
         files = Path(tempfile.mkdtemp(dir=tmp_path))
@@ -99,6 +104,8 @@ def job(repo, runner, tmp_path, server):
             git("config", "core.sparseCheckout", "true", cwd=clone)
             write(clone / ".git/info/sparse-checkout", sparse)
         git("checkout", "-q", commit_id, cwd=clone)
+        for folder, source in dict(beside).items():
+            git("clone", "-q", source, workspace / folder)
         plant_shadows(workspace)
         for name, content in (("event", json.dumps(payload)), ("output", ""), ("summary", "")):
             write(files / name, content)
@@ -155,7 +162,7 @@ def test_the_summary_has_a_table_and_the_yaml_to_paste(job):
     }
     outcome = job("pull_request", pull_request(files), fail="false", sarif_file="out/r.sarif")
     assert (outcome.code, outcome.outputs["result"]) == (0, "fail")
-    assert "| not-allowed | `accelerate.state.PartialState` |" in outcome.summary
+    assert "| not-allowed | `accelerate.state.PartialState`<br>" in outcome.summary
     assert "presets:\n  - huggingface\n```" in outcome.summary
     assert not {"img", "b", "a"} & set(Page(outcome.summary).texts)
     sarif = json.loads((outcome.workspace / outcome.outputs["sarif-file"]).read_text())
@@ -168,6 +175,49 @@ def test_a_pull_request_can_widen_the_policy_only_under_policy_from_head(job):
     assert outcome.code == 0
     assert f"::warning file={POLICY},line=1,title=picklegate%3A policy-widened::" in outcome.log
     assert job("pull_request", payload, policy_from="base").annotated == ["net.pkl"]
+
+
+def test_the_documented_roll_out_gives_the_hook_and_the_action_the_same_verdicts(job, tmp_path):
+    workflow = yaml.safe_load(ROLL_OUT["yaml"][1])
+    project, policies, ours = (step["with"] for step in workflow["jobs"]["picklegate"]["steps"])
+    hub = tmp_path / "hub"
+    git("init", "-q", hub / policies["repository"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(hub / policies["repository"])
+        commit({"organisation.yaml": ROLL_OUT["yaml"][0]})
+
+    # A laptop of its own, on which GitHub's address leads to that folder and nowhere else.
+    home = tmp_path / "home"
+    settings = Path(os.environ["GIT_CONFIG_GLOBAL"]).read_text()
+    write(home / "config", f'{settings}[url "{hub}/"]\ninsteadOf = https://github.com/\n')
+    laptop = {
+        "HOME": str(home),
+        "GIT_CONFIG_GLOBAL": str(home / "config"),
+        "GIT_ALLOW_PROTOCOL": "file",
+    }
+    (hook,) = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
+    hooks = {"repos": [{"repo": "local", "hooks": [hook | {"language": "system"}]}]}
+    git("rm", "-q", "old.pkl")
+    start = commit({".pre-commit-config.yaml": json.dumps(hooks)})
+    assert run("pre-commit", "install", env=laptop).code == 0
+    for line in ROLL_OUT["sh"][0].splitlines():
+        assert shell(line, env=laptop).code == 0, line
+
+    trust = json.dumps({"trust": [{"path": "m.pkl", "sha256": hashlib.sha256(BAD).hexdigest()}]})
+    for files, code in [
+        ({"training_args.bin": sample("hub/sft/training_args.bin")}, 0),  # the base's preset
+        ({"net.pkl": naming("a.Net"), POLICY: "allow: [a.Net]"}, 0),
+        ({"net.pkl": naming("a.Net")}, 1),
+        ({"release/m.pkl": GOOD}, 1),
+        ({"m.pkl": BAD, POLICY: trust}, 1),
+    ]:
+        git("reset", "-q", "--hard", start)
+        stage(files)
+        assert run("git", "commit", "-qm", "change", env=laptop).code == code, list(files)
+        event = {"pull_request": {"head": {"sha": commit()}, "base": {"sha": start}}}
+        beside = {policies["path"]: hub / policies["repository"]}
+        outcome = job("pull_request", event, path=project["path"], beside=beside, **ours)
+        assert outcome.code == code, outcome.log
 
 
 def test_the_change_is_judged_even_when_it_is_not_the_checkout(job):

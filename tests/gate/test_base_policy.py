@@ -114,7 +114,7 @@ def test_the_report_says_when_strict_overrides_a_trust(repo, configure):
     outcome = picklegate("check", "m.pkl")
     said = " ".join(outcome.out.split())
     assert outcome.code == 1
-    assert "`strict`" in said and "`trust`" in said and ".picklegate.yaml:1" in said
+    assert "trust entry at .picklegate.yaml:1 does not count" in said and "`strict`" in said
 
 
 def test_the_first_refusal_by_the_base_branchs_policy_says_to_merge_the_policy_alone(repo):

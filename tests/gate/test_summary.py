@@ -122,6 +122,15 @@ def test_code_in_our_own_sentences_is_rendered_as_code(repo):
     assert "&#" not in summary and not any("`" in paragraph for paragraph in page["p"])
 
 
+def test_a_hint_that_several_files_share_is_given_once(repo):
+    booster = "xgboost.core.Booster"
+    page = summary_of(
+        {"a.pkl": pickled(bare(booster)), "b.pkl": pickled(bare(booster), b"}", ref("a.B"), b"Nsb")}
+    )
+    assert len(page["tr"]) == 3  # the headings, and a row for each file
+    assert sum("save_model(" in paragraph for paragraph in page["p"]) == 1
+
+
 @posix_only
 def test_paths_names_and_reasons_stay_text(repo):
     markup = "<img src=x> | [a](b) `c` **d** @e f@g.org www.h.org http://i.org ~~j~~ &amp; \\|"

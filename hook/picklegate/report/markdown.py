@@ -22,12 +22,16 @@ _MOST_NAMES = 20  # in one cell
 def render(report: Report) -> str:
     widenings = [notice for notice in report.notices if notice.kind == "policy-widened"]
     others = [notice for notice in report.notices if notice.kind != "policy-widened"]
+    fixes = [*_within_share(_next_steps(report)), *_ways_out(report)]
+    permissions = _permissions(widenings)
+    # What a preset trusts is said once, even if one preset is added and another is offered.
+    notes = [note for note in map(markdown_prose, wording.notes(report)) if note not in permissions]
     blocks = [
         f"## picklegate: {_verdict(report, widens_policy=bool(widenings))}",
         markdown_prose(wording.summary(report).removeprefix("picklegate: ")),
-        *_section("What this change newly permits", _permissions(widenings)),
+        *_section("What this change newly permits", permissions),
         *_section("What fails", _findings(report)),
-        *_section("How to fix it", [*_next_steps(report), *_ways_out(report)]),
+        *_section("How to fix it", [*fixes, *notes]),
         *_section("Warnings", _bullets(others)),
         *_section("Changed globals, besides the default ones", _changed_globals(report)),
     ]
@@ -91,27 +95,27 @@ def _names_by_reason(file: FileResult) -> dict[tuple[str, str], list[str]]:
     return found
 
 
-def _next_steps(report: Report) -> list[str]:
+def _next_steps(report: Report) -> Iterator[str]:
     """Say what to do about each group of files, where `picklegate fix` is not enough."""
-    return _within_share(
-        block for group in failures.fold(report.failed) for block in _steps_for(group)
-    )
+    said: set[str] = set()
+    for group in failures.fold(report.failed):
+        hints = [hint for hint in group[0].advice if hint not in said]
+        said.update(hints)
+        steps = failures.steps(group)
+        if hints or steps:
+            yield _about(group)
+        yield from map(markdown_prose, hints)
+        for description, commands in steps.items():
+            yield markdown_prose(description)
+            if commands:
+                yield markdown_block("sh", commands)
 
 
-def _steps_for(group: list[FileResult]) -> Iterator[str]:
-    hints = group[0].advice
-    steps = failures.steps(group)
-    if not hints and not steps:
-        return
-    lead = f"For {markdown_code(group[0].path)}"
-    if len(group) > 1:
-        lead += f" and {len(group) - 1} more like it"
-    yield f"{lead}:"
-    yield from map(markdown_prose, hints)
-    for description, commands in steps.items():
-        yield markdown_prose(description)
-        if commands:
-            yield markdown_block("sh", commands)
+def _about(group: list[FileResult]) -> str:
+    first = markdown_code(group[0].path)
+    if len(group) == 1:
+        return f"For {first}:"
+    return f"For {first} and {len(group) - 1} more like it:"
 
 
 def _ways_out(report: Report) -> Iterator[str]:
@@ -125,7 +129,6 @@ def _ways_out(report: Report) -> Iterator[str]:
         yield f"Or paste this into {markdown_code(report.remedy.policy_path)}:"
         lines = _within_share(text.paste_lines(report.remedy), ending=f"# {_CUT_SHORT}")
         yield markdown_block("yaml", lines)
-    yield from map(markdown_prose, wording.notes(report))
 
 
 def _changed_globals(report: Report) -> list[str]:

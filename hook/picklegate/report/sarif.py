@@ -49,9 +49,8 @@ def _notification(notice: Notice) -> dict[str, object]:
 
 def _result(path: str, finding: Finding) -> dict[str, object]:
     text = wording.message(finding)
-    place = wording.place(finding)
-    if place:
-        text += f" ({place})"
+    if finding.member:
+        text += f" (member {finding.member})"
     location = {
         "artifactLocation": {"uri": quote(path, errors="surrogateescape")},
         "region": _START_OF_FILE,

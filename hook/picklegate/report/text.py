@@ -37,7 +37,7 @@ def findings_and_fixes(report: Report, style: Style, room: int = _SCREEN_LINES) 
     """The failing files and the ways out. Unless the style is complete, in about `room` lines."""
     from picklegate.report import failures  # a passing run does without
 
-    closing = list(ways_out(report, style))
+    closing = list(_ways_out(report, style))
     return [*failures.lines(report.failed, style, room - len(closing)), *closing]
 
 
@@ -86,7 +86,7 @@ def _unjudged_files(report: Report, style: Style) -> Iterator[str]:
             yield style.paint(f"skipped: {file.path} ({file.reason})", "quiet")
 
 
-def ways_out(report: Report, style: Style) -> Iterator[str]:
+def _ways_out(report: Report, style: Style) -> Iterator[str]:
     """The commands that deal with many files at once, and what to know before running them."""
     remedy = report.remedy
     swaps = report.swaps

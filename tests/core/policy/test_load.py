@@ -117,7 +117,7 @@ def test_a_dot_slash_path_and_the_yml_name_work():
         ("no-pickle: Yes", 'write ["**"] for every file'),
         ("weights-only: a/*.pt, b/*.pt", "would be one path"),
         ("weights-only:\n  -release/", "p:2: `-release/` would be one path"),
-        ("weights-only: |\n  a/\n  b/", "list each path on its own line"),
+        ("weights-only: |\n  a/\n  b/", "give each path its own `- ` line"),
         ("limits: {depth: 0}", "above zero"),
         ("limits: {size: 1}", "choose from depth, members, bytes"),
         ("version: 2", "upgrade picklegate"),

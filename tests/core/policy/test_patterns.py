@@ -39,3 +39,26 @@ def test_a_pattern_that_would_backtrack_for_years_is_answered(pattern, path):
 def test_a_look_up_tries_only_the_patterns_that_could_match():
     shortlist = patterns.Shortlist([[f"runs/exp{n}_*/checkpoint-*/model.pt"] for n in range(1000)])
     assert list(shortlist.at("runs/exp417_a/checkpoint-2/model.pt")) == [417]
+
+
+def test_a_pattern_for_the_file_beats_one_for_its_folder_and_then_the_last_wins():
+    listed = ("runs/", "!*.json", "runs/best/*.json")
+    assert patterns.matches(listed, "runs/a/model.pt")
+    assert not patterns.matches(listed, "runs/a/config.json")
+    assert patterns.matches(listed, "runs/best/config.json")
+    assert not patterns.matches(("!*.json", "runs/"), "runs/config.json")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "folder", "expected"),
+    [
+        ("release/*.pkl", "release", True),
+        ("runs/*/best/model.pt", "runs/a", True),
+        ("**/best/model.pt", "runs/best", True),
+        ("release/*.pkl", "other", False),
+        ("!release/*.pkl", "release", False),
+        ("*.pkl", "release", False),
+    ],
+)
+def test_a_pattern_leads_through_the_folders_that_it_names(pattern, folder, expected):
+    assert patterns.leads_through((pattern,), folder) == expected

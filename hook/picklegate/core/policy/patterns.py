@@ -1,7 +1,19 @@
-"""Path patterns, in gitignore's syntax.
+"""Path patterns, in gitignore's syntax, as the policy's keys and entries use them.
 
-They are matched a folder at a time, since one regular expression for a whole pattern can take
-exponential time.
+Contract: `matches(patterns, path)` says whether a list of patterns covers a path, which has `/`
+between its parts and counts from the repository's root. A pattern covers a file by naming it or one
+of its folders, and a leading `!` takes that back. One that names the file beats one that names a
+folder, and among equals the last wins:
+
+    patterns: "runs/", "!*.json", "runs/best/*.json"
+
+    runs/a/model.pt        covered      only the first fits, by naming a folder
+    runs/a/config.json     not covered  the second names the file
+    runs/best/config.json  covered      so does the third, which comes later
+
+Patterns and paths can both come from the change under review, so their cost is bounded. A pattern
+is matched one segment at a time, since a regular expression for the whole of it can take
+exponential time. A `Shortlist` keeps a policy of thousands of patterns from being tried one by one.
 """
 
 import contextlib
@@ -11,20 +23,31 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 
-_WILD = re.compile(r"[*?\[\]]")
-_FEW = 8
-_NO_MATCH, _FOLDER_MATCH, _FILE_MATCH = range(3)
+# How closely a pattern fits a path, from least to most.
+_NO_MATCH = 0
+_FOLDER_MATCH = 1
+_FILE_MATCH = 2
+
+_ANY_FOLDERS = "**"
+_WILDCARD = re.compile(r"[*?\[\]]")
+_RANGE = r"\[!?(\]?[^\]/]+)\]"  # such as [a-z]
+_FEW = 8  # so many lists of patterns are quicker to try than to index
 
 
 def matches(patterns: tuple[str, ...], path: str) -> bool:
-    """The last pattern that names the file decides, or else the last that names a folder of it."""
+    """Whether a list of patterns covers a path."""
     if not patterns:
         return False
     parts = _parts(path)
-    strength, position = max(
-        ((_match(patterns[n], parts), n) for n in _shortlist(patterns).at(path)), default=(0, 0)
-    )
-    return strength != _NO_MATCH and patterns[position][0] != "!"
+    closest = _NO_MATCH
+    is_covered = False
+    for position in _shortlist_of(patterns).at(path):
+        pattern = patterns[position]
+        fit = _fit(pattern, parts)
+        if fit != _NO_MATCH and fit >= closest:
+            closest = fit
+            is_covered = not pattern.startswith("!")
+    return is_covered
 
 
 def leads_through(patterns: tuple[str, ...], folder: str) -> bool:
@@ -39,76 +62,61 @@ def leads_through(patterns: tuple[str, ...], folder: str) -> bool:
         segments = _segments(pattern)
         for count in range(1, len(segments)):
             start = segments[:count]
-            if set(start) != {"**"} and _match("/" + "/".join(start), parts) == _FILE_MATCH:
+            names_a_folder = any(segment != _ANY_FOLDERS for segment in start)
+            if names_a_folder and len(parts) in _parts_taken(start, parts):
                 return True
     return False
 
 
-class Shortlist:
-    """Which of many lists of patterns could match a path, without trying them all."""
+def _fit(pattern: str, parts: list[str]) -> int:
+    """Whether a pattern names a file, one of its folders, or neither."""
+    taken = _parts_taken(_segments(pattern), parts)
+    is_for_folders_only = pattern.endswith("/")
+    if len(parts) in taken and not is_for_folders_only:
+        return _FILE_MATCH
+    if taken and taken[0] < len(parts):
+        return _FOLDER_MATCH
+    return _NO_MATCH
 
-    def __init__(self, lists: Sequence[Sequence[str]]) -> None:
-        self._count = len(lists)
-        self._filed: dict[str, list[int]] = {}
-        if self._count > _FEW:
-            rows = [(n, _keys(each)) for n, item in enumerate(lists) for each in item or ["*"]]
-            uses = Counter(key for _, keys in rows for key in keys)
-            for position, keys in rows:
-                rarest = min(keys, key=lambda key: (uses[key], -len(key)), default="")
-                self._filed.setdefault(rarest, []).append(position)
 
-    def at(self, path: str) -> Sequence[int]:
-        if not self._filed:
-            return range(self._count)
-        keys = {""}
-        for part in _parts(path):
-            keys.update("/" + part[: n + 1] for n in range(len(part)))
-            keys.update(part[n:] + "/" for n in range(len(part)))
-        return sorted({position for key in keys for position in self._filed.get(key, ())})
+def _parts_taken(segments: list[str], parts: list[str]) -> Sequence[int]:
+    """Each number of a path's leading parts that the segments can match, in ascending order.
+
+    For `**`, `a` against `a/b/a/c` that is 1 and 3. Following all the ways at once, in place of
+    backtracking, keeps the cost to segments times parts.
+    """
+    taken: Sequence[int] = [0]
+    for segment in segments:
+        unfinished = [count for count in taken if count < len(parts)]
+        if not unfinished:
+            return ()
+        if segment == _ANY_FOLDERS:
+            taken = range(unfinished[0], len(parts) + 1)
+        elif _WILDCARD.search(segment):
+            taken = [count + 1 for count in unfinished if fnmatchcase(parts[count], segment)]
+        else:
+            taken = [count + 1 for count in unfinished if parts[count] == segment]
+    return taken
 
 
 @cache
-def _shortlist(patterns: tuple[str, ...]) -> Shortlist:
-    return Shortlist([(pattern,) for pattern in patterns])
-
-
-def _keys(pattern: str) -> list[str]:
-    """How some part of a matching path must start (`/a`) or end (`z/`)."""
-    pieces = [_WILD.split(segment) for segment in _segments(pattern)]
-    ends = [key for each in pieces for key in ("/" + each[0], each[-1] + "/")]
-    return [key for key in ends if key != "/"]
+def _segments(pattern: str) -> list[str]:
+    """A pattern as segments that count from the root: `*.pt` becomes `**`, `*.pt`."""
+    body = composed(pattern).rstrip().removeprefix("!")
+    body = re.sub(r"\[\^(\]?[^\]]*\])", r"[!\1", body)  # fnmatch spells git's [^a] as [!a]
+    body = body.removesuffix("/")
+    segments = body.removeprefix("/").split("/")
+    if segments == [_ANY_FOLDERS]:
+        return [_ANY_FOLDERS, "*"]
+    is_tied_to_the_root = "/" in body
+    if is_tied_to_the_root:
+        return segments
+    return [_ANY_FOLDERS, *segments]
 
 
 @lru_cache(maxsize=16)
 def _parts(path: str) -> list[str]:
     return composed(path).removeprefix("/").split("/")
-
-
-@cache
-def _segments(pattern: str) -> list[str]:
-    body = re.sub(r"\[\^(\]?[^\]]*\])", r"[!\1", composed(pattern).rstrip().removeprefix("!"))
-    segments = body.removeprefix("/").removesuffix("/").split("/")
-    if segments == ["**"]:
-        return ["**", "*"]
-    return segments if "/" in body.removesuffix("/") else ["**", *segments]
-
-
-def _match(pattern: str, parts: list[str]) -> int:
-    segments = _segments(pattern)
-    reached: Sequence[int] = [0]
-    for segment in segments:
-        ahead = [index for index in reached if index < len(parts)]
-        if not ahead:
-            return _NO_MATCH
-        if segment == "**":
-            reached = range(ahead[0], len(parts) + 1)
-        elif _WILD.search(segment):
-            reached = [index + 1 for index in ahead if fnmatchcase(parts[index], segment)]
-        else:
-            reached = [index + 1 for index in ahead if parts[index] == segment]
-    if len(parts) in reached and not pattern.endswith("/"):
-        return _FILE_MATCH
-    return _FOLDER_MATCH if reached and reached[0] < len(parts) else _NO_MATCH
 
 
 def composed(text: str) -> str:
@@ -117,32 +125,104 @@ def composed(text: str) -> str:
         return text
     import unicodedata
 
+    # Under an ASCII locale, Python hands over a UTF-8 file name as escaped bytes.
     with contextlib.suppress(UnicodeError):
         text = text.encode("utf-8", "surrogateescape").decode()
     return unicodedata.normalize("NFC", text)
 
 
+class Shortlist:
+    """Which of many lists of patterns could match a path, without trying them all.
+
+    It may name a list that does not match, and never leaves out one that does. An empty list stands
+    for every path, as it does in an entry without `paths`.
+
+    Each pattern is filed under one clue: text with which some part of a matching path must start
+    (written `/text`) or end (`text/`). Among its clues it takes the one that fewest patterns share,
+    so in a thousand like `runs/exp417_*/model.pt`, that one is filed under `/exp417_`. A look-up
+    then tries each start and end of the path's parts.
+    """
+
+    def __init__(self, lists: Sequence[Sequence[str]]) -> None:
+        self._count = len(lists)
+        self._positions_by_clue: dict[str, list[int]] = {}
+        if self._count <= _FEW:
+            return
+        clues_by_pattern = [
+            (position, _clues(pattern))
+            for position, patterns in enumerate(lists)
+            for pattern in patterns or ["*"]
+        ]
+        shared_by = Counter(clue for _, clues in clues_by_pattern for clue in clues)
+        for position, clues in clues_by_pattern:
+            # A pattern such as `*` has no clue, and is filed under "", which every path offers.
+            best = min(clues, key=lambda clue: (shared_by[clue], -len(clue)), default="")
+            self._positions_by_clue.setdefault(best, []).append(position)
+
+    def at(self, path: str) -> Sequence[int]:
+        """The positions of the lists that could match, in ascending order."""
+        if self._count <= _FEW:
+            return range(self._count)
+        offered = {""}
+        for part in _parts(path):
+            offered.update("/" + part[: index + 1] for index in range(len(part)))
+            offered.update(part[index:] + "/" for index in range(len(part)))
+        clues = offered & self._positions_by_clue.keys()
+        return sorted({position for clue in clues for position in self._positions_by_clue[clue]})
+
+
+@cache
+def _shortlist_of(patterns: tuple[str, ...]) -> Shortlist:
+    return Shortlist([(pattern,) for pattern in patterns])
+
+
+def _clues(pattern: str) -> list[str]:
+    """The literal start and end of each segment: `/exp_` and `.pt/` for `exp_*.pt`."""
+    clues = []
+    for segment in _segments(pattern):
+        literals = _WILDCARD.split(segment)
+        if literals[0]:
+            clues.append("/" + literals[0])
+        if literals[-1]:
+            clues.append(literals[-1] + "/")
+    return clues
+
+
 def normalise(pattern: str) -> str:
-    """`./x` means the root's `x`."""
+    """Turn `./x`, which people write and gitignore's syntax lacks, into `/x`."""
     return re.sub(r"^(!?)(\./)+", r"\1/", pattern)
 
 
 def fault(pattern: str) -> str | None:
-    """Why a pattern would not do what it seems to."""
+    """Why a pattern would not do what it seems to. It completes "the path ..."."""
     if "\n" in pattern:
-        return "has a line break: list each path on its own line, after `- `, with no backslash"
+        return "has a line break: give each path its own `- ` line, and write `/` for a backslash"
     if "\\" in pattern or not pattern.isprintable():
         return "has a backslash or a control character: separate folders with `/`, also on Windows"
     if not pattern.strip("!/. ") or pattern.startswith("#"):
         return "matches nothing: write `**` for every file, or `/#name` for a leading `#`"
-    if re.match(r"!?[A-Za-z]:/|~/", pattern) or ".." in pattern.split("/"):
+    starts_at_a_drive_or_home = re.match(r"!?[A-Za-z]:/|~/", pattern)
+    if starts_at_a_drive_or_home or ".." in pattern.split("/"):
         return "is outside the repository: patterns are relative to its root"
-    if pattern[0] in "\u2018\u201c":
+    if pattern.startswith(("\u2018", "\u201c")):
         return 'has typographic quotes: use plain `"`'
-    ranges = r"\[!?(\]?[^\]/]+)\]"
-    if re.search(r"\[[^\]]*$|\[[^\]]*/|\[!?\]", re.sub(ranges, "", pattern)):
+    if _has_unclosed_bracket(pattern):
         return "has a `[` that is not closed: write `[[]` for the character itself"
-    for listed in re.findall(ranges, pattern):
-        if any(first > last for first, last in re.findall("(.)-(.)", listed.removeprefix("^"))):
-            return "has a malformed `[...]` range"
+    if _has_backward_range(pattern):
+        return "has a malformed `[...]` range"
     return None
+
+
+def _has_unclosed_bracket(pattern: str) -> bool:
+    """As in `a[`, `[a/b]` and `[]`."""
+    outside_ranges = re.sub(_RANGE, "", pattern)
+    return re.search(r"\[[^\]]*$|\[[^\]]*/|\[!?\]", outside_ranges) is not None
+
+
+def _has_backward_range(pattern: str) -> bool:
+    """As in `[z-a]`."""
+    for listed in re.findall(_RANGE, pattern):
+        for first, last in re.findall("(.)-(.)", listed.removeprefix("^")):
+            if first > last:
+                return True
+    return False

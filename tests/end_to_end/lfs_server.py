@@ -28,6 +28,7 @@ class Server(ThreadingHTTPServer):
         self.pace = (1 << 16, 0)  # an object's bytes at a time, and the pause after them
         self.is_downloading = threading.Event()
         self.failures = []  # status and headers of the next answers
+        self.download_failure = None  # status and headers of every download's answer
         self.redirect_to = None
         self.git_folder = None  # a repository to serve as well
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -73,6 +74,10 @@ class Handler(BaseHTTPRequestHandler):
             self.server.bytes_sent += len(body[start : start + step])
             time.sleep(pause)
 
+    def fail(self, status, headers):
+        body = b'{"message": "over the quota"}'
+        self.answer(status, body, {"Content-Type": MEDIA_TYPE, **headers})
+
     def serve_git(self):
         server, given = self.server, self.headers["Authorization"]
         server.requests.append(("git", given))
@@ -93,10 +98,7 @@ class Handler(BaseHTTPRequestHandler):
         server.requests.append(("POST", given))
         wanted = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["objects"]
         if server.failures:
-            status, headers = server.failures.pop(0)
-            return self.answer(
-                status, b'{"message": "over the quota"}', {"Content-Type": MEDIA_TYPE, **headers}
-            )
+            return self.fail(*server.failures.pop(0))
         is_shut_out = server.only_git_lfs and "picklegate" in self.headers["User-Agent"]
         if is_shut_out or self.is_shut_out() or server.authorization not in (None, given):
             return self.answer(
@@ -120,6 +122,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(401)
         if server.redirect_to:
             return self.answer(302, headers={"Location": server.redirect_to + self.path})
+        if server.download_failure:
+            return self.fail(*server.download_failure)
         content = server.objects[self.path.rpartition("/")[2]]
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         if not wanted or not server.honours_range:

@@ -105,6 +105,23 @@ def test_linked_worktrees_and_sparse_checkouts(repo, monkeypatch):
     assert check("--staged").failed == ["near/new.pkl"]
 
 
+def test_a_relative_index_counts_from_the_root(repo, monkeypatch):
+    commit()
+    stage({"sub/bad.pkl": BAD})
+    monkeypatch.chdir("sub")
+    monkeypatch.setenv("GIT_INDEX_FILE", ".git/index")
+    assert picklegate("hook", "--format", "json", "bad.pkl").failed == ["sub/bad.pkl"]
+
+
+@pytest.mark.parametrize("command", [["hook"], ["check", "--staged"], ["check", "--all"]])
+def test_a_named_index_that_is_missing_is_an_error_once_there_are_commits(repo, command):
+    elsewhere = {"GIT_INDEX_FILE": ".git/other"}
+    assert run(*COMMAND, *command, env=elsewhere).code == 0
+    commit({"bad.pkl": BAD})
+    outcome = run(*COMMAND, *command, env=elsewhere)
+    assert outcome.code == 2 and "GIT_INDEX_FILE" in outcome.err
+
+
 def test_replace_refs_do_not_swap_the_content(repo):
     stage({"bad.pkl": BAD, "good.pkl": GOOD})
     git("replace", git("rev-parse", ":bad.pkl"), git("rev-parse", ":good.pkl"))

@@ -35,7 +35,7 @@ NOISE = random.Random(0).randbytes(1 << 16)
 
 
 @needs_lfs
-@pytest.mark.parametrize("storage", ["lfs", "elsewhere"])
+@pytest.mark.parametrize("storage", ["lfs", "elsewhere", "~/taken-literally"])
 def test_a_pointer_resolves_to_the_local_object(repo, storage):
     git("lfs", "install", "--local")
     git("lfs", "track", "*.pt")
@@ -153,7 +153,7 @@ def test_a_failed_fetch_is_never_a_pass(remote):
 
 def test_retries_are_bounded_and_obey_retry_after(remote, monkeypatch):
     waits = []
-    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr("picklegate.sources.lfs.web.time", SimpleNamespace(sleep=waits.append))
     stage({"m.pt": remote.add(GOOD)})
     remote.failures = [(429, {"Retry-After": "7"}), (503, {})]
     assert (check("--staged", "--fetch").code, waits[0]) == (0, 7)

@@ -56,7 +56,7 @@ def fetched():
 
 
 @pytest.fixture
-def little_patience(monkeypatch):
+def short_deadline(monkeypatch):
     monkeypatch.setattr("picklegate.sources.git.deadline.SECONDS", 2)
 
 
@@ -189,7 +189,7 @@ def test_an_archive_of_many_members_reuses_its_connection(remote):
 
 
 @either_client
-def test_a_dripping_server_is_given_up_once_for_all_files(remote, little_patience, only_git_lfs):
+def test_a_dripping_server_is_given_up_once_for_all_files(remote, short_deadline, only_git_lfs):
     remote.only_git_lfs, remote.pace = only_git_lfs, (1, 0.2)
     stage({f"{number}.pt": remote.add(GOOD.ljust(500 + number)) for number in range(30)})
     messages = [finding["message"] for finding in fetched().findings]
@@ -197,7 +197,56 @@ def test_a_dripping_server_is_given_up_once_for_all_files(remote, little_patienc
     assert len(remote.requests) < 15
 
 
-def test_a_silent_server_is_given_up(repo, little_patience, server):
+@pytest.mark.parametrize("is_redirected", [False, True])
+def test_error_replies_earn_no_time(remote, other_server, short_deadline, is_redirected):
+    remote.download_failure = other_server.download_failure = (503, {})
+    if is_redirected:
+        remote.redirect_to = other_server.url
+    stage({f"{number}.pt": remote.add(GOOD.ljust(500 + number)) for number in range(80)})
+    messages = [finding["message"] for finding in fetched().findings]
+    assert len(messages) == 80 and all("503: over the quota" in each for each in messages)
+    assert len(remote.requests) < 80
+
+
+@pytest.mark.parametrize("limited", ["batch", "download"])
+@pytest.mark.parametrize("retry_after", ["3600", "Fri, 31 Dec 2100 23:59:59 GMT"])
+def test_a_long_rate_limit_is_reported_at_once(remote, short_deadline, limited, retry_after):
+    failure = (429, {"Retry-After": retry_after})
+    if limited == "batch":
+        remote.failures = [failure]
+    else:
+        remote.download_failure = failure
+    stage({f"{number}.pt": remote.add(GOOD.ljust(500 + number)) for number in range(20)})
+    (message,) = {finding["message"] for finding in fetched().findings}
+    assert "rate limit: over the quota; try again in" in message and "stalled" not in message
+    assert len(remote.requests) <= 5
+
+
+def test_a_malformed_retry_after_is_ignored(remote):
+    remote.failures = [(429, {"Retry-After": "soon"})]
+    stage({"m.pt": remote.add(BAD)})
+    assert fetched().verdicts == DANGEROUS and not os.path.exists(".git/lfs/objects")
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"/org/repo": "right"},
+        {"/org/repo": "right", "/": "wrong"},
+        {"/org/repo.git": "right", "/": "wrong"},
+        {"/org/repository": "wrong", "/": "right"},
+    ],
+)
+def test_a_header_for_the_remotes_url_without_git_still_gets_ranges(remote, headers):
+    remote.needed_headers = {"Authorization": "bearer right"}
+    for path, token in headers.items():
+        git("config", f"http.{remote.url}{path}.extraheader", f"AUTHORIZATION: bearer {token}")
+    stage({"m.pt": remote.add(torch_zip(BAD, [NOISE] * 20))})
+    assert fetched().verdicts == DANGEROUS
+    assert remote.bytes_sent < 200_000
+
+
+def test_a_silent_server_is_given_up(repo, short_deadline, server):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         git("config", "lfs.url", f"http://127.0.0.1:{silent.getsockname()[1]}")
         stage({"m.pt": server.add(GOOD)})
@@ -205,7 +254,7 @@ def test_a_silent_server_is_given_up(repo, little_patience, server):
 
 
 @either_client
-def test_a_slow_download_may_outlast_the_deadline(remote, little_patience, only_git_lfs):
+def test_a_slow_download_may_outlast_the_deadline(remote, short_deadline, only_git_lfs):
     remote.only_git_lfs, remote.pace = only_git_lfs, (5000, 0.1)
     stage({"m.pt": remote.add(torch_zip(BAD, [NOISE] * 2))})
     assert fetched().verdicts == DANGEROUS
@@ -249,7 +298,7 @@ def test_the_token_also_gets_what_a_partial_clone_lacks(treeless, monkeypatch):
     assert (outcome.verdicts, outcome.failed) == (DANGEROUS, ["a/m.pkl", "a/m.pt"])
 
 
-def test_a_git_server_that_stalls_is_not_asked_again(treeless, little_patience):
+def test_a_git_server_that_stalls_is_not_asked_again(treeless, short_deadline):
     treeless.pace = (1, 600)
     stage({"new.pt": treeless.add(GOOD)})
     outcome = check("--all", "--fetch")

@@ -202,3 +202,23 @@ def test_under_prek(repo, release, monkeypatch):
     assert "]: model.pkl" in refused("commit", "-qam", "all")
     write("model.pkl", GOOD + b"\n")
     accepted("commit", "-qam", "all")
+
+
+@pytest.mark.parametrize("is_linked_worktree", [False, True])
+def test_under_prek_in_a_nested_project(repo, release, monkeypatch, is_linked_worktree):
+    monkeypatch.setenv("PREK_HOME", str(release.parent / "prek-home"))
+    nested = f"repos:\n- repo: {release.as_uri()}\n  rev: v0\n  hooks: [{{id: picklegate}}]\n"
+    own_policy = "allow: [{global: a.Net, paths: [/ml/net.pkl]}]"
+    commit({CONFIG: "repos: []\n", f"ml/{CONFIG}": nested, ".picklegate.yaml": own_policy})
+    assert run("prek", "install").code == 0
+    if is_linked_worktree:
+        git("worktree", "add", "-q", "../linked")
+        monkeypatch.chdir("../linked")
+
+    stage({"ml/model.pkl": BAD, "ml/net.pkl": naming("a.Net")})
+    report = refused()
+    assert "]: ml/model.pkl" in report and "net.pkl" not in report
+    assert "]: ml/model.pkl" in refused("commit", "-qam", "all")
+    (removal,) = [line for line in report.splitlines() if "git rm" in line]
+    assert shell(removal).code == 0
+    accepted()

@@ -1,4 +1,8 @@
-"""The repository or folder that a command works in, and the policies that it holds."""
+"""The repository or folder that a command works in, and the policies that it holds.
+
+Promise: a policy that is there is read whole or ends the run with an error. Only where there is no
+policy file do the defaults apply.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +22,25 @@ _LARGEST_POLICY = 8 << 20
 
 
 class Project:
+    """The repository around the current folder or, outside one, that folder.
+
+    A *path* counts from the root, as in reports and policies. A *location* can be given to `open`.
+    Use a project in a `with` block, which ends the git processes that it starts.
+    """
+
     def __init__(self, policy_option: str | None = None) -> None:
         self.repository = Repository.find()
-        self.root = self.repository.root if self.repository else os.getcwd()
-        self._objects = Objects(self.repository) if self.repository else None
-        self.policy_option = self.path_of(policy_option) if policy_option else None
-        self.policy_names = (self.policy_option,) if self.policy_option else FILE_NAMES
+        self.root = os.getcwd()
+        self._objects: Objects | None = None
+        if self.repository:
+            self.root = self.repository.root
+            self._objects = Objects(self.repository)
+
+        self.policy_option: str | None = None  # the path that `--policy` gave
+        self.policy_names: tuple[str, ...] = FILE_NAMES  # the paths where the policy may be
+        if policy_option:
+            self.policy_option = self.path_of(policy_option)
+            self.policy_names = (self.policy_option,)
 
     def __enter__(self) -> Project:
         return self
@@ -33,7 +50,10 @@ class Project:
             self._objects.close()
 
     def grant(self, access: Access) -> None:
-        """Before the scope is worked out, since that takes trees which a partial clone may lack."""
+        """Let git use the network if `access` allows it.
+
+        Call this before working out a scope, which takes trees that a partial clone may lack.
+        """
         if self.repository and may_fetch(access):
             self.repository.go_online(access.token)
 
@@ -53,22 +73,33 @@ class Project:
         return GitView(self.repository, self._objects, commit)
 
     def disk_view(self, *, follow_links: bool = True) -> DiskView:
-        return DiskView(self.root, self.git_view() if self.repository else None, follow_links)
+        index = self.git_view() if self.repository else None
+        return DiskView(self.root, index, follow_links=follow_links)
 
     def is_untracked(self, path: str) -> bool:
-        return bool(self.repository) and disk.is_inside(path) and not self.git_view().find([path])
+        """Whether a path lies in the repository and is not in its index."""
+        if self.repository is None or not disk.is_inside(path):
+            return False
+        return not self.git_view().find([path])
 
     def policy_path(self, view: View) -> str | None:
-        found = view.find(
-            [n for n in self.policy_names if disk.is_inside(n) or not view.is_recorded]
-        )
+        """The path of the policy file in a view, if it has one."""
+        names = list(self.policy_names)
+        if view.is_recorded:
+            names = [name for name in names if disk.is_inside(name)]
+        found = view.find(names)
+        if not found:
+            return None
         if len(found) > 1:
             raise UserError(f"both {' and '.join(found)} exist; merge them and delete one")
-        return found[0] if found else None
+        return found[0]
 
     def policy(self, view: View) -> Policy:
+        """The policy in a view, or the defaults."""
         path = self.policy_path(view)
-        return Policy(self.policy_names[0]) if path is None else read_policy(view, path)
+        if path is None:
+            return Policy(self.policy_names[0])
+        return read_policy(view, path)
 
 
 def read_policy(view: View, path: str) -> Policy:

@@ -1,4 +1,8 @@
-"""Which files a run judges, and as of when."""
+"""Which files a run judges, and as of when.
+
+Promise: no file that was asked for is left out. A path that does not exist is an error, and where
+a change's start is in doubt, more files are judged, never fewer.
+"""
 
 import os
 from collections.abc import Collection, Sequence
@@ -8,34 +12,36 @@ from picklegate.core.errors import UserError
 from picklegate.gate.project import Project
 from picklegate.sources import disk, hub_cache
 from picklegate.sources.disk_view import DiskView
-from picklegate.sources.git.repository import Listing
+from picklegate.sources.git.repository import DELETED, Listing, is_null_id
 from picklegate.sources.git.view import GitView
 from picklegate.sources.view import View
 
 
 class Scope(NamedTuple):
     view: View
-    paths: Sequence[str]
+    paths: Sequence[str]  # the files to judge
     base: str | None = None  # the commit that the change starts from
-    changed: Collection[str] = ()  # deletions included
+    changed: Collection[str] = ()  # every path that the change touches, deletions included
     is_named: bool = False  # the user chose these paths, and asks about no others
 
 
 def named(project: Project, arguments: Sequence[str]) -> Scope:
+    """Files and folders from the command line, as they are on disk."""
     view = project.disk_view()
     paths: list[str] = []
     for argument in arguments:
-        location, path = disk.as_typed(argument), project.path_of(argument)
+        location = disk.as_typed(argument)
+        path = project.path_of(argument)
         if os.path.isdir(location):
-            paths += _below(location, path)
-        elif not disk.is_absent(location):
-            paths.append(path)
+            paths += _files_below(location, path)
+        elif disk.is_absent(location):
+            paths += _tracked_but_not_on_disk(view, argument, path)
         else:
-            paths += _not_on_disk(view, argument, path)
+            paths.append(path)
     return Scope(view, list(dict.fromkeys(paths)), is_named=True)
 
 
-def _below(location: str, path: str) -> list[str]:
+def _files_below(location: str, path: str) -> list[str]:
     """The paths of the files below the folder at `location`, whose own path is `path`."""
     prefix = "" if path == "." else path + "/"
     folder = os.path.join(location, "")
@@ -47,21 +53,22 @@ def _below(location: str, path: str) -> list[str]:
     return sorted(paths)
 
 
-def _not_on_disk(view: DiskView, argument: str, path: str) -> list[str]:
-    if argument:
-        tracked = view.tracked()
-        if found := [each for each in tracked if each == path or each.startswith(path + "/")]:
-            return found
-    raise UserError(f"{argument}: no such file or folder; check the path")
+def _tracked_but_not_on_disk(view: DiskView, argument: str, path: str) -> list[str]:
+    """The index's files at or below a path, such as one that a sparse checkout leaves out."""
+    found = [each for each in view.tracked() if each == path or each.startswith(path + "/")]
+    if not argument or not found:
+        raise UserError(f"{argument}: no such file or folder; check the path")
+    return found
 
 
 def tracked(project: Project) -> Scope:
+    """Every file that git tracks, as it is on disk."""
     index = project.git_view()
     return Scope(DiskView(project.root, index, follow_links=False), index.tracked())
 
 
 def working_files(project: Project) -> Scope:
-    """Every file that is tracked or could be added."""
+    """Every file that is tracked or could be added, as it is on disk."""
     if project.repository is None:
         return named(project, ["."])
     scope = tracked(project)
@@ -69,28 +76,33 @@ def working_files(project: Project) -> Scope:
 
 
 def staged(project: Project) -> Scope:
-    view = project.git_view()
-    return _of_changes(view, view.repository.changes(), view.repository.commit("HEAD"))
+    """What the next commit would change."""
+    index = project.git_view()
+    repository = index.repository
+    return _of_changes(index, repository.staged_changes(), repository.commit("HEAD"))
 
 
 def between(project: Project, from_ref: str, to_ref: str) -> Scope:
     """What `to_ref` changed since it left `from_ref`."""
     repository = project.git_view().repository
     head = repository.require_commit(to_ref)
-    if len(from_ref) >= 40 and not from_ref.strip("0"):  # git's word for "no earlier commit"
+    if is_null_id(from_ref):
         return whole_commit(project, head)
     start = repository.require_commit(from_ref)
     # In a shallow clone the histories may not meet. The two trees then differ by no less.
     base = repository.ask("merge-base", start, head) or start
-    return _of_changes(project.git_view(head), repository.changes(base, head), base)
+    return _of_changes(project.git_view(head), repository.changes_between(base, head), base)
 
 
 def whole_commit(project: Project, commit: str, base: str | None = None) -> Scope:
+    """Every file of a commit. With a `base`, the run can still tell what changed."""
     view = project.git_view(commit)
-    return Scope(view, view.tracked(), base, view.repository.changes(base, commit) if base else ())
+    if base is None:
+        return Scope(view, view.tracked())
+    return Scope(view, view.tracked(), base, view.repository.changes_between(base, commit))
 
 
 def _of_changes(view: GitView, changes: Listing, base: str | None) -> Scope:
-    present = {path: each for path, each in changes.items() if each.mode.strip("0")}
-    view.listing |= present
+    present = {path: recorded for path, recorded in changes.items() if recorded.mode != DELETED}
+    view.listing |= present  # so that the view can open them without asking git again
     return Scope(view, list(present), base, changes)

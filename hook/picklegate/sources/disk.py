@@ -1,4 +1,8 @@
-"""Files and folders on disk."""
+"""Open, list and name files on disk.
+
+Promise: only regular files are read, and opening never blocks. A walk follows no link to a folder,
+and drops nothing but `.git`. The path given to a file is the one that a loader would open.
+"""
 
 import errno
 import os
@@ -12,8 +16,11 @@ from picklegate.core.errors import NotAFile, Unreadable
 # Without O_NONBLOCK, opening a FIFO waits for a writer.
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
+_UP_TO_LAST_PARENT = r"(?s)(.*[/\\])?\.\.(?=[/\\]|\Z)"  # `a/../b/..` in `a/../b/../c`
+
 
 def open_regular(location: str) -> FileBlob:
+    """Raises OSError for a folder, and Unreadable for anything else that is no regular file."""
     descriptor = os.open(location, _FLAGS)
     status = os.fstat(descriptor)
     if stat.S_ISREG(status.st_mode):
@@ -25,7 +32,7 @@ def open_regular(location: str) -> FileBlob:
 
 
 def explain_folder(location: str) -> Exception:
-    """Why a folder ended up among the files."""
+    """The error for a folder that is among the files: it is a link, or it cannot be listed."""
     if os.path.islink(location):
         return NotAFile("a link to a folder, which is not followed")
     try:
@@ -40,12 +47,13 @@ def is_annex_link(location: str) -> bool:
 
 
 def is_absent(location: str) -> bool:
-    """Nothing is there, or only a link to nothing. A git-annex link stands for its content."""
+    """Whether nothing is there, or only a link to nothing. A git-annex link counts as a file."""
     try:
         os.stat(location)
-    except OSError as error:
-        is_gone = isinstance(error, FileNotFoundError | NotADirectoryError)
-        return is_gone and not is_annex_link(location)
+    except (FileNotFoundError, NotADirectoryError):
+        return not is_annex_link(location)
+    except OSError:
+        return False  # something may be there, and opening it will give the cause
     return False
 
 
@@ -69,26 +77,42 @@ def walk(folder: str) -> Iterator[str]:
 
 def as_typed(argument: str) -> str:
     """A path from the command line, where Windows users write backslashes on any system."""
-    return argument if os.path.lexists(argument) else argument.replace("\\", "/")
+    if os.path.lexists(argument):
+        return argument
+    return argument.replace("\\", "/")
 
 
 def is_inside(path: str) -> bool:
+    """Whether a path from `relative_path` lies below the root."""
     return not path.startswith("../") and not os.path.isabs(path)
 
 
 def relative_path(location: str, root: str) -> str:
-    """A path as reports and policies spell it."""
-    # After a link, `..` leads out of the link's target, which the text of the path cannot tell.
-    if upward := re.match(r"(?s)(.*[/\\])?\.\.(?=[/\\]|\Z)", location):
-        location = os.path.realpath(upward[0]) + location[upward.end() :]
-    absolute = os.path.abspath(location)
+    """A path as reports and policies spell it: from the root, and with `/` on every system."""
+    absolute = os.path.abspath(_with_parents_resolved(location))
     if not absolute.startswith(os.path.join(root, "")):
-        # The root is a real path; the argument may reach it through a link.
-        folder, name = os.path.split(absolute)
-        real = os.path.join(os.path.realpath(folder), name)
-        real = root if os.path.realpath(absolute) == root else real
-        absolute = real if real.startswith(root) else absolute
+        absolute = _through_the_real_root(absolute, root)
     try:
-        return os.path.relpath(absolute, root).replace(os.sep, "/")
-    except ValueError:  # on another drive
-        return absolute.replace(os.sep, "/")
+        path = os.path.relpath(absolute, root)
+    except ValueError:  # it is on another drive
+        path = absolute
+    return path.replace(os.sep, "/")
+
+
+def _with_parents_resolved(location: str) -> str:
+    """Resolve each `..` on disk. With `latest -> runs/7`, `latest/../m.pkl` is `runs/m.pkl`."""
+    upward = re.match(_UP_TO_LAST_PARENT, location)
+    if upward is None:
+        return location
+    return os.path.realpath(upward[0]) + location[upward.end() :]
+
+
+def _through_the_real_root(absolute: str, root: str) -> str:
+    """Respell a location that reaches the root through a link. The root is a real path."""
+    if os.path.realpath(absolute) == root:
+        return root
+    folder, name = os.path.split(absolute)
+    real = os.path.join(os.path.realpath(folder), name)
+    if real.startswith(root):
+        return real
+    return absolute

@@ -1,4 +1,8 @@
-"""The disk, and the index for a tracked file that is not checked out."""
+"""The files as they are on disk.
+
+Promise: a file is read as a loader would find it now, unstaged edits included. A tracked file that
+is not on disk, as in a sparse checkout, is read from the index and so is never passed over.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -14,55 +18,84 @@ from picklegate.sources.view import View
 
 
 class DiskView(View):
-    def __init__(self, root: str, index: GitView | None = None, follow_links: bool = True) -> None:
-        self.root, self.index, self._follow_links = root, index, follow_links
+    """The folder at `root`, with the repository's index if it is a work tree.
+
+    Without `follow_links`, a link that git tracks has no content, just as in a commit.
+    """
+
+    def __init__(
+        self, root: str, index: GitView | None = None, *, follow_links: bool = True
+    ) -> None:
+        self.root = root
+        self.index = index
+        self._follow_links = follow_links
         self._prefix = os.path.join(root, "")
 
     def find(self, paths: Sequence[str]) -> list[str]:
-        found = [path for path in paths if os.path.lexists(os.path.join(self.root, path))]
-        inside = list(filter(disk.is_inside, paths))
-        if found or self.index is None or not inside:
-            return found
-        # Left out by a sparse checkout, rather than deleted.
-        flagged = self.index.repository.run("ls-files", "-t", "-z", "--", *inside).split("\0")
-        return self.index.find([path for path in inside if f"S {path}" in flagged])
+        """Those of the paths that are on disk or, if none is, that a sparse checkout left out."""
+        on_disk = [path for path in paths if os.path.lexists(os.path.join(self.root, path))]
+        inside = [path for path in paths if disk.is_inside(path)]
+        if on_disk or not inside or self.index is None:
+            return on_disk
+        # Git tags these with `S`, and a file that was merely deleted with another letter.
+        tagged = self.index.repository.run("ls-files", "-t", "-z", "--", *inside).split("\0")
+        return self.index.find([path for path in inside if f"S {path}" in tagged])
 
     def tracked(self) -> list[str]:
-        return self.index.tracked() if self.index else []
+        if self.index is None:
+            return []
+        return self.index.tracked()
 
     def links(self) -> dict[str, str]:
-        return self.index.links() if self.index else {}
+        if self.index is None:
+            return {}
+        return self.index.links()
 
     def prefetch(self, paths: Iterable[str], access: Access) -> None:
         if self.index:
             self.index.prefetch(paths, access)
 
     def open(self, path: str) -> Blob:
-        location = self._prefix + path if path[1:2] != ":" else os.path.join(self.root, path)
-        recorded = self.index.listing.get(path) if self.index else None
-        mode = recorded.mode if recorded else None
+        location = self._location(path)
+        mode = self._recorded_mode(path)
         if mode == SUBMODULE:
             raise NotAFile("a submodule")
         if mode == SYMLINK and not self._follow_links and os.path.islink(location):
-            return link_as_pointer(os.fsencode(os.readlink(location)))
+            return _open_link(location)
         try:
             return disk.open_regular(location)
         except OSError:
             if os.path.isdir(location):
                 raise disk.explain_folder(location) from None
             if disk.is_annex_link(location):
-                return link_as_pointer(os.fsencode(os.readlink(location)))
-            if self.index and recorded and not os.path.lexists(location):
+                return _open_link(location)
+            if self.index and mode and not os.path.lexists(location):
                 return self.index.open(path)
             if os.path.islink(location) and disk.is_absent(location):
                 raise NotAFile("a symbolic link to nothing") from None
             raise
 
     def recorded_sha256(self, path: str) -> str | None:
-        """A checkout can differ from its blob, as when git rewrites a text pickle's line ends."""
         index = self.index
-        if index and disk.is_inside(path) and index.find([path]):
-            converted = index.repository.ask("hash-object", "--", path)
-            if converted == index.listing[path].id:
-                return index.sha256(path)
-        return None
+        if index is None or not disk.is_inside(path) or not index.find([path]):
+            return None
+        id_if_added = index.repository.ask("hash-object", "--", path)
+        if id_if_added != index.listing[path].id:
+            return None
+        return index.sha256(path)
+
+    def _location(self, path: str) -> str:
+        may_name_a_drive = path[1:2] == ":"
+        if may_name_a_drive:
+            return os.path.join(self.root, path)
+        return self._prefix + path  # much cheaper, and this runs for every file
+
+    def _recorded_mode(self, path: str) -> str | None:
+        """Git's mode for a path, if the index has been asked about it."""
+        if self.index is None or path not in self.index.listing:
+            return None
+        return self.index.listing[path].mode
+
+
+def _open_link(location: str) -> Blob:
+    return link_as_pointer(os.fsencode(os.readlink(location)))

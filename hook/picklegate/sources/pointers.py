@@ -1,4 +1,13 @@
-"""Git LFS and git-annex pointers, and the local objects that they stand for."""
+"""Git LFS and git-annex pointers, and the local objects that they stand for.
+
+Promise: whatever git-lfs could take for a pointer is never judged as harmless text. It is resolved
+to its object, or it is unreadable. A local LFS object must have the pointer's size, and up to
+32 MiB its hash too. A git-annex object is taken on trust.
+
+    version https://git-lfs.github.com/spec/v1          /annex/objects/SHA256E-s12--HASH.pt
+    oid sha256:HASH
+    size 12
+"""
 
 import os
 import re
@@ -10,13 +19,18 @@ from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
 from picklegate.sources.disk import open_regular
 from picklegate.sources.git.repository import Repository
 
-# git-lfs trims white space first, as Go defines it.
+HEAD_SIZE = 1024  # git-lfs looks no further into a file
+
 _LFS_START = re.compile(
-    rb"[\s\x80-\xe3]*(ext-\d-.*\s+)*version\s+(https://git-lfs\.github\.com/spec/"
-    rb"|https://hawser\.github\.com/spec/|http://git-media\.io/v/)"
+    rb"[\s\x80-\xe3]*"  # git-lfs trims white space first, which for Go includes Unicode's
+    rb"(ext-\d-.*\s+)*"  # it accepts lines about extensions ahead of the version
+    rb"version\s+"
+    rb"(https://git-lfs\.github\.com/spec/|https://hawser\.github\.com/spec/|http://git-media\.io/v/)"
 )
-_LFS = r"version \S+\s*\noid sha256:([0-9a-f]{64})\s*\nsize \+?([0-9]{1,19})"
-_ANNEX = re.compile(rb"/annex/objects/([A-Z][^/\\\s\0]*--[^/\\\r\n\0]*)\r?(\n|\Z)")
+_LFS_POINTER = r"version \S+\s*\noid sha256:(?P<oid>[0-9a-f]{64})\s*\nsize \+?(?P<size>[0-9]{1,19})"
+_ANNEX_POINTER = re.compile(rb"/annex/objects/(?P<key>[A-Z][^/\\\s\0]*--[^/\\\r\n\0]*)\r?(\n|\Z)")
+_SHA256_IN_ANNEX_KEY = r"SHA256E?-.*?-([0-9a-f]{64})"
+_LARGEST_ANNEX_POINTER = 32 << 10
 
 # Hashing a larger object would cost far more than reading its pickles.
 _VERIFIED_UP_TO = 32 << 20
@@ -32,37 +46,65 @@ _OTHER_CONTENT = """
 
 
 class Pointer(NamedTuple):
+    """A Git LFS pointer has a hash and a size. A git-annex one has a key, which may hold a hash."""
+
     sha256: str | None
     size: int | None
     annex_key: str | None = None
 
 
 def parse_pointer(head: bytes, size: int) -> Pointer | None:
-    """`head` is the first 1024 bytes, which is all that git-lfs looks at."""
+    """The pointer in a file of `size` bytes, whose first HEAD_SIZE are `head`, if it is one."""
     if _LFS_START.match(head):
-        text = head.decode(errors="replace").strip()
-        if re.search(r"^ext-\d-", text, re.MULTILINE):
-            raise Unreadable("a Git LFS extension transforms its content, which hides it")
-        match = re.fullmatch(_LFS, text)
-        if match is None or size >= 1024:
-            raise Unreadable("it is a malformed Git LFS pointer; add the real file again")
-        return Pointer(match[1], int(match[2]))
-    if size <= 32 * 1024 and (annex := _ANNEX.match(head)) and b"\0" not in head:
-        key = os.fsdecode(annex[1])
-        digest = re.match(r"SHA256E?-.*?-([0-9a-f]{64})", key)
-        return Pointer(digest[1] if digest else None, None, key)
-    return None
+        return _parse_lfs_pointer(head, size)
+    annex = _ANNEX_POINTER.match(head)
+    if annex is None or size > _LARGEST_ANNEX_POINTER or b"\0" in head:
+        return None
+    key = os.fsdecode(annex["key"])
+    digest = re.match(_SHA256_IN_ANNEX_KEY, key)
+    return Pointer(sha256=digest[1] if digest else None, size=None, annex_key=key)
+
+
+def _parse_lfs_pointer(head: bytes, size: int) -> Pointer:
+    text = head.decode(errors="replace").strip()
+    if re.search(r"^ext-\d-", text, re.MULTILINE):
+        raise Unreadable("a Git LFS extension transforms its content, which hides it")
+    fields = re.fullmatch(_LFS_POINTER, text)
+    if fields is None or size >= HEAD_SIZE:
+        raise Unreadable("it is a malformed Git LFS pointer; add the real file again")
+    return Pointer(fields["oid"], int(fields["size"]))
+
+
+def content_sha256(head: bytes, size: int) -> str | None:
+    """The hash of the content that a file stands for, if it is a pointer that gives one."""
+    try:
+        pointer = parse_pointer(head, size)
+    except Unreadable:
+        return None
+    if pointer is None:
+        return None
+    return pointer.sha256
+
+
+def link_as_pointer(target: bytes) -> Blob:
+    """The pointer file that means the same as a git-annex link. Any other link is NotAFile."""
+    if b"annex/objects/" not in target:
+        raise NotAFile("a symbolic link")
+    key = target.rpartition(b"/")[2]
+    return BytesBlob(b"/annex/objects/" + key)
 
 
 def is_plainly_other(path: str) -> bool:
-    return os.path.splitext(path)[1][1:].lower() in _OTHER_CONTENT.split()
+    """Whether a file's suffix says that it is no checkpoint, as `.png` does."""
+    suffix = os.path.splitext(path)[1].removeprefix(".")
+    return suffix.lower() in _OTHER_CONTENT.split()
 
 
 def open_content(stored: Blob, path: str, repository: Repository | None) -> Blob:
-    """A file itself, or if it is a pointer, the local object. Takes over closing it."""
+    """A file itself or, if it is a pointer, its local object. Takes over closing `stored`."""
     with ExitStack() as cleanup:
         cleanup.enter_context(stored)
-        pointer = parse_pointer(stored.read_at(0, 1024), stored.size())
+        pointer = parse_pointer(stored.read_at(0, HEAD_SIZE), stored.size())
         if pointer:
             return open_local(pointer, path, repository)
         cleanup.pop_all()
@@ -70,47 +112,49 @@ def open_content(stored: Blob, path: str, repository: Repository | None) -> Blob
 
 
 def open_local(pointer: Pointer, path: str, repository: Repository | None) -> Blob:
+    """The object that the pointer at `path` stands for. Raises ContentMissing if it is not here."""
     if pointer.annex_key:
-        return _open_annexed(pointer.annex_key, path, repository)
+        return _open_annex_object(pointer.annex_key, path, repository)
+    return _open_lfs_object(pointer, repository)
+
+
+def lfs_store(repository: Repository) -> str:
+    """The folder in which git-lfs keeps its objects. Like git-lfs, this does not expand `~`."""
+    return os.path.join(repository.common_dir, repository.config.get("lfs.storage") or "lfs")
+
+
+def lfs_object_location(repository: Repository, sha256: str) -> str:
+    return os.path.join(lfs_store(repository), "objects", sha256[:2], sha256[2:4], sha256)
+
+
+def _open_lfs_object(pointer: Pointer, repository: Repository | None) -> Blob:
     missing = "it is a Git LFS pointer, and the object is not here"
     if repository is None or pointer.sha256 is None:
         raise ContentMissing(missing)
-    storage = os.path.expanduser(repository.config.get("lfs.storage") or "lfs")
-    oid = pointer.sha256
     try:
-        blob = open_regular(
-            os.path.join(repository.common_dir, storage, "objects", oid[:2], oid[2:4], oid)
-        )
+        blob = open_regular(lfs_object_location(repository, pointer.sha256))
     except FileNotFoundError:
         raise ContentMissing(missing) from None
-    if blob.size() != pointer.size or (blob.size() <= _VERIFIED_UP_TO and blob.sha256() != oid):
+
+    is_sound = blob.size() == pointer.size
+    if is_sound and blob.size() <= _VERIFIED_UP_TO:
+        is_sound = blob.sha256() == pointer.sha256
+    if not is_sound:
         blob.close()
         raise ContentMissing("its Git LFS object here is corrupt; `git lfs fsck` sets it aside")
     return blob
 
 
-def _open_annexed(key: str, path: str, repository: Repository | None) -> Blob:
+def _open_annex_object(key: str, path: str, repository: Repository | None) -> Blob:
     import glob
 
+    location = path
     if repository:
-        store, name = glob.escape(repository.common_dir), glob.escape(key)
-        for location in glob.iglob(os.path.join(store, "annex", "objects", "*", "*", name, name)):
-            return open_regular(location)
-    fetch = ("git", "annex", "get", "--", os.path.join(repository.root if repository else "", path))
+        # The two folders are named after a hash of the key, in one of several ways.
+        store = os.path.join(glob.escape(repository.common_dir), "annex", "objects")
+        found = glob.glob(os.path.join(store, "*", "*", glob.escape(key), glob.escape(key)))
+        if found:
+            return open_regular(found[0])
+        location = os.path.join(repository.root, path)
+    fetch = ("git", "annex", "get", "--", location)
     raise ContentMissing("it is a git-annex pointer, and the content is not here", fetch)
-
-
-def content_sha256(head: bytes, size: int) -> str | None:
-    """The hash of the content that a pointer stands for, if this is a pointer and it says."""
-    try:
-        pointer = parse_pointer(head, size)
-    except Unreadable:
-        return None
-    return pointer.sha256 if pointer else None
-
-
-def link_as_pointer(target: bytes) -> Blob:
-    """A git-annex link stands for its content, like the pointer file that it is returned as."""
-    if b"annex/objects/" not in target:
-        raise NotAFile("a symbolic link")
-    return BytesBlob(b"/annex/objects/" + target.rpartition(b"/")[2])

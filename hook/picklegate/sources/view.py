@@ -1,4 +1,11 @@
-"""Where a file's bytes come from: the disk, git's objects, Git LFS, git-annex or DVC."""
+"""The interface behind which the gate finds a file's bytes.
+
+Promise: opening a file gives its bytes or raises one of NOT_OPENED. A view never gives an empty
+file in place of one that it could not get. The bytes may be a Git LFS or git-annex pointer, which
+`pointers` resolves.
+
+The views are `DiskView`, `GitView` for the index or a commit, and `DvcView` for DVC's outputs.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +15,24 @@ from contextlib import AbstractContextManager, nullcontext
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
 from picklegate.results import Access
-from picklegate.sources.pointers import content_sha256
+from picklegate.sources.pointers import HEAD_SIZE, content_sha256
 
 NOT_OPENED = (OSError, Unreadable, NotAFile, ContentMissing)
 
 
 class View:
-    """One state of the project's files: the disk, the index or a commit."""
+    """One state of the project's files. Paths count from its root, and are separated by `/`."""
 
-    is_recorded = False  # these are git's own bytes
-    may_lack_content = False  # most checkouts do, so that only warns
+    is_recorded = False  # these are git's own bytes, from the index or a commit
     commit: str | None = None
+    may_lack_content = False  # most clones lack it, so missing content fails only under `strict`
 
     def find(self, paths: Sequence[str]) -> list[str]:
         """Those of the paths that exist."""
         raise NotImplementedError
 
     def open(self, path: str) -> Blob:
-        """The bytes of a file that was found, or one of the errors in NOT_OPENED."""
+        """The bytes of a file that `find` or `tracked` has listed. The caller closes them."""
         raise NotImplementedError
 
     def tracked(self) -> list[str]:
@@ -42,17 +49,21 @@ class View:
     def checked_out(
         self, paths: Sequence[str], access: Access
     ) -> AbstractContextManager[tuple[View, list[str]]]:
-        """Those of the paths that a checkout would rewrite, and a view of them rewritten."""
+        """A view of these paths as a checkout writes them, and those of them that it rewrites."""
         return nullcontext((self, []))
 
     def sha256(self, path: str) -> str | None:
-        """What a `trust` entry holds: the hash of the bytes, or of a pointer's content."""
+        """The hash for a `trust` entry: of the bytes, or of the content that they point to."""
         try:
             with self.open(path) as blob:
-                return content_sha256(blob.read_at(0, 1024), blob.size()) or blob.sha256()
+                head = blob.read_at(0, HEAD_SIZE)
+                return content_sha256(head, blob.size()) or blob.sha256()
         except NOT_OPENED:
             return None
 
     def recorded_sha256(self, path: str) -> str | None:
-        """The same, for the bytes that git records for this very file, if those differ."""
+        """That hash for git's blob, if this file is a checkout of it.
+
+        The two differ where git rewrites a file, as it may a text pickle's line ends.
+        """
         return None

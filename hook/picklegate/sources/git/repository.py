@@ -1,143 +1,102 @@
-"""Running git. Paths are bytes to git, and survive here as surrogate escapes."""
+"""Find the repository, and ask it what it records.
+
+Promise: listings are those of the index that git itself would commit, which during `commit -a` or
+a partial commit is a temporary one. If git fails, or that index is missing, the run ends with an
+error. It never goes on with an empty listing.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from picklegate.core.errors import UserError
+from picklegate.sources.git.process import Git
 
 if TYPE_CHECKING:
-    import subprocess
+    from subprocess import CompletedProcess
 
     from picklegate.sources.git.network import Network
 
-SYMLINK, SUBMODULE = "120000", "160000"
 OLDEST_GIT = (2, 30)
 
-_OPTIONS = (
-    "--no-replace-objects",
-    "--literal-pathspecs",
-    # These keep git's own memory small while it streams a large blob.
-    *("-c", "core.bigFileThreshold=1m"),
-    *("-c", "core.packedGitWindowSize=8m"),
-    *("-c", "core.packedGitLimit=32m"),
-)
-_PATHSPEC_MODES = ("GIT_GLOB_PATHSPECS", "GIT_NOGLOB_PATHSPECS", "GIT_ICASE_PATHSPECS")
+# Git's modes for what is no regular file.
+SYMLINK = "120000"
+SUBMODULE = "160000"
+DELETED = "000000"
+
+# One record in the output of each command. The groups are the mode, the object's id and the path.
+_LS_FILES_RECORD = r"(\d+) (\w+) \d\t([^\0]+)"
+_LS_TREE_RECORD = r"(\d+) \w+ (\w+)\t([^\0]+)"
+_RAW_DIFF_RECORD = r":\d+ (\d+) \w+ (\w+) \w+\0([^\0]+)"
+_UNMERGED_RECORD = r"(^|\0):[ \w]+ U\0"
+_RAW_DIFF = ("--raw", "-z", "--no-abbrev", "--no-renames")
 
 
 class Recorded(NamedTuple):
+    """What git records for one path."""
+
     mode: str
     id: str
 
 
 Listing = dict[str, Recorded]
-Variables = Mapping[str, str | None]  # None unsets one
 
 
-class Repository:
+class Repository(Git):
+    """A work tree. In a linked one, `git_dir` is its own and `common_dir` is shared."""
+
     def __init__(self, root: str, git_dir: str, common_dir: str) -> None:
-        self.root, self.git_dir, self.common_dir = root, git_dir, common_dir
-        self.environment = {
-            key: value for key, value in os.environ.items() if key not in _PATHSPEC_MODES
-        }
-        # A partial clone fetches by itself. Older gits lack the first way to stop that.
-        self.environment |= {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": "none"}
-        self.environment["GIT_TERMINAL_PROMPT"] = "0"
-        self._network: Network | None = None
+        self.git_dir = git_dir
+        self.common_dir = common_dir
+        self._named_index = _named_index(root)
         # Git runs at the root, where a relative value of these would mean something else.
-        for key in ("GIT_INDEX_FILE", "GIT_DIR", "GIT_WORK_TREE"):
-            if self.environment.get(key):
-                self.environment[key] = os.path.abspath(self.environment[key])
+        resolved = {"GIT_DIR": git_dir, "GIT_WORK_TREE": root, "GIT_INDEX_FILE": self._named_index}
+        super().__init__(root, {name: resolved[name] for name in resolved if name in os.environ})
+        self._network: Network | None = None
 
     @staticmethod
     def find() -> Repository | None:
-        if not _may_be_in_repository():
+        """The repository around the current folder, if there is one and git is installed."""
+        lines = _locate()
+        if lines is None:
             return None
-        import subprocess
-
-        command = ["git", "rev-parse", "--show-toplevel", "--git-dir", "--git-common-dir"]
-        try:
-            done = subprocess.run(command, capture_output=True, env=os.environ | {"LC_ALL": "C"})
-        except FileNotFoundError:
-            return None
-        if b"not a git repository" in done.stderr.lower():
-            return None
-        if done.returncode:
-            # All of it, since git says what to do on the lines after the cause.
-            lines = filter(None, map(str.strip, done.stderr.decode(errors="replace").splitlines()))
-            raise UserError(f"git cannot open this repository: {' '.join(lines)}")
-        *root, git_dir, common_dir = os.fsdecode(done.stdout).removesuffix("\n").split("\n")
-        return Repository(*map(os.path.abspath, ("\n".join(root), git_dir, common_dir)))
+        *root_lines, git_dir, common_dir = lines  # a folder's name can have line ends in it
+        locations = ("\n".join(root_lines), git_dir, common_dir)
+        repository = Repository(*map(os.path.abspath, locations))
+        repository._require_named_index()
+        return repository
 
     def go_online(self, token: str | None) -> Network:
-        """From now on, listing a commit fetches the trees that a partial clone lacks."""
+        """Allow the network. From now on, listing a commit fetches the trees that it lacks."""
         if self._network is None:
             from picklegate.sources.git.network import Network
 
             self._require_recent_git()
-            self._network = Network(self, token)
+            self._network = Network(self, self.remote, token)
         return self._network
 
-    def start(
-        self, *arguments: str, environment: Variables | None = None, log: IO[bytes] | None = None
-    ) -> subprocess.Popen[bytes]:
-        import subprocess
-
-        return subprocess.Popen(
-            ["git", *_OPTIONS, *arguments],
-            cwd=self.root,
-            env=self._environment_with(environment),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL if log else subprocess.PIPE,
-            stderr=log or subprocess.DEVNULL,
-        )
-
-    def attempt(
-        self,
-        *arguments: str,
-        stdin: bytes = b"",
-        environment: Variables | None = None,
-        timeout: float | None = None,
-    ) -> subprocess.CompletedProcess[bytes]:
-        import subprocess
-
-        command = ["git", *_OPTIONS, *arguments]
-        try:
-            return subprocess.run(
-                command,
-                cwd=self.root,
-                env=self._environment_with(environment),
-                input=stdin,
-                capture_output=True,
-                timeout=timeout,
-            )
-        except subprocess.TimeoutExpired:
-            return subprocess.CompletedProcess(command, 1, b"", b"it timed out")
-
     def run(self, *arguments: str, stdin: bytes = b"") -> str:
+        """The output of a command that must succeed."""
         return self.output_of(arguments[0], self.attempt(*arguments, stdin=stdin))
 
-    def output_of(self, command: str, done: subprocess.CompletedProcess[bytes]) -> str:
+    def output_of(self, command: str, done: CompletedProcess[bytes]) -> str:
+        """The output of a finished command. Raises UserError with git's reason if it failed."""
         if not done.returncode:
             return os.fsdecode(done.stdout)
         self._require_recent_git()
-        message = f"git {command} failed: {_last_words(done.stderr)}"
+        message = f"git {command} failed: {_reason_in(done.stderr)}"
         if self._network:
             message = self._network.redact(message)
         elif command != "config" and self.promisor:
             message += "; in a partial clone, run with `--fetch`"
         raise UserError(message)
 
-    def ask(self, *arguments: str) -> str | None:
-        """A one-line answer, or None where git has none."""
-        done = self.attempt(*arguments)
-        return None if done.returncode else os.fsdecode(done.stdout).strip()
-
     def commit(self, ref: str) -> str | None:
+        """The id of the commit that `ref` names, if it is here."""
         if ref.startswith("-"):
             return None
         return self.ask("rev-parse", "-q", "--verify", ref + "^{commit}")
@@ -154,79 +113,156 @@ class Repository:
 
     @cached_property
     def remote(self) -> str:
-        """The one that git-lfs would choose."""
-        config = self.config
+        """The name of the remote that git-lfs would choose, which need not exist."""
+        remotes = self._remotes_with("url")
         branch = self.ask("symbolic-ref", "-q", "--short", "HEAD")
-        remotes = [key[7:-4] for key in config if re.fullmatch(r"remote\..+\.url", key)]
-        chosen = config.get(f"branch.{branch}.remote") or config.get("remote.lfsdefault")
-        return chosen if chosen in remotes else remotes[0] if len(remotes) == 1 else "origin"
+        chosen = self.config.get(f"branch.{branch}.remote") or self.config.get("remote.lfsdefault")
+        if chosen in remotes:
+            return chosen
+        if len(remotes) == 1:
+            return next(iter(remotes))
+        return "origin"
+
+    @property
+    def has_remote(self) -> bool:
+        return f"remote.{self.remote}.url" in self.config
 
     @cached_property
     def promisor(self) -> str | None:
-        """The remote that has what a partial clone lacks."""
-        config = self.config
-        remotes = (
-            key[7:-9] for key in config if key.endswith(".promisor") and config[key] == "true"
+        """In a partial clone, the remote that has what the clone lacks."""
+        promisors = (
+            name for name, flag in self._remotes_with("promisor").items() if flag == "true"
         )
-        return config.get("extensions.partialclone") or next(remotes, None)
+        return self.config.get("extensions.partialclone") or next(promisors, None)
 
     def index(self, paths: Sequence[str] = ()) -> Listing:
-        listing = self.run("ls-files", "--stage", "-z", "--", *paths)
-        return _parse(r"(\d+) (\w+) \d\t([^\0]+)", listing)
+        """What the index has at or below these paths, or with none, all of it."""
+        return _parse(_LS_FILES_RECORD, self.run("ls-files", "--stage", "-z", "--", *paths))
 
     def tree(self, commit: str, paths: Sequence[str] = ()) -> Listing:
-        listing = self._read_trees("ls-tree", "-r", "-z", "--full-tree", commit, "--", *paths)
-        return _parse(r"(\d+) \w+ (\w+)\t([^\0]+)", listing)
+        """The same for a commit."""
+        output = self._read_trees("ls-tree", "-r", "-z", "--full-tree", commit, "--", *paths)
+        return _parse(_LS_TREE_RECORD, output)
 
-    def changes(self, *commits: str) -> Listing:
-        """What differs between two commits, or is staged. A deletion has a mode of zeros."""
-        command = ("diff-tree", "-r", *commits) if commits else ("diff", "--cached")
-        listing = self._read_trees(*command, "--raw", "-z", "--no-abbrev", "--no-renames")
-        if not commits and re.search(r"(^|\0):[ \w]+ U\0", listing):
+    def changes_between(self, old: str, new: str) -> Listing:
+        """What `new` records wherever it differs from `old`. A deletion has the mode DELETED."""
+        return _parse(_RAW_DIFF_RECORD, self._read_trees("diff-tree", "-r", old, new, *_RAW_DIFF))
+
+    def staged_changes(self) -> Listing:
+        """The same for the index against HEAD."""
+        output = self._read_trees("diff", "--cached", *_RAW_DIFF)
+        if re.search(_UNMERGED_RECORD, output):
             raise UserError("the index has merge conflicts; resolve them and `git add` the files")
-        return _parse(r":\d+ (\d+) \w+ (\w+) \w+\0([^\0]+)", listing)
+        return _parse(_RAW_DIFF_RECORD, output)
 
     def is_staged(self, path: str) -> bool:
         return bool(self.run("diff", "--cached", "--raw", "--", path))
 
     def untracked(self, *options: str) -> list[str]:
-        listing = self.run("ls-files", "--others", "--exclude-standard", "-z", *options)
-        return [path for path in listing.split("\0") if path and not path.endswith("/")]
+        """The files that git neither tracks nor ignores, or with `--ignored` those it ignores."""
+        output = self.run("ls-files", "--others", "--exclude-standard", "-z", *options)
+        # A path that ends in `/` is another repository.
+        return [path for path in output.split("\0") if path and not path.endswith("/")]
+
+    def _remotes_with(self, setting: str) -> dict[str, str]:
+        """The value of `remote.NAME.SETTING` for each NAME that has one."""
+        values = {}
+        for key, value in self.config.items():
+            if key.startswith("remote.") and key.endswith(f".{setting}") and key.count(".") > 1:
+                values[key.removeprefix("remote.").removesuffix(f".{setting}")] = value
+        return values
 
     def _read_trees(self, *arguments: str) -> str:
-        return self.output_of(arguments[0], (self._network or self).attempt(*arguments))
+        """Run a command that reads trees, which in a partial clone may take the network."""
+        runner = self._network or self
+        return self.output_of(arguments[0], runner.attempt(*arguments))
 
-    def _environment_with(self, changes: Variables | None) -> dict[str, str]:
-        merged = {**self.environment, **(changes or {})}
-        return {key: value for key, value in merged.items() if value is not None}
+    def _require_named_index(self) -> None:
+        """Git takes a missing index for an empty one, in which nothing would be checked."""
+        is_missing = self._named_index is not None and not os.path.isfile(self._named_index)
+        if is_missing and self.commit("HEAD"):
+            raise UserError(
+                f"GIT_INDEX_FILE names the index {self._named_index}, which is not there;"
+                " correct or unset that variable"
+            )
 
     def _require_recent_git(self) -> None:
-        """It costs a process, so it is asked only after a failure and before fetching."""
+        """Asking costs a process, so it is done only after a failure and before fetching."""
         version = re.search(r"(\d+)\.(\d+)", self.ask("version") or "")
         if version and (int(version[1]), int(version[2])) < OLDEST_GIT:
             oldest = ".".join(map(str, OLDEST_GIT))
             raise UserError(f"git {version[0]} is too old; install git {oldest} or later")
 
 
+def is_null_id(ref: str) -> bool:
+    """Whether this is the id of all zeros, which for git and GitHub means no commit."""
+    return re.fullmatch("0{40,}", ref) is not None
+
+
+def parse_config(output: str) -> dict[str, str]:
+    """The settings that `git config --list -z` prints. The last value of a key wins."""
+    settings = {}
+    for setting in output.split("\0"):
+        key, _, value = setting.partition("\n")
+        settings[key] = value
+    return settings
+
+
+def _locate() -> list[str] | None:
+    """The lines in which git names the root, the git directory and the common directory."""
+    if not _may_be_in_repository():
+        return None
+    import subprocess
+
+    locations = ("--show-toplevel", "--git-dir", "--git-common-dir")
+    in_english = os.environ | {"LC_ALL": "C"}
+    try:
+        done = subprocess.run(["git", "rev-parse", *locations], capture_output=True, env=in_english)
+    except FileNotFoundError:
+        return None
+    if b"not a git repository" in done.stderr.lower():
+        return None
+    if done.returncode:
+        # All of it, since git says what to do on the lines after the cause.
+        reason = " ".join(done.stderr.decode(errors="replace").split())
+        raise UserError(f"git cannot open this repository: {reason}")
+    return os.fsdecode(done.stdout).removesuffix("\n").split("\n")
+
+
+def _named_index(root: str) -> str | None:
+    """The location of the index that `GIT_INDEX_FILE` names, if it is set.
+
+    Git counts a relative name from the root, wherever in the work tree it is started. That matters
+    under prek, which runs a nested project's hooks in that project's folder.
+    """
+    name = os.environ.get("GIT_INDEX_FILE")
+    if name is None:
+        return None
+    is_in_work_tree = os.path.join(os.getcwd(), "").startswith(os.path.join(root, ""))
+    if is_in_work_tree:
+        return os.path.join(root, name)
+    return os.path.abspath(name)
+
+
 def _may_be_in_repository() -> bool:
-    """Outside one, not starting git saves a tenth of a small run."""
-    folder, below = os.getcwd(), None
-    while folder != below:
-        if os.path.lexists(os.path.join(folder, ".git")):
-            return True
-        folder, below = os.path.dirname(folder), folder
-    return "GIT_DIR" in os.environ
+    """Outside a repository, not starting git saves a tenth of a small run."""
+    folder = os.getcwd()
+    while not os.path.lexists(os.path.join(folder, ".git")):
+        parent = os.path.dirname(folder)
+        if parent == folder:
+            return "GIT_DIR" in os.environ
+        folder = parent
+    return True
 
 
-def parse_config(listing: str) -> dict[str, str]:
-    pairs = (setting.partition("\n") for setting in listing.split("\0"))
-    return {key: value for key, _, value in pairs}
+def _parse(record: str, output: str) -> Listing:
+    return {path: Recorded(mode, object_id) for mode, object_id, path in re.findall(record, output)}
 
 
-def _parse(record: str, listing: str) -> Listing:
-    return {path: Recorded(mode, id_) for mode, id_, path in re.findall(record, listing)}
-
-
-def _last_words(stderr: bytes) -> str:
-    lines = stderr.decode(errors="replace").strip().splitlines() or ["no reason given"]
-    return next((line for line in lines if line.startswith("fatal:")), lines[-1])
+def _reason_in(stderr: bytes) -> str:
+    """The line of git's error output that gives the cause."""
+    lines = stderr.decode(errors="replace").strip().splitlines()
+    if not lines:
+        return "no reason given"
+    fatal = (line for line in lines if line.startswith("fatal:"))
+    return next(fatal, lines[-1])

@@ -1,9 +1,12 @@
-"""The index, or a commit."""
+"""The files as git records them, in the index or in a commit.
+
+Promise: these are the blobs' own bytes, whatever is on disk. No link is followed. What a checkout
+would make of a blob is a separate view, from `checked_out`.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import cached_property
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import NotAFile
@@ -13,46 +16,52 @@ from picklegate.sources.git.repository import SUBMODULE, SYMLINK, Listing, Repos
 from picklegate.sources.pointers import link_as_pointer
 from picklegate.sources.view import NOT_OPENED, View
 
+_LONGEST_LINK = 4096
+
 
 class GitView(View):
-    """`listing` holds the paths that have been looked up so far."""
+    """A commit, or without one the index.
+
+    Listing a large repository is slow, so `listing` has only the paths looked up so far.
+    """
 
     is_recorded = True
 
     def __init__(self, repository: Repository, objects: Objects, commit: str | None = None) -> None:
-        self.repository, self.objects, self.commit = repository, objects, commit
+        self.repository = repository
+        self.objects = objects
+        self.commit = commit
         self.listing: Listing = {}
         self._tracked: list[str] | None = None
+        self._links: dict[str, str] | None = None
 
     def find(self, paths: Sequence[str]) -> list[str]:
-        found = self._look_up(paths) if paths else {}
+        if not paths:
+            return []
+        found = self._look_up(paths)
         return [path for path in paths if path in found]
 
     def tracked(self) -> list[str]:
         if self._tracked is None:
-            self._tracked = list(self._look_up(()))
+            self._tracked = list(self._look_up())
         return self._tracked
 
     def links(self) -> dict[str, str]:
+        if self._links is None:
+            self._links = {}
+            for path in self._link_paths():
+                with suppress(*NOT_OPENED):
+                    self._links[path] = os.fsdecode(self._target_of(path))
         return self._links
 
-    @cached_property
-    def _links(self) -> dict[str, str]:
-        targets = {}
-        for path in self.tracked():
-            mode, object_id = self.listing[path]
-            if mode == SYMLINK:
-                with suppress(*NOT_OPENED), self.objects.open(object_id, path) as blob:
-                    targets[path] = os.fsdecode(blob.read_at(0, 4096))
-        return targets
-
     def prefetch(self, paths: Iterable[str], access: Access) -> None:
-        if may_fetch(access) and self.repository.promisor:
-            network = self.repository.go_online(access.token)
-            links = [path for path in self.tracked() if self.listing[path].mode == SYMLINK]
-            recorded = (self.listing[path] for path in (*paths, *links) if path in self.listing)
-            object_ids = [each.id for each in recorded if each.mode != SUBMODULE]
-            self.objects.fetch_absent(object_ids, network)
+        if not may_fetch(access) or not self.repository.promisor:
+            return
+        network = self.repository.go_online(access.token)
+        # Any link may lead to one of the files, so all of them come along.
+        link_paths = self._link_paths()
+        wanted = [self.listing[path] for path in (*paths, *link_paths) if path in self.listing]
+        self.objects.fetch_absent([each.id for each in wanted if each.mode != SUBMODULE], network)
 
     def checked_out(
         self, paths: Sequence[str], access: Access
@@ -60,28 +69,39 @@ class GitView(View):
         from picklegate.sources.git.checkout import rewritten
 
         self.prefetch(filter(is_attributes_file, self.listing), access)
-        return rewritten(self, paths)
+        return rewritten(self.repository, self, self.listing, paths)
 
     def open(self, path: str) -> Blob:
-        mode, object_id = self.listing[path]
-        if mode == SUBMODULE:
+        recorded = self.listing[path]
+        if recorded.mode == SUBMODULE:
             raise NotAFile("a submodule")
-        blob = self.objects.open(object_id, path)
-        if mode != SYMLINK:
-            return blob
-        with blob:
-            return link_as_pointer(blob.read_at(0, 4096))
+        if recorded.mode == SYMLINK:
+            return link_as_pointer(self._target_of(path))
+        return self.objects.open(recorded.id, path)
 
-    def _look_up(self, paths: Sequence[str]) -> Listing:
-        git = self.repository
-        found = git.tree(self.commit, paths) if self.commit else git.index(paths)
+    def _link_paths(self) -> list[str]:
+        return [path for path in self.tracked() if self.listing[path].mode == SYMLINK]
+
+    def _target_of(self, link: str) -> bytes:
+        with self.objects.open(self.listing[link].id, link) as blob:
+            return blob.read_at(0, _LONGEST_LINK)
+
+    def _look_up(self, paths: Sequence[str] = ()) -> Listing:
+        """Add these paths to the listing, or with none, every path."""
+        if self.commit:
+            found = self.repository.tree(self.commit, paths)
+        else:
+            found = self.repository.index(paths)
         self.listing |= found
         return found
 
 
 def may_fetch(access: Access) -> bool:
+    """Whether the user has allowed getting the blobs and trees that a partial clone lacks."""
     return access.fetch != "none" or access.fetch_blobs
 
 
 def is_attributes_file(path: str) -> bool:
-    return path.rpartition("/")[2].lower() == ".gitattributes"
+    """In any case of letters, since some file systems ignore it."""
+    name = path.rpartition("/")[2]
+    return name.lower() == ".gitattributes"

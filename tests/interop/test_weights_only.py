@@ -7,11 +7,15 @@ import decimal
 import enum
 import fractions
 import importlib.util
+import io
 import os
 import pathlib
+import pickle
+import pickletools
 import random
 import sys
 import types
+import zipfile
 
 import numpy as np
 import pytest
@@ -20,7 +24,7 @@ from torch import _utils, _weights_only_unpickler
 
 from picklegate.core.weights_only import allowlist
 from tests.interop.test_reading import ARRAYS
-from tests.support import ROOT, check, picklegate, policy, read
+from tests.support import ROOT, check, picklegate, policy, read, torch_zip, write, zipped
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -87,6 +91,15 @@ def test_torchs_default_allowlist_is_known_exactly():
     assert tuple(_weights_only_unpickler._blocklisted_modules) == allowlist.BLOCKED_MODULES
 
 
+def test_torchs_opcodes_are_known_exactly():
+    for opcode in pickletools.opcodes:
+        try:
+            _weights_only_unpickler.load(io.BytesIO(opcode.code.encode("latin-1")))
+        except Exception as error:  # a known opcode fails too, for want of what should follow
+            is_foreign = isinstance(error, pickle.UnpicklingError) and "operand" in str(error)
+        assert is_foreign == (opcode.name not in allowlist.OPCODES), opcode.name
+
+
 def test_python_2s_names_are_translated_as_torch_does():
     for module, renamed in _utils.IMPORT_MAPPING.items():
         assert allowlist.torch_spelling(module, "x") == f"{renamed}.x"
@@ -105,6 +118,40 @@ def test_no_crafted_sample_passes_unless_torch_takes_it():
     paths = torch_files(DATA / "guards", DATA / "cases" / "crafted", DATA / "cases" / "irregular")
     assert len(paths) > 5
     assert [path for path in paths if passes_the_rule(path) and not loads_with(path)] == []
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"m/data/0": None},
+        {"m/data/0": bytes(8)},
+        {"m/data/0": bytes(32)},
+        {"m/version": None},
+        {"m/version": b"10"},
+        {"m/version": b"11"},
+        {"m/version": None, "m/.data/version": b"3"},
+        {"m/byteorder": b"big"},
+        {"m/byteorder": b"middle"},
+        {"m/.storage_alignment": b"wide"},
+        {"m/notes.txt": b"more"},
+        {"__MACOSX/._m": b""},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+def test_an_archive_that_was_packed_again(changes, method):
+    torch.save(torch.ones(4), "m.pt")
+    with zipfile.ZipFile("m.pt") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()} | changes
+    write("m.pt", zipped([each for each in members.items() if each[1] is not None], method))
+    assert_agrees_with_torch("m.pt")
+
+
+@pytest.mark.parametrize("opcodes", [b"U\x02\xc3\xa9", b"U\x01\xff", b"T\1\0\0\0a", b"I7\n"])
+def test_what_python_2_wrote(opcodes):
+    write("m.pt", torch_zip(b"\x80\x02" + opcodes + b"."))
+    assert_agrees_with_torch("m.pt")
 
 
 def test_the_snippet_loads_megatrons_checkpoint(monkeypatch):

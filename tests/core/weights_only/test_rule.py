@@ -6,6 +6,10 @@ import pickle
 
 import pytest
 
+from picklegate.core.blobs import BytesBlob
+from picklegate.core.opcodes.table import LINES, OPCODES
+from picklegate.core.weights_only import allowlist
+from picklegate.core.weights_only.survey import Survey
 from tests.support import (
     WRITTEN,
     check,
@@ -93,6 +97,21 @@ def test_a_fault_is_found_after_any_amount_of_plain_data(value, expected, paddin
     plain = [(number, f"word {number}" * (number % 9), 0.5) for number in range(padding // 20)]
     assert objections(saved([plain, {1, 2j}, b"x", collections.Counter("ab")])) == []
     assert expected in only_objection(saved([plain, value]))
+
+
+def test_the_skim_passes_over_no_opcode_that_torch_lacks():
+    for opcode in OPCODES.values():
+        survey = Survey(
+            BytesBlob(b"N" + bytes([opcode.code]) + example_argument(opcode) + b"N." * 20)
+        )
+        survey.read_pickle()
+        assert (survey.foreign_opcode is None) == (opcode.name in allowlist.OPCODES), opcode.name
+
+
+def example_argument(opcode):
+    if opcode.layout == LINES:
+        return b"1\n" * opcode.width
+    return bytes(opcode.width)
 
 
 def test_text_that_spells_opcodes_is_only_text():

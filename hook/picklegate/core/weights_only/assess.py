@@ -2,8 +2,11 @@
 
 Contract: `assess` returns no objection only if the file is laid out as torch requires, and asks of
 the restricted loader only opcodes, globals and changes to objects that it permits by default.
-Whatever could not be read is an objection. Nothing is run, so a file that hands torch's own
-functions arguments that they reject, and so loads in no mode, can still draw none.
+Whatever could not be read is an objection.
+
+Nothing is run, and the quick steps keep no stack. So a pickle that was assembled by hand can draw
+no objection and still fail in torch: one that hands torch's own functions arguments that they
+reject, or that changes a plain container as no pickler would, such as by appending to a dict.
 
 The work is done in steps, and a file that passes costs only the first two:
 
@@ -42,19 +45,19 @@ def assess(blob: Blob, contents: Contents, path: str, limits: Limits) -> Assessm
         return Assessment([layout.OTHER_LAYOUTS[contents.format]])
     for problem in contents.problems:
         if problem.cause != "use":
-            return _unreadable(problem.detail)
-    if path.endswith(".safetensors"):
-        return Assessment([Objection("is named as a safetensors file, and is none", "rename it")])
+            return _refused(f"cannot be checked: {problem.detail}", "get a sound copy")
+    if path.endswith(".safetensors"):  # `torch.load` goes by that suffix
+        return _refused("is named as a safetensors file, and is none", "rename it")
     budget = Budget(limits, blob.size())
     try:
         with layout.open_pickles(blob, contents, budget) as pickles:
             return _assess_pickles(pickles, contents, budget)
     except Unreadable as error:
-        return _unreadable(str(error))
+        return _refused(f"cannot be loaded: {error}", "get a sound copy")
 
 
-def _unreadable(cause: str) -> Assessment:
-    return Assessment([Objection(f"cannot be loaded: {cause}", "get a sound copy")])
+def _refused(predicate: str, remedy: str) -> Assessment:
+    return Assessment([Objection(predicate, remedy)])
 
 
 def _assess_pickles(pickles: layout.Pickles, contents: Contents, budget: Budget) -> Assessment:
@@ -63,28 +66,28 @@ def _assess_pickles(pickles: layout.Pickles, contents: Contents, budget: Budget)
         survey.read_pickle()
     if pickles.storage_sizes is not None:
         _check_storages(survey.storage_sizes, pickles.storage_sizes)
-    objections = list(_objections_to_opcodes(survey))
-    for problem in contents.problems[:1]:
-        objections.append(Objection(f"is irregular: {problem.detail}", "save it again"))
-    by_name = [Objection(f"names `{name}`") for name in sorted(survey.names - allowlist.BUILT_IN)]
-    has_odd_uses = any(_is_used_oddly(each) for each in contents.sightings)
-    if not (objections or by_name or has_odd_uses):
+
+    to_file = list(_objections_to_opcodes(survey))
+    if contents.problems:  # by now, only irregular uses of globals are left
+        to_file.append(Objection(f"is irregular: {contents.problems[0].detail}", "save it again"))
+    to_names = [Objection(f"names `{name}`") for name in sorted(survey.names - allowlist.BUILT_IN)]
+    has_unusual_uses = any(_is_used_unusually(each) for each in contents.sightings)
+    if not (to_file or to_names or has_unusual_uses):
         return Assessment([])
 
-    from picklegate.core.weights_only import places
+    from picklegate.core.weights_only import places  # a passing file does without
 
     try:
         saved = places.read_object(pickles, budget)
     except LimitExceeded:
         too_large = Objection("holds too many values to examine further", "raise `limits.bytes`")
-        return Assessment([*objections, *by_name, too_large])
+        return Assessment([*to_file, *to_names, too_large])
     if saved.has_module_source:
         remedy = "save its `state_dict()`"
-        objections.append(Objection("holds a whole module in the legacy format", remedy))
-    in_place = places.objections_within(saved.value, look_into_tensors=has_odd_uses)
+        to_file.append(Objection("holds a whole module in the legacy format", remedy))
+    to_values = places.objections_within(saved.value, look_into_tensors=has_unusual_uses)
     # A pickle can name a global and then leave it out of the object, where it has no place.
-    objections += in_place or by_name
-    return Assessment(objections, saved.unlisted, saved.value)
+    return Assessment(to_file + (to_values or to_names), saved.unlisted, saved.value)
 
 
 def _check_storages(wanted: Mapping[str, int], present: Mapping[str, int]) -> None:
@@ -113,7 +116,7 @@ def _objections_to_opcodes(survey: Survey) -> Iterator[Objection]:
         )
 
 
-def _is_used_oddly(sighting: Sighting) -> bool:
+def _is_used_unusually(sighting: Sighting) -> bool:
     """Whether one of torch's own globals is used in a way that only the values can tell is fine."""
     if sighting.canonical not in allowlist.BUILT_IN:
         return False

@@ -70,7 +70,10 @@ class Survey:
         data = self._cursor.peek(_WINDOW)
         match_run = _run_pattern().match
         index = 0
-        while (run := match_run(data, index)) and run.end() > index:
+        while True:
+            run = match_run(data, index)
+            if run is None or run.end() == index:
+                break
             index = run.end()
             if run["key"]:
                 self._note_storage(run)
@@ -115,24 +118,25 @@ def _run_pattern() -> re.Pattern[bytes]:
     # A MARK is plain if enough follows it in the buffer to show that no storage's id starts there.
     id_start = rb"%s|%s(?:c|%sX.\0\0\0\d)" % (_STORAGE_TAG, _GET, _GET)
     plain_opcodes = [
-        rb"[qhK].",
-        rb"[rjJ]....",
-        rb"[tRQ)\x81\x85-\x89\x8fN\]}aesub]",
-        rb"\((?=.{20})(?!%s)" % id_start,
+        rb"[qhK].",  # BINPUT, BINGET, BININT1
+        rb"[rjJ]....",  # their four-byte forms
+        rb"[tRQ)\x81\x85-\x89\x8fN\]}aesub]",  # those with no argument, but for MARK and STOP
+        rb"\((?=.{20})(?!%s)" % id_start,  # MARK
         _text(range(48)),
-        rb"M..",
-        rb"G.{8}",
+        rb"M..",  # BININT2
+        rb"G.{8}",  # BINFLOAT
     ]
-    storage_id = [
-        rb"\((?:%s|%s%s)" % (_GET, _STORAGE_TAG, _PUT),
-        rb"(?:(?P<get>%s)|c(?P<module>[\w.]+)\n(?P<name>\w+)\n(?P<put>%s))" % (_GET, _PUT),
-        rb"(?=X....\d)(?P<key>%s)%s" % (_text(range(1, 8)), _PUT),
-        rb"(?:%s|%s%s)" % (_GET, _text(range(3, 8)), _PUT),
-        rb"(?:[KMJ]|\x8a\x05)(?P<count>(?<=K).|(?<=M)..|(?<=J)....|(?<=\x05).{5})",
-        rb"t%sQ" % _PUT,
-    ]
+    tag = rb"(?:%s|%s%s)" % (_GET, _STORAGE_TAG, _PUT)
+    named_class = rb"c(?P<module>[\w.]+)\n(?P<name>\w+)\n(?P<put>%s)" % _PUT
+    storage_class = rb"(?:(?P<get>%s)|%s)" % (_GET, named_class)
+    key = rb"(?=X....\d)(?P<key>%s)%s" % (_text(range(1, 8)), _PUT)
+    device = rb"(?:%s|%s%s)" % (_GET, _text(range(3, 8)), _PUT)
+    # An integer of one, two, four or five bytes. The opcode just before it says which.
+    count = rb"(?:[KMJ]|\x8a\x05)(?P<count>(?<=K).|(?<=M)..|(?<=J)....|(?<=\x05).{5})"
+    storage_id = rb"\(" + tag + storage_class + key + device + count + b"t" + _PUT + b"Q"
+
     run = b"(?:%s){0,1000}%s" % (b"|".join(plain_opcodes), _POSSESSIVE)
-    return re.compile(b"%s(?:%s)?" % (run, b"".join(storage_id)), re.DOTALL)
+    return re.compile(b"%s(?:%s)?" % (run, storage_id), re.DOTALL)
 
 
 def _text(lengths: range) -> bytes:

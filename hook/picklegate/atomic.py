@@ -42,8 +42,7 @@ def write_files(
         if before_renaming:
             before_renaming()
         with uninterrupted():
-            for location, draft in drafts.items():
-                os.replace(draft, location)
+            _rename_all(drafts)
     except BaseException:
         with uninterrupted():
             for draft in drafts.values():
@@ -55,6 +54,23 @@ def write_files(
 def permissions_of(location: str) -> int:
     """A file's permission bits, as `write_files` takes them."""
     return os.stat(location).st_mode & 0o777
+
+
+def _rename_all(drafts: Mapping[str, str]) -> None:
+    """Rename every draft or none. A rename can fail, as when Windows has its target open."""
+    *others, last = drafts
+    backups = {each: f"{drafts[each]}.old" for each in others if os.path.lexists(each)}
+    with ExitStack() as on_failure:
+        for location in others:
+            if location in backups:
+                os.replace(location, backups[location])
+                on_failure.callback(os.replace, backups[location], location)
+            os.replace(drafts[location], location)
+            on_failure.callback(os.unlink, location)
+        os.replace(drafts[last], last)  # nothing can fail after this one, so it needs no backup
+        on_failure.pop_all()
+    for backup in backups.values():
+        os.unlink(backup)
 
 
 def _write_draft(draft: str, location: str, write: Writer, mode: int | None) -> None:

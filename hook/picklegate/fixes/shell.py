@@ -12,37 +12,54 @@ from picklegate.escape import shell_line
 from picklegate.gate.project import Project
 from picklegate.sources.disk import is_inside, relative_path
 
+# What git reads in a path as a wildcard or as pathspec magic.
+_SPECIAL_TO_GIT = re.compile(r"^:|[*?[\\]")
+
 
 def git_line(words: Sequence[str], paths: Sequence[str]) -> str:
-    has_pattern = any(re.search(r"^:|[*?[\\]", path) for path in paths)
-    return shell_line(["git", *(["--literal-pathspecs"] if has_pattern else []), *words, *paths])
+    """A git command on exactly these paths, even if a name looks like a pattern."""
+    program = ["git"]
+    if any(_SPECIAL_TO_GIT.search(path) for path in paths):
+        program.append("--literal-pathspecs")
+    return shell_line([*program, *words, *paths])
 
 
 class Shell:
+    """Spells commands for the user to paste. Its methods take paths as reports write them."""
+
     def __init__(self, project: Project) -> None:
         self._project = project
 
     def argument(self, path: str) -> str:
-        """A reported path, as an argument that cannot be taken for an option."""
-        # Git runs a hook at the root, and says where the user is.
-        here = os.path.join(self._project.root, os.environ.get("GIT_PREFIX") or os.getcwd())
-        relative = relative_path(self._project.location(path), os.path.normpath(here))
-        return "./" + relative if relative.startswith("-") else relative
+        """A path from the user's folder, spelled so that it cannot be taken for an option."""
+        # A hook does not run where the user is, so git says where that is. At the root it says "".
+        users_folder = os.path.join(self._project.root, os.environ.get("GIT_PREFIX", os.getcwd()))
+        relative = relative_path(self._project.location(path), os.path.normpath(users_folder))
+        if relative.startswith("-"):
+            return "./" + relative
+        return relative
 
     def picklegate(self, *words: str) -> str:
         return shell_line([*self._program, *words])
 
     def edit_policy(self, *words: str) -> str:
-        other = self._project.policy_option
-        return self.picklegate(*words, *(("--policy", self.argument(other)) if other else ()))
+        """A picklegate command that acts on the same policy file as this run."""
+        policy = self._project.policy_option
+        if policy:
+            return self.picklegate(*words, "--policy", self.argument(policy))
+        return self.picklegate(*words)
 
     def git(self, *words: str, path: str) -> str | None:
+        """A git command on one file, or None if that is in no repository."""
         if self._project.repository is None or not is_inside(path):
             return None
         return git_line(words, [self.argument(path)])
 
     def untrack(self, path: str) -> str | None:
-        return self.git("rm", "--cached", "-f", path=path) if self.is_tracked(path) else None
+        """The command that takes a file out of git and leaves it on disk, if it is tracked."""
+        if not self.is_tracked(path):
+            return None
+        return self.git("rm", "--cached", "-f", path=path)
 
     def is_tracked(self, path: str) -> bool:
         return path in self._tracked
@@ -53,23 +70,34 @@ class Shell:
 
     @cached_property
     def _tracked(self) -> set[str]:
-        return set(self._project.git_view().tracked() if self._project.repository else ())
+        if self._project.repository is None:
+            return set()
+        return set(self._project.git_view().tracked())
 
     @cached_property
     def _untracked(self) -> set[str]:
-        return set(self._project.repository.untracked() if self._project.repository else ())
+        if self._project.repository is None:
+            return set()
+        return set(self._project.repository.untracked())
 
     @cached_property
     def _program(self) -> list[str]:
+        """The words that start picklegate in the user's own shell."""
         if os.environ.get("GITHUB_ACTIONS"):
             return ["picklegate"]  # the reader is on another machine
         scripts = sysconfig.get_path("scripts")
-        search = os.environ.get("PATH", "").split(os.pathsep)
-        if os.environ.get("PRE_COMMIT") and os.path.realpath(search[0]) == os.path.realpath(
-            scripts
-        ):
-            del search[0]  # the hook's environment is on PATH only while the hook runs
-        if shutil.which("picklegate", path=os.pathsep.join(search)):
+        if shutil.which("picklegate", path=_users_search_path(scripts)):
             return ["picklegate"]
         script = shutil.which("picklegate", path=scripts)
-        return [script] if script else [sys.executable, "-I", "-m", "picklegate"]
+        if script:
+            return [script]
+        return [sys.executable, "-I", "-m", "picklegate"]
+
+
+def _users_search_path(scripts: str) -> str:
+    """PATH, without the hook's environment, which pre-commit puts first only while it runs."""
+    folders = os.environ.get("PATH", "").split(os.pathsep)
+    starts_with_ours = os.path.realpath(folders[0]) == os.path.realpath(scripts)
+    if os.environ.get("PRE_COMMIT") and starts_with_ours:
+        del folders[0]
+    return os.pathsep.join(folders)

@@ -116,7 +116,7 @@ def _is_torchscript_class(finding: Finding) -> bool:
 
 
 def _in_full(groups: Sequence[Group], style: Style) -> Iterator[str]:
-    said: set[str] = set()
+    hints_given: set[str] = set()
     for group in groups:
         first, *others = group
         yield _heading([first], style)
@@ -125,27 +125,27 @@ def _in_full(groups: Sequence[Group], style: Style) -> Iterator[str]:
         worst = _worst(first)
         for finding in _worst_first(first.findings):
             yield from _finding(finding, worst, style, is_ordinary=finding in first.ordinary)
-        yield from _hints(first, said, style)
+        yield from _hints(first, hints_given, style)
         yield from _steps(group, style)
         yield ""
-        said.update(first.advice)
+        hints_given.update(first.advice)
 
 
 def _cut_to_fit(groups: Sequence[Group], style: Style, room: int) -> Iterator[str]:
     """Explain errors while they fit, then give headings alone, then count what is left."""
     room -= _LINES_KEPT_FOR_THE_CUT
-    said: set[str] = set()
+    hints_given: set[str] = set()
     explained = 0
     for group in groups:
-        block = _in_short(group, said, style, most_findings=_MOST_FINDINGS)
+        block = _in_short(group, hints_given, style, most_findings=_MOST_FINDINGS)
         later_groups = len(groups) - explained - 1
         fits = len(block) <= room - min(later_groups, _LINES_KEPT_FOR_HEADINGS)
         if not fits and explained:
             break
         if not fits:  # the worst error is explained all the same
-            block = _in_short(group, said, style, most_findings=1)
+            block = _in_short(group, hints_given, style, most_findings=1)
         yield from block
-        said.update(group[0].advice)
+        hints_given.update(group[0].advice)
         room -= len(block)
         explained += 1
 
@@ -174,7 +174,9 @@ def _headings_alone(groups: Sequence[Group], style: Style, room: int) -> Iterato
     yield ""
 
 
-def _in_short(group: Group, said: set[str], style: Style, *, most_findings: int) -> list[str]:
+def _in_short(
+    group: Group, hints_given: set[str], style: Style, *, most_findings: int
+) -> list[str]:
     first = group[0]
     block = [_heading(group, style)]
 
@@ -189,7 +191,7 @@ def _in_short(group: Group, said: set[str], style: Style, *, most_findings: int)
 
     for tally in _tallies(group):
         block += style.prose(tally, indent=4, role="quiet")
-    return [*block, *_hints(first, said, style), *_steps(group, style), ""]
+    return [*block, *_hints(first, hints_given, style), *_steps(group, style), ""]
 
 
 def _tallies(group: Group) -> Iterator[str]:
@@ -252,9 +254,9 @@ def _place(finding: Finding, style: Style) -> str:
     return wording.place(finding._replace(offset=None))
 
 
-def _hints(file: FileResult, said: set[str], style: Style) -> Iterator[str]:
+def _hints(file: FileResult, hints_given: set[str], style: Style) -> Iterator[str]:
     for hint in file.advice:
-        if hint not in said:
+        if hint not in hints_given:
             yield from style.prose(f"hint: {hint}", indent=4, hang=2, role="quiet")
 
 

@@ -13,6 +13,7 @@ from picklegate.report.style import COMPLETE, Style
 from picklegate.results import Notice, Report
 
 _SCREEN_LINES = 40
+_NOTICE_LINES_ALONE = 38
 _NOTICE_LINES_BESIDE_FAILURES = 7
 _MOST_YAML_LINES = 7
 _MOST_KINDS_OF_SWAP = 3
@@ -28,7 +29,8 @@ def render(report: Report, style: Style = COMPLETE) -> str:
         if lines:
             lines.append("")
         lines += [*style.prose(_opening(report)), ""]
-        lines += findings_and_fixes(report, style, room=_SCREEN_LINES - len(lines) - 1)
+        room = _SCREEN_LINES - len(lines) - 1  # the summary takes the last line
+        lines += findings_and_fixes(report, style, room)
     lines.append(style.paint(wording.summary(report)))
     return "".join(line + "\n" for line in lines)
 
@@ -56,7 +58,9 @@ def _notices(report: Report, style: Style) -> list[str]:
         room = sys.maxsize
         changes = wording.change_notices(report, most_names=sys.maxsize, most_files=sys.maxsize)
     else:
-        room = _NOTICE_LINES_BESIDE_FAILURES if report.failed else _SCREEN_LINES - 2
+        room = _NOTICE_LINES_ALONE
+        if report.failed:
+            room = _NOTICE_LINES_BESIDE_FAILURES
         changes = wording.change_notices(report, most_names=_MOST_CHANGED_NAMES, most_files=1)
     notices = sorted([*report.notices, *changes], key=_urgency, reverse=True)
 
@@ -90,9 +94,14 @@ def _ways_out(report: Report, style: Style) -> Iterator[str]:
     """The commands that deal with many files at once, and what to know before running them."""
     remedy = report.remedy
     swaps = report.swaps
-    notes = wording.notes(report)
+    keep_lead = "If you expected these names:"
+    replace_lead = "To replace them:"
+    if remedy and swaps:
+        keep_lead = "Either keep the pickles:"
+        replace_lead = "Or replace them:"
 
-    # The word "preset" is explained right under its first use, where that is in the remedy.
+    # The notes explain the word "preset", so they go right under a remedy that uses it.
+    notes = wording.notes(report)
     notes_follow_remedy = remedy is not None and remedy.adds_presets
     if not notes_follow_remedy:
         for note in notes:
@@ -100,8 +109,7 @@ def _ways_out(report: Report, style: Style) -> Iterator[str]:
             yield ""
 
     if remedy:
-        lead = "Either keep the pickles:" if swaps else "If you expected these names:"
-        yield _command(lead, remedy.command, style)
+        yield _command(keep_lead, remedy.command, style)
         yield from _additions(remedy, style)
         if notes_follow_remedy:
             for note in notes:
@@ -109,17 +117,20 @@ def _ways_out(report: Report, style: Style) -> Iterator[str]:
         yield ""
 
     if swaps:
-        lead = "Or replace them:" if remedy else "To replace them:"
-        yield _command(lead, swaps.command, style)
+        yield _command(replace_lead, swaps.command, style)
         yield from _kinds_of_swap(swaps, style)
         yield ""
 
     if remedy and style.is_complete:
-        yield from style.prose(f"Or paste this into {remedy.policy_path} by hand:")
-        yield ""
-        # With no indent of ours, so that it is right as pasted.
-        yield from (style.paint(line) for line in paste_lines(remedy))
-        yield ""
+        yield from _for_pasting(remedy, style)
+
+
+def _for_pasting(remedy: Remedy, style: Style) -> Iterator[str]:
+    yield from style.prose(f"Or paste this into {remedy.policy_path} by hand:")
+    yield ""
+    for line in paste_lines(remedy):
+        yield style.paint(line)  # with no indent of ours, so that it is right as pasted
+    yield ""
 
 
 def _command(lead: str, command: str, style: Style) -> str:

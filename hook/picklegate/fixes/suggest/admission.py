@@ -68,7 +68,7 @@ class Admission(NamedTuple):
     entry: Entry | None  # None: it should not
     preset: str | None = None  # one that has the name, and is preferred to the entry
     doubt: Doubt | None = None  # why `fix` leaves the decision to a person
-    notes: tuple[str, ...] = ()  # what the report should add about the name
+    remarks: tuple[str, ...] = ()  # what the report should add about the name
 
     @property
     def is_automatic(self) -> bool:
@@ -106,7 +106,7 @@ class Admitter:
         elif finding.rule != "not-allowed":
             admission = _NO_ENTRY
         elif misuse := evidence.misuse(finding):
-            admission = Admission(None, notes=(misuse,))
+            admission = Admission(None, remarks=(misuse,))
         elif preset:
             admission = Admission(_entry_for(sightings[0].dotted, path), preset)
         elif evidence.is_torchscript and _is_torchscript_class(sightings[0]):
@@ -120,24 +120,24 @@ class Admitter:
         """Decide for a name that is not dangerous and that no preset is offered for."""
         name = sighting.dotted
         entry = _entry_for(name, path)
-        notes = []
+        remarks = []
 
         origin = self._origins.find(name)
         if origin:
-            notes.append(f"yours, defined in {origin.path}:{origin.line}")
+            remarks.append(f"yours, defined in {origin.path}:{origin.line}")
             fixed_name = _fixed_name(path)
             if origin.is_class and fixed_name:
                 entry = Entry(name, (f"**/{fixed_name}",))
         elif imitated := self._look_alikes.imitated_package(name):
-            return Admission(None, notes=(advice.looks_like(imitated),))
+            return Admission(None, remarks=(advice.looks_like(imitated),))
 
         if not is_called:
-            return Admission(entry, notes=tuple(notes))
+            return Admission(entry, remarks=tuple(remarks))
         if _is_library_function(sighting.canonical):
-            notes.append("loading calls this function, which ordinary files do not")
-            return Admission(entry, doubt="called-function", notes=tuple(notes))
-        notes.append("loading calls it")
-        return Admission(entry, notes=tuple(notes))
+            remarks.append("loading calls this function, which ordinary files do not")
+            return Admission(entry, doubt="called-function", remarks=tuple(remarks))
+        remarks.append("loading calls it")
+        return Admission(entry, remarks=tuple(remarks))
 
     def _heed_expiry(
         self, admission: Admission, path: str, finding: Finding, sighting: Sighting
@@ -154,11 +154,11 @@ class Admitter:
                 renewed = admission.entry
             else:
                 continue
-            notes = admission.notes
+            remarks = admission.remarks
             if str(old.expires) not in finding.detail:
-                notes = (f"the entry at {cite(old)} expired on {old.expires}", *notes)
+                remarks = (f"the entry at {cite(old)} expired on {old.expires}", *remarks)
             expires = date.today() + timedelta(advice.RENEWAL_DAYS)
-            return Admission(renewed._replace(expires=expires), doubt="expired", notes=notes)
+            return Admission(renewed._replace(expires=expires), doubt="expired", remarks=remarks)
         return admission
 
     def _expired_entries(self, sighting: Sighting, *, is_dangerous: bool) -> list[Entry]:
@@ -182,7 +182,7 @@ def _entry_for(name: str, path: str) -> Entry:
 def _dangerous_name(path: str, sighting: Sighting) -> Admission:
     if not is_library_class(sighting.module, sighting.name):
         return _NO_ENTRY
-    entry = _entry_for(sighting.dotted, path)._replace(reason=advice.REVIEWED)
+    entry = Entry(sighting.dotted, (lasting_pattern(path),), advice.REVIEWED)
     return Admission(entry, doubt="dangerous")
 
 

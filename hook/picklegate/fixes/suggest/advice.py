@@ -121,7 +121,9 @@ def _about_trust(file: FileResult, evidence: Evidence, policies: Policies) -> It
     """Say why a file fails although a `trust` entry names its path."""
     if file.overridden_trust:
         base = policies.base
-        why = "is `strict`" if base.strict else "comes first"
+        why = "comes first"
+        if base.strict:
+            why = "is `strict`"
         yield (
             f"The trust entry at {cite(file.overridden_trust)} does not count, because the base"
             f" policy {base.source} {why}. Only a trust entry there can accept this file."

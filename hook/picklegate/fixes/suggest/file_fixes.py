@@ -25,7 +25,7 @@ from picklegate.sources.view import View
 _MOST_NAMES_IN_A_COMMAND = 100
 
 
-class Setting(NamedTuple):
+class Context(NamedTuple):
     """What the fixes for all the files of a report depend on."""
 
     project: Project
@@ -36,20 +36,22 @@ class Setting(NamedTuple):
 
 
 class FileFixes:
+    """The order is: a preset, a conversion, an entry, saving it anew, and last of all `trust`."""
+
     def __init__(
         self,
-        setting: Setting,
+        context: Context,
         file: FileResult,
         evidence: Evidence,
         admissions: Mapping[Finding, Admission],
     ) -> None:
-        self._setting = setting
-        self._shell = setting.shell
+        self._context = context
+        self._shell = context.shell
         self._file = file
         self._evidence = evidence
         self._admissions = admissions
         # A change that already has the right policy only waits for that to be merged.
-        self._may_edit_policy = setting.may_edit_policy and not file.awaits_policy
+        self._may_edit_policy = context.may_edit_policy and not file.awaits_policy
 
     @property
     def is_admitted(self) -> bool:
@@ -60,15 +62,15 @@ class FileFixes:
     @cached_property
     def swap(self) -> Offer | None:
         """The conversion that `fix --convert` would put in the file's place."""
-        if not self._evidence.can_swap or not self._setting.may_edit_policy:
+        if not self._evidence.can_swap or not self._context.may_edit_policy:
             return None
-        if self._setting.view.is_recorded or self._shell.is_addable(self._file.path):
+        if self._context.view.is_recorded or self._shell.is_addable(self._file.path):
             return self._evidence.advice.offer
         return None  # it swaps files in git, and this one is ignored or outside
 
     def for_finding(self, finding: Finding) -> tuple[Fix, ...]:
         if finding.rule == "content-missing":
-            return (self._setting.fetches.fix(self._file),)
+            return (self._context.fetches.fix(self._file),)
 
         admission = self._admissions[finding]
         allow = self._allow(finding, admission)
@@ -109,6 +111,7 @@ class FileFixes:
     @cached_property
     def _allow_whole_file(self) -> Fix | None:
         """One `allow` command for all of a file's names, since `fix` will add none of them."""
+        # These dicts with no values are sets that keep their order.
         presets: dict[str, None] = {}
         names: dict[str, None] = {}
         for admission in self._admissions.values():
@@ -123,12 +126,16 @@ class FileFixes:
         if len(names) > _MOST_NAMES_IN_A_COMMAND:
             return None
 
-        # The command gives all its entries the same paths and reason.
         is_dangerous = any(each.doubt == "dangerous" for each in self._admissions.values())
+        description = advice.ALLOW_CALLED_FUNCTION
+        reason = None
+        if is_dangerous:
+            description = advice.ALLOW_DANGEROUS
+            reason = advice.REVIEWED
+        # One command gives all its entries the same paths and reason.
         paths = (lasting_pattern(self._file.path),)
-        reason = advice.REVIEWED if is_dangerous else None
         return self._addition(
-            advice.ALLOW_DANGEROUS if is_dangerous else advice.ALLOW_CALLED_FUNCTION,
+            description,
             presets=without_companions(list(presets)),
             entries=[Entry(name, paths, reason) for name in names],
             is_dangerous=is_dangerous,
@@ -163,8 +170,8 @@ class FileFixes:
             return None
         words = [self._shell.argument(path), "--reason", advice.REVIEWED]
         # `trust` hashes the file on disk, which may not be the version that was checked.
-        if self._setting.view.is_recorded:
-            on_disk = DiskView(self._setting.project.root).sha256(path)
+        if self._context.view.is_recorded:
+            on_disk = DiskView(self._context.project.root).sha256(path)
             if on_disk != sha256:
                 words += ["--sha256", sha256]
         entry = Trust(literal_pattern(path), sha256, advice.REVIEWED)
@@ -176,7 +183,7 @@ class FileFixes:
         offer = self._evidence.advice.offer
         if offer is None:
             return None
-        # `convert` keeps no originals, so it replaces nothing that could be missed.
+        # Only `fix --convert` keeps what it replaces, so only it may write over a file.
         would_replace = offer.in_the_way or (offer.is_in_place and not offer.is_drop_in)
         if self.swap and would_replace:
             command = self._shell.edit_policy("fix", "--convert", self._shell.argument(offer.path))

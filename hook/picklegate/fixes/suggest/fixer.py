@@ -12,7 +12,7 @@ from picklegate.fixes.suggest import advice
 from picklegate.fixes.suggest.admission import TORCHSCRIPT_CLASSES, Admission, Admitter
 from picklegate.fixes.suggest.evidence import Evidence
 from picklegate.fixes.suggest.fetching import Fetches
-from picklegate.fixes.suggest.file_fixes import FileFixes, Setting
+from picklegate.fixes.suggest.file_fixes import FileFixes, Context
 from picklegate.fixes.suggest.presets import without_companions
 from picklegate.gate.project import Project
 from picklegate.policy_editing import render
@@ -42,7 +42,7 @@ class Fixer:
         self._shell = Shell(project)
         self._admitter = Admitter(project, report.policies)
         fetches = Fetches(project, view, self._shell, report.files)
-        self._setting = Setting(project, view, self._shell, fetches, may_edit_policy)
+        self._context = Context(project, view, self._shell, fetches, may_edit_policy)
 
         # These dicts with no values are sets that keep their order.
         self._presets: dict[str, None] = {}
@@ -87,7 +87,7 @@ class Fixer:
 
     def _with_fixes(self, file: FileResult, evidence: Evidence) -> FileResult:
         admissions = self._admitter.admissions(file, evidence)
-        file_fixes = FileFixes(self._setting, file, evidence, admissions)
+        file_fixes = FileFixes(self._context, file, evidence, admissions)
         if file_fixes.is_admitted:
             self._admit(file.path, admissions, evidence)
         if file_fixes.swap:
@@ -96,7 +96,7 @@ class Fixer:
         fixes = {}
         ordinary = set()
         for finding, admission in admissions.items():
-            annotated = _with_notes(finding, admission.notes)
+            annotated = _with_remarks(finding, admission.remarks)
             fixes[annotated] = file_fixes.for_finding(finding)
             if admission.preset:
                 ordinary.add(annotated)
@@ -162,8 +162,8 @@ class Fixer:
         return Swaps(self._shell.edit_policy("fix", "--convert", *operands), tuple(lines))
 
 
-def _with_notes(finding: Finding, notes: Sequence[str]) -> Finding:
-    parts = [part for part in (finding.detail, *notes) if part]
+def _with_remarks(finding: Finding, remarks: Sequence[str]) -> Finding:
+    parts = [part for part in (finding.detail, *remarks) if part]
     return finding._replace(detail="; ".join(parts))
 
 

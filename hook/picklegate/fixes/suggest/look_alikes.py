@@ -27,6 +27,8 @@ _WELL_KNOWN = (
 
 
 class LookAlikes:
+    """A package is known if a preset or one of the policy's entries has a name from it."""
+
     def __init__(self, policies: Policies) -> None:
         self._policies = policies
 

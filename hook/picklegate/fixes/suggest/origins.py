@@ -26,6 +26,8 @@ class Origin(NamedTuple):
 
 
 class Origins:
+    """Searches the project's Python files, and remembers each answer."""
+
     def __init__(self, project: Project) -> None:
         self._project = project
         self._found: dict[str, Origin | None] = {}

@@ -24,8 +24,10 @@ from tests.support import (
     ROOT,
     check,
     names_in,
+    pickled,
     problems_in,
     read,
+    ref,
     sample,
     tarred,
     torch_zip,
@@ -352,3 +354,55 @@ def test_a_zip_is_found_as_far_from_the_end_as_zipfile_looks():
 def test_each_member_called_storages_counts():
     data = tarred({"storages": b""})[:512] + tarred({"storages": GOOD})
     assert "oldest format" in problems_in(data)[0]
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (zipped({"a.npy": b"", "b.npy": b""}), "npz"),
+        (zipped({"a.npy": b"", "b.txt": b""}), "zip"),
+        (zipped({"_stable_baselines3_version": b"2"}), "zip"),
+        (sample("torch/torchscript.pt"), "torchscript"),
+        (torch_zip(GOOD) * 2, "distcp"),
+        (zipped({"a": GOOD}) * 2, "zip>pickle"),
+    ],
+    ids=range(6),
+)
+def test_a_zip_is_named_for_its_layout(data, expected):
+    assert read(data).format == expected
+
+
+def test_text_called_zip_is_no_archive():
+    assert read(b"<html>404</html>", path="m.zip") == read(b"")
+
+
+def test_a_zip_that_torch_refuses_need_hold_no_pickle():
+    assert problems_in(zipped({"a/data.pkl": b"not a pickle"})) == []
+
+
+def test_storages_are_read_in_a_zip_that_torch_would_not_take_for_one():
+    assert names_in(zipped({}) + torch_zip(GOOD, [GUARD])) == {CANARY}
+
+
+def test_a_pickle_that_must_load_is_not_excused_as_safetensors():
+    data = b"\x80\x02\0\0\0\0\0\0{".ljust(700)
+    assert problems_in(data) == []
+    assert problems_in(torch_zip(data))
+
+
+def test_an_array_after_a_pickle_is_read():
+    assert "numpy.dtype" in names_in(GOOD + sample("numpy/np2_object.npy"))
+
+
+def test_names_are_bounded_over_all_members():
+    members = {
+        member: pickled(*(ref(member, f"B{number}") for number in range(5001))) for member in "ab"
+    }
+    assert "10,000 globals" in problems_in(zipped(members))[0]
+
+
+def test_problems_of_one_kind_crowd_out_no_other():
+    members = {f"{number}.pkl": GOOD[:-1] for number in range(30)}
+    odd = {"z.npy": b"\x93NUMPY\7\0"}
+    rules = [problem.rule for problem in read(zipped(members | odd)).problems]
+    assert rules == ["unreadable"] * 20 + ["irregular"]

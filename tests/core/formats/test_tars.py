@@ -105,3 +105,13 @@ def test_a_folder_called_storages_is_not_torchs():
     link = tarfile.TarInfo("storages")
     link.type, link.linkname = tarfile.SYMTYPE, "other"
     assert "oldest format" in problems_in(link.tobuf() + bytes(1024))[0]
+
+
+def test_a_header_that_is_nothing_like_one_is_damage():
+    assert "corrupt" in problems_in(tarred({"a": b"x"})[:1024] + b"junk" * 128)[0]
+
+
+def test_a_tar_with_a_wrong_first_checksum_is_damage():
+    data = bytearray(tarred({"a": GUARD}))
+    data[150] ^= 1
+    assert "corrupt" in problems_in(bytes(data))[0]

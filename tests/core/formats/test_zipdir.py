@@ -129,3 +129,27 @@ def test_a_member_ends_at_the_size_in_the_directory():
 
 def test_an_empty_zip_holds_nothing():
     assert read(zipped({})) == read(b"")._replace(format="zip")
+
+
+def test_a_member_needs_its_own_header():
+    data = zipped({"a": b"text", "m": GOOD})
+    at = data.rindex(b"PK\3\4")
+    assert "not where" in problems_in(data[:at] + b"XX" + data[at + 2 :])[0]
+
+
+def test_a_second_name_that_is_the_same_is_no_problem():
+    member = zipfile.ZipInfo("m")
+    member.extra = struct.pack("<HHB4x", 0x7075, 6, 1) + b"m"
+    assert problems_in(zipped([(member, GOOD)])) == []
+
+
+def test_offsets_that_lead_to_some_of_the_first_archives_members_are_no_problem():
+    first = zipped({"a/data.pkl": GOOD.ljust(29), "b": b""})  # its directory is at OFFSET too
+    assert first[OFFSET:].startswith(b"PK\1\2")
+    assert problems_in(first + GOOD_ZIP) == []
+
+
+def test_a_locator_that_points_at_a_record_cut_off_by_the_end_points_nowhere():
+    body = BAD_ZIP[:BODY] + end64(OFFSET)
+    data = body + locator(len(body) + 42) + end() + b"PK\6\6"
+    assert names_in(data) == {CANARY}

@@ -23,6 +23,7 @@ from tests.support import (
 
 IRREGULAR = ROOT / "tests/data/cases/irregular"
 POLICY = "presets: [lightning, pandas, sklearn]\nallow: [pkg.*]\n"
+ADMITTED = "allow: [{global: operator.attrgetter, paths: [m.pkl], reason: Reviewed.}]"
 COUNTER, NAMESPACE = ref("collections.Counter"), ref("argparse.Namespace")
 FROM_TYPE = "torch._tensor._rebuild_from_type_v2"
 NEW_INDEX = "pandas.core.indexes.base._new_Index"
@@ -131,16 +132,28 @@ def test_an_object_that_is_among_its_own_arguments_is_ordinary(protocol):
 
 
 def test_a_dangerous_name_that_the_policy_admits_excuses_the_uses():
-    data = pickled(call("functools.partial", COUNTER), b")R")
+    data = pickled(call("operator.attrgetter", COUNTER), b")R", call("collections.UserList"))
     assert rules_of(data) == {"dangerous"}
-    entry = "allow: [{global: functools.partial, paths: [m.pkl], reason: Reviewed.}]"
-    assert rules_of(data, entry) == set()
+    assert rules_of(data, ADMITTED) == set()
+
+
+def test_an_admitted_name_excuses_no_other_name_from_being_allowed():
+    method = call("builtins.getattr", bare("collections.UserList"), text("sort"))
+    data = pickled(call("operator.attrgetter"), method, b")R")
+    assert rules_of(data, ADMITTED) == {"not-allowed"}
+
+
+@pytest.mark.parametrize("presets", ["[lightning]", "[]"])
+def test_marks_hold_whether_or_not_their_preset_is_on(presets):
+    rules = f"presets: {presets}\nallow: [argparse.Namespace]"
+    assert rules_of(pickled(bare("argparse.Namespace")), rules) == set()
+    assert rules_of(pickled(call("argparse.Namespace")), rules) == {"irregular"}
 
 
 @pytest.mark.parametrize(
     ("protocol", "name", "rule"),
     [
-        (2, b"copy_reg\n_reconstructor", None),
+        (2, b"__builtin__\nset", None),
         (3, b"copy_reg\n_reconstructor", "not-allowed"),
         (2, b"commands\ngetoutput", "dangerous"),
         (4, b"commands\nJob", "not-allowed"),

@@ -5,7 +5,9 @@ import sys
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from functools import lru_cache
 
+# The names that are judged by their use, in canonical spelling.
 GETATTR = "builtins.getattr"
+PARTIALS = ("functools.partial", "_functools.partial")
 LOAD_TYPE = "dill._dill._load_type"
 LOAD_FROM_BYTES = "torch.storage._load_from_bytes"
 
@@ -27,28 +29,36 @@ _LISTABLE = r"\w[\w-]*(\.[\w-]+)+"
 
 @lru_cache(maxsize=4096)
 def canonical(dotted: str, python2: bool = False) -> str:
-    """Fold numpy 1's and Python 3.13's spellings into one. Below protocol 3, Python 2's too."""
-    if python2 and dotted in _PYTHON2_NAMES:
+    """The one spelling of a name that presets and the danger list use.
+
+    `numpy.core.multiarray.scalar` becomes `numpy._core.multiarray.scalar`. With `python2`,
+    `__builtin__.set` becomes `builtins.set` too, as a loader renames it below protocol 3.
+    """
+    if not python2:
+        return _with_new_module(dotted, _MOVED_MODULES)
+    if dotted in _PYTHON2_NAMES:
         return str(_PYTHON2_NAMES[dotted])
-    return _moved(dotted, _PYTHON2_MODULES if python2 else _MOVED_MODULES)
+    return _with_new_module(dotted, _PYTHON2_MODULES)
 
 
 def is_python2_name(module: str) -> bool:
     """Whether a module is gone from Python 3, where its name is free for anyone's own."""
-    return module in _PYTHON2_MODULES and module[0] != "_" and module not in sys.stdlib_module_names
+    if module.startswith("_") or module in sys.stdlib_module_names:
+        return False
+    return module in _PYTHON2_MODULES
 
 
 def public_spelling(dotted: str) -> str:
-    """`os.system` for `posix.system`, and `pickle.loads` for `_pickle.loads`."""
-    return _moved(dotted, _PUBLIC_MODULES)
+    """The name that people know: `os.system` for `posix.system`."""
+    return _with_new_module(dotted, _PUBLIC_MODULES)
 
 
-def _moved(dotted: str, modules: dict[str, str]) -> str:
+def _with_new_module(dotted: str, new_modules: dict[str, str]) -> str:
     parts = dotted.split(".")
-    for length in (2, 1):
-        moved = modules.get(".".join(parts[:length]))
-        if moved and len(parts) > length:
-            return ".".join([moved, *parts[length:]])
+    for length in (2, 1):  # no renamed module lies deeper
+        new_module = new_modules.get(".".join(parts[:length]))
+        if new_module and len(parts) > length:
+            return ".".join([new_module, *parts[length:]])
     return dotted
 
 

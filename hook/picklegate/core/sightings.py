@@ -2,12 +2,20 @@
 
 from typing import Literal, NamedTuple
 
-# How a pickle uses a global. "instantiated" is bare creation, which skips the constructor.
-# "held" is passed as an argument or stored. "irregular" is a call that could not be followed.
-# "filled" is an instance given state or appended to, and "hooked" the same after it was given
-# items that could pass for its methods. "bound" is fetched from an instance, where the file may
-# have stored anything under that name.
-Use = Literal["called", "instantiated", "filled", "hooked", "held", "bound", "irregular"]
+Use = Literal[
+    # What the pickle does with the global itself.
+    "called",
+    "instantiated",  # created bare, without running its constructor
+    "held",  # passed to a call as an argument, or stored
+    "stored",  # put anywhere but directly among a call's arguments; always comes with "held"
+    "bound",  # fetched from an instance, where the file may have put anything under that name
+    "irregular",  # used in a way that the reader could not follow
+    # What the pickle does with the objects that the global makes.
+    "given-state",  # BUILD
+    "given-items",  # SETITEM and SETITEMS
+    "appended",  # APPEND, APPENDS and ADDITEMS
+    "hooked",  # given state or appended to, after items that could pass for its methods
+]
 
 
 class Sighting(NamedTuple):
@@ -21,7 +29,7 @@ class Sighting(NamedTuple):
     uses: frozenset[Use]
     owner: str | None = None  # the global that `getattr` took it from
     resolved: bool = True
-    # Its arguments that are globals, by position. None stands for an object.
+    # The globals among its arguments, as pairs of position and name. None stands for an object.
     handed: frozenset[tuple[int, str | None]] = frozenset()
 
     @property

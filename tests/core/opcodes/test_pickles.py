@@ -195,8 +195,9 @@ def wrapper(**fields):
 
 @pytest.mark.parametrize("padding", [0, 5000])
 def test_joblibs_arrays_are_not_taken_for_opcodes(padding):
-    data = pickled(b"N0" * padding, wrapper(), b"ci\n\x03\n\x07", b"N0" * 20)
-    assert problems_in(data) == [] and not any(name.startswith("i") for name in names_in(data))
+    data = pickled(b"N0" * padding, wrapper(), b"c\x01\n\x03\n\x07", b"N0" * 20)
+    assert problems_in(data) == []
+    assert names_in(data) == names_in(pickled(wrapper(), b"\xff" * 6))
 
 
 @pytest.mark.parametrize(

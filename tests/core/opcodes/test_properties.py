@@ -74,7 +74,7 @@ def test_the_fast_paths_agree_with_the_plain_machine(batch, monkeypatch):
     monkeypatch.setattr(machine, "BATCH", 10**9)
     plain = [summary(data) for data in inputs]
     monkeypatch.setattr(machine, "BATCH", batch)
-    monkeypatch.setattr(memory, "_NEVER_FORGOTTEN", 0)
+    monkeypatch.setattr(memory, "NEVER_FORGOTTEN", 0)
     for data, (sightings, problems) in zip(inputs, plain, strict=True):
         fast_sightings, fast_problems = summary(data)
         # A pickle that names nothing is skimmed, and so can pass although it would not load.
@@ -98,7 +98,7 @@ def test_names_and_uses_are_exact_late_in_a_long_pickle():
     padding = b"K\x010" * 20_000
     late = pickled(padding, call("builtins.getattr", ref("a.B"), text("c")), padding)
     uses = {each.dotted: set(each.uses) for each in read(late).sightings}
-    assert uses == {"builtins.getattr": {"called"}, "a.B": {"held"}, "a.B.c": {"held"}}
+    assert uses == {"builtins.getattr": {"called"}, "a.B": {"held"}, "a.B.c": {"held", "stored"}}
 
 
 def test_a_name_made_of_strings_that_were_dropped_is_still_found():

@@ -1,208 +1,350 @@
-"""The globals that a reading has met, and what each call of one amounts to."""
+"""What each call in a pickle amounts to.
 
-import codecs
-from typing import Any
+Contract: `Calls.call` records that the callee was called and which globals it was handed, and
+returns a value that stands for the result. uses.py later holds those facts against the marks.
 
-from picklegate.core.budget import MAX_GLOBALS, MAX_NAME_LENGTH, PICKLE, Budget
-from picklegate.core.errors import Damaged, LimitExceeded
-from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, is_dunder
+For most callees that is all. The names in `_follower_of` pass a call on, or fetch another global,
+or read an argument in a way that matters, so they are followed to what they really do:
+
+    copyreg.__newobj__(pkg.Net)              pkg.Net is created bare
+    getattr(pkg.Color, "RED")                the global pkg.Color.RED
+    _rebuild_from_type_v2(f, T, args, state) f(*args) is called, and state becomes attributes
+    functools.partial(pkg.f)(1)              pkg.f is called
+    bytes("text", "rot13")                   irregular, since a codec is a module to import
+
+Invariant: a call that cannot be followed is noted as an oddity, or gives its callee the use
+"irregular". It is never passed over.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from picklegate.core.budget import PICKLE, Budget
+from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, PARTIALS, is_dunder
+from picklegate.core.opcodes import dtypes, partials
+from picklegate.core.opcodes.attributes import Attributes
+from picklegate.core.opcodes.byte_values import (
+    ENCODE,
+    LATIN1_NAMES,
+    identity_of_bytes,
+    is_constant_bytes,
+)
 from picklegate.core.opcodes.joblib import WRAPPERS
+from picklegate.core.opcodes.record import Record
 from picklegate.core.opcodes.values import (
     COMPUTED,
-    PLAIN_CONTAINERS,
+    CREATORS,
+    FORGOTTEN,
     Global,
     Node,
     Span,
-    identity_of_bytes,
-    is_constant_bytes,
+    is_kind,
+    is_object,
+    require_details,
     require_kept,
 )
 
-# The results of these decide where the next opcode is, or what a nested file holds.
-_KEPT = {"numpy.dtype", "_codecs.encode", *WRAPPERS}
-_CREATORS = ("copyreg.__newobj__", "copyreg.__newobj_ex__", "copyreg._reconstructor")
 _FORWARDERS = (
     "torch._tensor._rebuild_from_type",
     "torch._tensor._rebuild_from_type_v2",
     "torch.tensor._rebuild_from_type",
 )
-_HELPERS = (*_CREATORS, *_FORWARDERS)
+_PARAMETER_WITH_STATE = "torch._utils._rebuild_parameter_with_state"
+_STATE_POSITION = 3  # in all four of those
+# Setting an attribute runs no Python code on these, as it can on their subclasses.
+_PLAIN_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter")
+# It can return the very tensor that it was given, which the file may go on using.
+_RETURNS_ITS_ARGUMENT = "torch._utils._rebuild_device_tensor_from_cpu_tensor"
+
 # With dill installed, torch writes even these by their names.
 _PLAIN_TYPES = ("set", "frozenset", "dict", "list", "tuple", "int", "float", "str", "slice")
-_SPECIAL = {GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, "numpy.ndarray", *_KEPT, *_HELPERS}
-_NAME_BYTES = 4 * (MAX_NAME_LENGTH + 1)  # enough to show that any name is too long
+
+# What becomes of these depends on their arguments, so each is kept as a Node of its own.
+_ALWAYS_KEPT = {dtypes.DTYPE, ENCODE, *WRAPPERS, *PARTIALS}
 
 
-def _is_helper(value: object) -> bool:
-    return type(value) is Global and value.canonical in _HELPERS
+class Call(NamedTuple):
+    callee: Global
+    args: tuple[Any, ...]
+    offset: int
 
 
 class Calls:
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
-        self.globals: dict[tuple[object, ...], Global] = {}
-        self.touched: set[Global] = set()  # since the caller last cleared it
-        self.nested_files: dict[object, tuple[int, Any]] = {}  # by identity: offset and bytes
-        self.oddities: dict[int, str] = {}  # by offset: what no ordinary pickle does
-        self.words: set[str] = set()  # the strings that names were made of
-        self.overlong_name = False
-        self.protocol = 0
+    def __init__(
+        self, record: Record, attributes: Attributes, budget: Budget, *, keeps_values: bool
+    ) -> None:
+        self.keeps_values = keeps_values
+        self._record = record
+        self._attributes = attributes
+        self._budget = budget
 
-    def name(self, module: object, name: object, offset: int) -> Global:
-        module_text, name_text = self._spelling(module), self._spelling(name)
-        if module_text is None or name_text is None:
-            return self._register(module_text or "?", name_text or "?", offset, resolved=False)
-        self.words.update((module_text, name_text))
-        return self._register(module_text, name_text, offset)
-
-    def extension(self, number: int, offset: int) -> Global:
-        return self._register("?", f"extension {number}", offset, resolved=False)
-
-    def note(self, oddity: str, offset: int) -> None:
-        if len(self.oddities) < 8:
-            self.oddities[offset] = oddity
-
-    def call(self, callee: Any, args: Any, offset: int, bare: bool, keep: bool) -> Any:
-        """A `bare` call makes an instance without running its constructor."""
+    def call(self, callee: Any, args: Any, offset: int, *, is_bare: bool = False) -> Any:
+        """Follow one call. A bare one creates an instance without running its constructor."""
+        if is_kind(callee, *PARTIALS) and type(args) is tuple:
+            wrapped = partials.wrapped_call(callee, args)
+            if wrapped:
+                return self._call_for_helper(wrapped.callee, wrapped.args, offset)
         if type(callee) is not Global or type(args) is not tuple:
-            require_kept(callee, args)
-            if type(callee) is Global:
-                callee.use("called")
-                callee.uses.add("irregular")
-                self.note("it makes a call whose arguments are no tuple", offset)
-            else:
-                self.note("it calls an object, where ordinary pickles call only globals", offset)
-            return Node((callee,), args) if keep and type(args) is tuple else COMPUTED
-        callee.use("instantiated" if bare else "called")
+            return self._odd_call(callee, args, offset)
+
+        if is_bare:
+            callee.uses.add("instantiated")
+        else:
+            callee.uses.add("called")
+        call = Call(callee, args, offset)
+        self._note_arguments(call)
+
+        follower = _follower_of(callee)
+        if follower is None:
+            return self._result(call)
+        require_kept(*args[:3])
+        return follower(self, call)
+
+    def _odd_call(self, callee: Any, args: Any, offset: int) -> Node:
+        require_kept(callee, args)
+        if type(callee) is Global:
+            callee.uses.update(["called", "irregular"])
+            self._record.note_oddity("it makes a call whose arguments are no tuple", offset)
+        else:
+            oddity = "it calls an object, where ordinary pickles call only globals"
+            self._record.note_oddity(oddity, offset)
+        if self.keeps_values and type(args) is tuple:
+            return Node((callee,), args)
+        return COMPUTED
+
+    def _note_arguments(self, call: Call) -> None:
+        callee = call.callee
         known = len(callee.handed)
-        for position, argument in enumerate(args):
+        for position, argument in enumerate(call.args):
             if type(argument) is Global:
                 callee.handed.add((position, argument.canonical))
-            elif type(argument) is Node and argument.maker not in PLAIN_CONTAINERS:
+                if callee.default_marks and position in callee.default_marks.calls:
+                    argument.uses.add("called")
+            elif type(argument) is Node and is_object(argument):
                 callee.handed.add((position, None))
-        self.budget.spend_work(4 * len(args) + PICKLE * (len(callee.handed) - known))
-        if callee.is_special:
-            return self._special(callee, args, offset, bare, keep)
-        return Node(callee, args) if keep else callee.new_instance
+        self._budget.spend_work(4 * len(call.args) + PICKLE * (len(callee.handed) - known))
 
-    def _special(
-        self, callee: Global, args: tuple[Any, ...], offset: int, bare: bool, keep: bool
-    ) -> Any:
-        name = callee.canonical
-        require_kept(*args[:3])
-        if name == GETATTR:
-            return self._get_attribute(callee, args, offset)
-        if name == LOAD_TYPE and len(args) == 1 and args[0] in _PLAIN_TYPES:
-            return self._fetched("builtins", args[0], offset, callee)
-        if name == LOAD_FROM_BYTES and len(args) == 1 and is_constant_bytes(args[0]):
-            self.nested_files[identity_of_bytes(args[0])] = (offset, args[0])
-        elif name in (LOAD_FROM_BYTES, LOAD_TYPE):
-            callee.uses.add("irregular")
-        elif name == "numpy.ndarray":
-            self.note("it calls numpy.ndarray, which can read and write any memory", offset)
-        elif name == "numpy.dtype" and args and not isinstance(args[0], str | Global):
-            # It could hand back another dtype, whose size would then change unseen.
-            self.note("it makes a dtype from something other than a name or a class", offset)
-        elif name in _HELPERS and any(map(_is_helper, args[:2])):
-            self._refuse_chain(callee, offset)
-        elif name in _FORWARDERS and len(args) > 2:
-            self.call_for_helper(args[0], args[2], offset)
-        elif name in _CREATORS and args:
-            return self._create(name, args, offset, keep)
-        return Node(callee, args) if keep or name in _KEPT else callee.new_instance
+        if callee.default_marks and call.args and is_kind(call.args[-1], "keywords"):
+            oddity = f"it passes keywords to {callee.dotted}, which its library never does"
+            self._record.note_oddity(oddity, call.offset)
 
-    def _create(self, helper: str, args: tuple[Any, ...], offset: int, keep: bool) -> Any:
-        """An instance made through copyreg, as the oldest protocols make them."""
-        kind, rest = args[0], args[1:]
-        if helper == "copyreg.__newobj__":
-            return self.call(kind, rest, offset, not rest, keep)
-        if helper == "copyreg.__newobj_ex__" or len(rest) != 2:
-            return self.call(kind, rest[0] if rest else (), offset, False, keep)
-        base, state = rest
-        if type(base) is Global and base.canonical == "builtins.object":
-            return self.call(kind, (), offset, True, keep)
-        self.call_for_helper(base, (state,), offset)
-        if type(kind) is not Global:
-            return self.call(kind, (), offset, True, keep)
-        kind.uses.add("instantiated")
-        is_dict = type(base) is Global and base.canonical == "builtins.dict"
-        return (
-            Node(kind, (state,)) if keep else kind.hooked_instance if is_dict else kind.new_instance
-        )
+    def _result(self, call: Call) -> Node:
+        """The object that a call makes, where the callee may look into all of its arguments."""
+        if self.keeps_values and call.callee.default_marks:
+            self._attributes.looked_into.append(call.args)
+        return self._object(call)
 
-    def call_for_helper(self, callee: Any, args: Any, offset: int) -> None:
+    def _object(self, call: Call) -> Node:
+        if self.keeps_values or call.callee.canonical in _ALWAYS_KEPT:
+            return Node(call.callee, call.args)
+        return call.callee.stand_ins["fresh"]
+
+    def _call_for_helper(self, callee: Any, args: Any, offset: int) -> Any:
+        """A call that a helper makes. Helpers never call one another, so this cannot run deep."""
         if _is_helper(callee):
-            self._refuse_chain(callee, offset)
-            return
-        if type(callee) is Global:
-            callee.loose += 1  # it was passed, too
-        self.call(callee, args, offset, False, False)
-
-    def _refuse_chain(self, helper: Global, offset: int) -> None:
-        helper.uses.add("irregular")
-        self.note("it has one of pickle's helpers call another", offset)
-
-    def _get_attribute(self, getter: Global, args: tuple[Any, ...], offset: int) -> object:
-        owner, attribute = args if len(args) == 2 else (None, None)
-        if type(owner) is Node:
-            owner = owner.maker
-        if (
-            type(owner) is not Global
-            or owner.owner is not None
-            or not owner.resolved
-            or not isinstance(attribute, str)
-            or not attribute.isidentifier()
-            or is_dunder(attribute)
-        ):
-            getter.uses.add("irregular")
+            callee.uses.add("irregular")
+            self._record.note_oddity("it has one of pickle's helpers call another", offset)
             return COMPUTED
-        self.words.add(attribute)
-        found = self._fetched(owner.module, f"{owner.name}.{attribute}", offset, owner)
-        if owner is not args[0]:
+        return self.call(callee, args, offset)
+
+    def call_for_package(self, callee: Any, args: Any, offset: int) -> None:
+        """torch.package makes a call for a persistent id of the kind "reduce_package"."""
+        self._call_for_helper(callee, args, offset)
+
+    def check_partial(self, partial: Node, offset: int) -> None:
+        """Once a partial has its state, anything that holds it may call it with no arguments."""
+        wrapped = partials.check_state(partial)
+        if wrapped and wrapped.callee.default_marks:
+            self._call_for_helper(wrapped.callee, wrapped.args, offset)
+
+    def _follow_getattr(self, call: Call) -> Any:
+        """Only a constant attribute of a global, or of a direct instance of one, is followed."""
+        if len(call.args) != 2:
+            return self._cannot_follow(call)
+        source, attribute = call.args
+        owner = source
+        if type(source) is Node:
+            owner = source.maker
+        is_plain_owner = type(owner) is Global and owner.resolved and owner.owner is None
+        is_plain_name = (
+            isinstance(attribute, str) and attribute.isidentifier() and not is_dunder(attribute)
+        )
+        if not (is_plain_owner and is_plain_name):
+            return self._cannot_follow(call)
+
+        self._record.name_parts.add(attribute)
+        found = self._record.fetched(owner.module, f"{owner.name}.{attribute}", call.offset, owner)
+        if owner is not source:
             found.uses.add("bound")
         return found
 
-    def _fetched(self, module: str, name: str, offset: int, owner: Global) -> Global:
-        found = self._register(module, name, offset, owner)
-        found.loose += 1
-        return found
+    def _follow_load_type(self, call: Call) -> Any:
+        if len(call.args) == 1 and call.args[0] in _PLAIN_TYPES:
+            return self._record.fetched("builtins", call.args[0], call.offset, call.callee)
+        call.callee.uses.add("irregular")
+        return self._result(call)
 
-    def _register(
-        self,
-        module: str,
-        name: str,
-        offset: int,
-        owner: Global | None = None,
-        resolved: bool = True,
-    ) -> Global:
-        python2 = owner.python2 if owner else self.protocol < 3
-        key = (module, name, owner is None, resolved, python2)
-        found = self.globals.get(key)
-        if found is None:
-            if len(self.globals) >= MAX_GLOBALS:
-                raise LimitExceeded(f"it names more than the limit of {MAX_GLOBALS:,} globals")
-            found = self.globals[key] = Global(module, name, offset, owner, resolved, python2)
-            found.is_special = found.canonical in _SPECIAL
-        self.touched.add(found)
-        return found
+    def _follow_load_from_bytes(self, call: Call) -> Any:
+        if len(call.args) == 1 and is_kind(call.args[0], ENCODE):
+            require_details(call.args[0])
+            require_kept(*call.args[0].args)
+        if len(call.args) == 1 and is_constant_bytes(call.args[0]):
+            content = call.args[0]
+            self._record.nested_files[identity_of_bytes(content)] = (call.offset, content)
+        else:
+            call.callee.uses.add("irregular")
+        return self._result(call)
 
-    def _spelling(self, operand: object) -> str | None:
-        """A name's text, or None if only the loader could know it."""
-        require_kept(operand)
-        if isinstance(operand, Span) and operand.encoding:
-            operand = operand.text(MAX_NAME_LENGTH + 1)
-        elif isinstance(operand, Span):
-            operand = operand.window().read_at(0, _NAME_BYTES)
-        if isinstance(operand, bytes):
-            try:
-                is_whole = len(operand) < _NAME_BYTES
-                operand = codecs.utf_8_decode(operand, "strict", is_whole)[0]
-            except UnicodeError:
-                raise Damaged("a global's name is not UTF-8") from None
-        if isinstance(operand, Global | Node):
-            return None
-        if not isinstance(operand, str):
-            raise Damaged("a global's name is not a string")
-        # Not an error yet: any long line of text that starts with `c` comes here.
-        self.overlong_name |= len(operand) > MAX_NAME_LENGTH
-        return str(operand[:MAX_NAME_LENGTH])
+    def _follow_partial(self, call: Call) -> Any:
+        if not partials.may_wrap(call.args):
+            return self._cannot_follow(call)
+        return self._object(call)
+
+    def _follow_creator(self, call: Call) -> Any:
+        """An instance made through copyreg, as the oldest protocols make them."""
+        if not call.args or any(map(_is_helper, call.args[:2])):
+            self._record.note_oddity("it has one of pickle's helpers call another", call.offset)
+            return self._cannot_follow(call)
+        cls = call.args[0]
+        rest = call.args[1:]
+        if call.callee.canonical == "copyreg.__newobj__":
+            return self.call(cls, rest, call.offset, is_bare=not rest)
+        if len(rest) != 2:
+            return self.call(cls, rest, call.offset)  # it fails, whatever it was meant to do
+        if call.callee.canonical == "copyreg.__newobj_ex__":
+            args, keywords = rest
+            return self.call(cls, with_keywords(args, keywords), call.offset)
+        return self._reconstruct(cls, rest[0], rest[1], call.offset)
+
+    def _reconstruct(self, cls: Any, base: Any, value: Any, offset: int) -> Any:
+        """`copyreg._reconstructor` makes an instance of `cls` as `base(value)` would."""
+        base_name = None
+        if type(base) is Global:
+            base_name = base.canonical
+        if base_name == "builtins.object":
+            return self.call(cls, (), offset, is_bare=True)
+
+        self._call_for_helper(base, (value,), offset)
+        if type(cls) is not Global:
+            return self._odd_call(cls, (), offset)
+        cls.uses.add("instantiated")
+        if self.keeps_values:
+            return Node(cls, (value,))
+        if base_name == "builtins.dict":
+            return cls.stand_ins["hooked"]  # it has items, and their keys were not kept
+        return cls.stand_ins["fresh"]
+
+    def _follow_forwarder(self, call: Call) -> Any:
+        """`_rebuild_from_type(rebuild, cls, args, state)` restores a tensor with attributes."""
+        if len(call.args) != _STATE_POSITION + 1:
+            return self._result(call)  # it fails before it calls anything
+        rebuild, cls, args, state = call.args
+        self._call_for_helper(rebuild, args, call.offset)
+        tensor = self._object(call)
+        if type(cls) is Global and cls.default_marks is None:
+            return tensor  # the preset or entry for that class vouches for its state
+
+        self._attributes.check_state(tensor, state, call.offset, keeps_values=self.keeps_values)
+        is_plain = type(cls) is Global and cls.canonical in _PLAIN_TENSORS
+        is_fresh = type(rebuild) is Global and rebuild.canonical != _RETURNS_ITS_ARGUMENT
+        if self.keeps_values and not (is_plain and is_fresh):
+            self._attributes.looked_into.append(tensor)
+        return tensor
+
+    def _follow_parameter_with_state(self, call: Call) -> Any:
+        if len(call.args) != _STATE_POSITION + 1:
+            return self._result(call)  # it fails before it does anything
+        parameter = self._object(call)
+        state = call.args[_STATE_POSITION]
+        self._attributes.check_state(parameter, state, call.offset, keeps_values=self.keeps_values)
+        if self.keeps_values:
+            self._attributes.looked_into.append(call.args[:_STATE_POSITION])
+        return parameter
+
+    def _check_codec(self, call: Call) -> Any:
+        """Python looks for an unknown codec by importing a module of that name."""
+        names_a_codec = len(call.args) > 1
+        is_latin1 = len(call.args) == 2 and call.args[1] in LATIN1_NAMES
+        if names_a_codec and not is_latin1:
+            self._record.note_oddity("it uses a codec that pickle never writes", call.offset)
+        return self._result(call)
+
+    def _check_dtype(self, call: Call) -> Any:
+        if not dtypes.is_made_from_a_name(call.args):
+            oddity = "it makes a dtype from something other than a name or a class"
+            self._record.note_oddity(oddity, call.offset)
+        return self._result(call)
+
+    def _check_namespace(self, call: Call) -> Any:
+        """From Python 3.13 on, an argument becomes its attributes, unseen by attributes.py."""
+        if call.args:
+            oddity = "it passes arguments to types.SimpleNamespace, which pickle never does"
+            self._record.note_oddity(oddity, call.offset)
+        return self._result(call)
+
+    def _cannot_follow(self, call: Call) -> Node:
+        call.callee.uses.add("irregular")
+        if self.keeps_values:
+            return Node((call.callee,), call.args)
+        return COMPUTED
+
+
+_Follower = Callable[[Calls, Call], Any]
+_FOLLOWERS: dict[str, _Follower] = {
+    GETATTR: Calls._follow_getattr,
+    LOAD_TYPE: Calls._follow_load_type,
+    LOAD_FROM_BYTES: Calls._follow_load_from_bytes,
+    **dict.fromkeys(PARTIALS, Calls._follow_partial),
+    **dict.fromkeys(CREATORS, Calls._follow_creator),
+    **dict.fromkeys(_FORWARDERS, Calls._follow_forwarder),
+    _PARAMETER_WITH_STATE: Calls._follow_parameter_with_state,
+    dtypes.DTYPE: Calls._check_dtype,
+    "types.SimpleNamespace": Calls._check_namespace,
+}
+
+
+def _follower_of(callee: Global) -> _Follower | None:
+    if callee.default_marks and callee.default_marks.codec:
+        return Calls._check_codec
+    return _FOLLOWERS.get(callee.canonical)
+
+
+def _is_helper(value: object) -> bool:
+    return type(value) is Global and (value.is_creator or value.canonical in _FORWARDERS)
+
+
+def is_decided_by_types(callee: Global, args: tuple[Any, ...]) -> bool:
+    """Whether a later call with arguments of the same types would record nothing new."""
+    if callee.canonical in _ALWAYS_KEPT or (args and _follower_of(callee)):
+        return False
+    for argument in args:
+        # Which global it is gets recorded, and so does whether a Node is an object.
+        if type(argument) is Global or (type(argument) is Node and not is_object(argument)):
+            return False
+    return True
+
+
+def with_keywords(args: Any, keywords: Any) -> Any:
+    """A call's arguments, with its keywords as one more."""
+    require_kept(args)
+    if type(args) is not tuple:
+        return args
+    return (*args, Node("keywords", keywords))
+
+
+def may_be_callable(value: object) -> bool:
+    return type(value) in (Global, Node) or value is FORGOTTEN
+
+
+def fails_in_every_loader(callee: object, args: object) -> bool:
+    """Whether a call certainly ends the loading, so that nothing after it can matter."""
+    # Python's own unpickler takes any iterable for the arguments.
+    if args is None or isinstance(args, int | float):
+        return True
+    if may_be_callable(callee):
+        return False
+    # pandas rescues a failed call whose first argument is a class.
+    first = args
+    if type(args) is tuple and args:
+        first = args[0]
+    return first is None or isinstance(first, int | float | str | bytes | tuple | Span)

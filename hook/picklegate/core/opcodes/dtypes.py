@@ -1,13 +1,45 @@
-"""Element sizes of numpy and torch types, worked out without either library."""
+"""numpy's and torch's element types, worked out without either library.
 
+numpy pickles a dtype as a call and a tuple of state:
+
+    dtype("V16", False, True)
+    (3, "|", None, ("a", "b"), {"a": (dtype("O8"), 0), "b": (dtype("f8"), 8)}, 16, 8, 27)
+
+The state is a version, byte order, subarray, field names, fields, size, alignment and flags. numpy
+believes all of it. If the flags deny that there are objects, or a field lies outside the element,
+it takes bytes from the file for pointers. `is_sound` refuses state that contradicts itself so.
+"""
+
+import math
 import re
 from typing import Any, NamedTuple
 
+from picklegate.core.budget import EXACT_OPCODE, Budget
 from picklegate.core.errors import Irregular
-from picklegate.core.opcodes.values import Global, is_kind
+from picklegate.core.opcodes.values import (
+    Global,
+    Node,
+    Span,
+    is_kind,
+    require_details,
+    require_kept,
+)
 
+DTYPE = "numpy.dtype"
+ODD_DTYPE = "a dtype is not one that numpy writes"
+
+_STRING_DTYPE = "numpy._core._internal._convert_to_stringdtype_kwargs"
 _TYPE_CODE = r"(?a)[<>|=]?([biufcSUVMmO])(\d{0,18})(\[\w+\])?"
-_HOLDS_OBJECTS = 1  # a bit of a pickled dtype's flags
+_TYPE_NAME = r"(?a)[<>|=]?[\w?]+(\[\w+\])?"
+_POINTER_SIZE = 8
+_MOST_DIMENSIONS = 64
+
+# Bits of a dtype's flags.
+_COUNTS_REFERENCES = 0x01
+_PICKLES_AS_LIST = 0x02
+_IS_POINTER = 0x04
+_NEEDS_ZEROING = 0x08
+_OBJECT_FLAGS = _COUNTS_REFERENCES | _PICKLES_AS_LIST | _NEEDS_ZEROING
 
 
 class NumpyType(NamedTuple):
@@ -17,41 +49,228 @@ class NumpyType(NamedTuple):
     big_endian: bool = False
 
 
+class _State(NamedTuple):
+    version: Any
+    byte_order: Any
+    subarray: Any
+    names: Any
+    fields: Any
+    size: Any
+    alignment: Any
+    flags: Any
+
+
+class _Field(NamedTuple):
+    start: int
+    end: int
+    has_objects: bool
+
+
 def parse_type_code(text: str) -> NumpyType | None:
+    """The type that a code such as `<f4` or `U12` stands for, or None if it is no such code."""
     match = re.fullmatch(_TYPE_CODE, text)
-    if match is None or not (match[2] or match[1] == "O"):
+    if match is None:
         return None
-    size = int(match[2] or 8) * (4 if match[1] == "U" else 1)
-    return NumpyType(match[1], size, match[1] == "O", text[0] == ">")
+    code, digits, _ = match.groups()
+    if not digits and code != "O":
+        return None
+    size = int(digits or _POINTER_SIZE)
+    if code == "U":
+        size *= 4  # it counts characters
+    return NumpyType(code, size, has_objects=code == "O", big_endian=text.startswith(">"))
+
+
+def is_made_from_a_name(args: tuple[Any, ...]) -> bool:
+    """Whether `dtype(*args)` makes one simple type.
+
+    Given another dtype, numpy can hand back that very one, whose state would then change unseen.
+    Given a string with commas or brackets, it evaluates parts of it.
+    """
+    if not args or type(args[0]) is Global:
+        return True
+    return isinstance(args[0], str) and re.fullmatch(_TYPE_NAME, args[0]) is not None
 
 
 def pickled_dtype(value: Any) -> NumpyType:
-    """Evaluate a dtype as numpy pickles it, and refuse any other way of making one."""
-    if is_kind(value, "numpy._core._internal._convert_to_stringdtype_kwargs"):
+    """Evaluate one of numpy's own dtypes as numpy pickles it, and refuse anything else."""
+    if is_kind(value, _STRING_DTYPE):
         return NumpyType("T", 16, has_objects=True)
-    args = value.args if is_kind(value, "numpy.dtype") else None
-    if type(args) is tuple and len(args) == 3 and args[2] == 1 and len(value.states) == 1:
-        state = value.states[0]
-        is_record = isinstance(args[0], Global) and args[0].canonical == "numpy.record"
-        code = "V0" if is_record else args[0]
-        plain = parse_type_code(code) if isinstance(code, str) else None
-        if plain and type(state) is tuple and len(state) >= 8 and state[0] in (3, 4):
-            size, flags = state[5] if plain.code in "SUV" else plain.size, state[7]
-            if type(size) is int and size >= 0 and type(flags) is int:
-                has_objects = bool(flags & _HOLDS_OBJECTS)
-                if plain.code == "V" or has_objects == plain.has_objects:
-                    return NumpyType(plain.code, size, has_objects, state[1] == ">")
-    raise Irregular("an array's dtype is not one that numpy writes")
+    found = _evaluate(value)
+    if found is None or _is_from_another_library(value):
+        raise Irregular("an array's dtype is not one that numpy writes")
+    return found
+
+
+def is_object_dtype(value: Any) -> bool:
+    found = _evaluate(value)
+    return found is not None and found.code == "O"
+
+
+def is_sound(dtype: Node, budget: Budget) -> bool:
+    """Whether the state that a dtype was just given agrees with itself and with its type code."""
+    if _is_from_another_library(dtype):
+        return True  # the entry for that class vouches for it
+    own = _evaluate(dtype)
+    # An array may already use a dtype that was fetched again, at the size that it had then.
+    if own is None or dtype.is_shared:
+        return False
+
+    state = _State(*dtype.states[0][:8])
+    require_details(state.subarray, state.names, state.fields)
+    if own.code in "SUV" and not (type(state.alignment) is int and state.alignment > 0):
+        return False
+    if own.code == "U" and own.size % 4:
+        return False
+
+    parts = _parts(state, own.size, budget)
+    if parts is None:
+        return False
+    holds_objects = any(part.has_objects for part in parts)
+    if own.code == "O":
+        return not parts and _flags_agree(state.flags, holds_objects=True)
+    if holds_objects and (own.code != "V" or _overlap(parts)):
+        return False
+    return _flags_agree(state.flags, holds_objects=holds_objects)
+
+
+def _evaluate(value: Any) -> NumpyType | None:
+    """What a dtype's call and state say of it, or None if they are not in numpy's form."""
+    if not is_kind(value, DTYPE):
+        return None
+    require_details(value)
+    # Without `copy`, the third argument, numpy hands back a dtype that the whole program shares.
+    is_copy = len(value.args) == 3 and value.args[2] == 1
+    if not is_copy or len(value.states) != 1:
+        return None
+    require_kept(value.states[0])
+    if type(value.states[0]) is not tuple or len(value.states[0]) < 8:
+        return None
+    state = _State(*value.states[0][:8])
+
+    declared = _declared_type(value.args[0])
+    if declared is None or state.version not in (3, 4):
+        return None
+    size = declared.size
+    if declared.code in "SUV":
+        size = state.size
+    if type(size) is not int or size < 0 or type(state.flags) is not int:
+        return None
+    has_objects = bool(state.flags & _COUNTS_REFERENCES)
+    if declared.code != "V" and has_objects != declared.has_objects:
+        return None
+    return NumpyType(declared.code, size, has_objects, big_endian=state.byte_order == ">")
+
+
+def _declared_type(first_argument: Any) -> NumpyType | None:
+    if type(first_argument) is Global:
+        return NumpyType("V", 0)  # as for `numpy.record`, the state has its size
+    if isinstance(first_argument, str):
+        return parse_type_code(first_argument)
+    return None
+
+
+def _is_from_another_library(dtype: Node) -> bool:
+    """Whether it is made from a class that numpy lacks, such as `ml_dtypes.bfloat16`."""
+    if not dtype.args or type(dtype.args[0]) is not Global:
+        return False
+    return dtype.args[0].default_marks is None
+
+
+def _parts(state: _State, size: int, budget: Budget) -> list[_Field] | None:
+    """The subarray or the fields of an element, or None if they do not fit into it."""
+    has_fields = state.names is not None or state.fields is not None
+    if has_fields and state.subarray is not None:
+        return None
+    if has_fields:
+        return _fields(state.names, state.fields, size, budget)
+    if state.subarray is None:
+        return []
+
+    if type(state.subarray) is not tuple or len(state.subarray) != 2:
+        return None
+    element_dtype, shape = state.subarray
+    require_kept(shape)
+    element = _field(element_dtype, 0)
+    if element is None or not _is_shape(shape) or element.end * element_count(shape) != size:
+        return None
+    return [_Field(0, size, element.has_objects)]
+
+
+def _fields(names: Any, fields: Any, size: int, budget: Budget) -> list[_Field] | None:
+    if type(names) is not tuple or not is_kind(fields, "dict"):
+        return None
+    fields.is_frozen = True  # numpy keeps this very dict
+    budget.spend_work(EXACT_OPCODE * (len(names) + len(fields.pairs)))
+    require_kept(*names, *fields.pairs)
+
+    by_name = {}
+    for name, entry in fields.entries():
+        # An entry is a dtype, an offset and perhaps a title, under which it is then listed again.
+        if not isinstance(name, str | Span) or type(entry) is not tuple or len(entry) < 2:
+            return None
+        field = _field(entry[0], entry[1])
+        if field is None or field.end > size:
+            return None
+        by_name[_field_name(name)] = field
+
+    named = []
+    for name in names:
+        if not isinstance(name, str | Span) or _field_name(name) not in by_name:
+            return None
+        named.append(by_name[_field_name(name)])
+    if set(named) != set(by_name.values()):
+        return None
+    return named
+
+
+def _field(dtype: Any, offset: Any) -> _Field | None:
+    """Where a field lies. Its own dtype was checked when that was given its state."""
+    found = _evaluate(dtype)
+    if found is None or type(offset) is not int or offset < 0:
+        return None
+    size = found.size
+    if found.code == "O":
+        size = _POINTER_SIZE  # whatever the machine that wrote it had
+    return _Field(offset, offset + size, found.has_objects)
+
+
+def _field_name(name: str | Span) -> str:
+    if isinstance(name, Span):
+        return name.text(1024)
+    return name
+
+
+def _overlap(fields: list[_Field]) -> bool:
+    """Whether a field that holds objects shares bytes with another field."""
+    end_of_any = 0
+    end_of_objects = 0
+    for field in sorted(fields):
+        if field.start == field.end:
+            continue
+        if field.start < end_of_objects or (field.has_objects and field.start < end_of_any):
+            return True
+        end_of_any = max(end_of_any, field.end)
+        if field.has_objects:
+            end_of_objects = field.end
+    return False
+
+
+def _flags_agree(flags: int, *, holds_objects: bool) -> bool:
+    if holds_objects:
+        return flags & _OBJECT_FLAGS == _OBJECT_FLAGS
+    return flags & (_COUNTS_REFERENCES | _PICKLES_AS_LIST | _IS_POINTER) == 0
+
+
+def _is_shape(shape: Any) -> bool:
+    if type(shape) is not tuple or len(shape) > _MOST_DIMENSIONS:
+        return False
+    return all(type(length) is int and 0 <= length < 1 << 63 for length in shape)
 
 
 def element_count(shape: Any) -> int:
-    if type(shape) is not tuple or len(shape) > 64:
+    if not _is_shape(shape):
         raise Irregular("an array's shape is malformed")
-    count = 1
-    for length in shape:
-        if type(length) is not int or not 0 <= length < 1 << 63:
-            raise Irregular("an array's shape is malformed")
-        count *= length
+    count: int = math.prod(shape)
     return count
 
 

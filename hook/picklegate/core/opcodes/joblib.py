@@ -1,80 +1,140 @@
-"""joblib's inline arrays: raw bytes that follow a wrapper's BUILD, in the middle of the opcodes.
+"""joblib's inline arrays: raw bytes that lie in the middle of a pickle's opcodes.
 
-Where those bytes end decides what the next opcode is, so only joblib's own form is accepted.
+In place of each array, joblib pickles a wrapper that describes it. The array's bytes come straight
+after the wrapper's BUILD, and the opcodes go on after them:
+
+    GLOBAL joblib.numpy_pickle NumpyArrayWrapper; EMPTY_TUPLE; NEWOBJ
+    {"subclass": ndarray, "shape": (3,), "order": "C", "dtype": dtype("f8"), "allow_mmap": True}
+    BUILD
+    24 raw bytes, or a whole pickle of its own if the dtype holds objects
+
+Contract: after a wrapper's BUILD, the cursor is where joblib would read its next opcode. That
+depends on the wrapper's state, so only joblib's own form is accepted, and nothing else may get
+hold of a wrapper, its state or its class. Anything else raises Irregular.
 """
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from picklegate.core.errors import Irregular
+from picklegate.core.names import PARTIALS
 from picklegate.core.opcodes.cursor import Cursor
 from picklegate.core.opcodes.dtypes import element_count, pickled_dtype
-from picklegate.core.opcodes.values import Global, Node, is_kind, require_kept
+from picklegate.core.opcodes.record import Record
+from picklegate.core.opcodes.values import Global, Node, is_kind, require_details, require_kept
 
 WRAPPERS = (
     "joblib.numpy_pickle.NumpyArrayWrapper",
     "sklearn.externals.joblib.numpy_pickle.NumpyArrayWrapper",
 )
-ODD_WRAPPER = "an array wrapper is not as joblib writes it"
+FIELDS = {"subclass", "shape", "order", "dtype", "allow_mmap"}
+ALIGNMENT = "numpy_array_alignment_bytes"  # one more field, since joblib 1.2
 
-_ALIGNMENT = "numpy_array_alignment_bytes"
-_FIELDS = {"subclass", "shape", "order", "dtype", "allow_mmap"}
-
-
-def is_wrapper(value: object) -> bool:
-    return type(value) is Node and type(value.maker) is Global and value.maker.canonical in WRAPPERS
+_ODD_WRAPPER = "an array wrapper is not as joblib writes it"
 
 
-def read_array(wrapper: Node, cursor: Cursor, load_inner_pickle: Callable[[], Any]) -> Any:
-    """Step over the array that follows a wrapper, and return its content."""
-    state = _state(wrapper)
-    if cursor.leave_frame():
-        raise Irregular(f"{ODD_WRAPPER}: a frame is open at its array")
-    dtype = pickled_dtype(state["dtype"])
-    if dtype.has_objects and state["allow_mmap"] is not False:
-        raise Irregular(f"{ODD_WRAPPER}: its objects could be mapped as raw bytes")
-    if dtype.has_objects:
-        return load_inner_pickle()
-    if state.get(_ALIGNMENT) is not None:
-        cursor.take(cursor.take(1)[0])
-    return cursor.step_over(element_count(state["shape"]) * dtype.size)
+class FirstArray(NamedTuple):
+    """From here on, plain `pickle.load` reads the file differently from joblib."""
+
+    offset: int
+    holds_objects: bool
+
+
+class InlineArrays:
+    """Reads the arrays of one machine's pickles, as `joblib.load` does."""
+
+    def __init__(self, cursor: Cursor, load_inner_pickle: Callable[[], Any]) -> None:
+        self.first: FirstArray | None = None
+        self._cursor = cursor
+        self._load_inner_pickle = load_inner_pickle
+        self._wrappers_without_state = 0
+
+    def after_call(self, result: Any) -> None:
+        if _is_wrapper(result):
+            self._wrappers_without_state += 1
+
+    def before_items(self, target: Any) -> None:
+        # By now a wrapper may stand for whatever its inner pickle held.
+        if _is_wrapper(target):
+            raise Irregular(_ODD_WRAPPER)
+
+    def after_state(self, target: Any) -> None:
+        """Step over the array that follows a wrapper, and keep it as the wrapper's one item."""
+        if not _is_wrapper(target):
+            return
+        state = _own_state(target)
+        if state is None:
+            raise Irregular(_ODD_WRAPPER)
+        self._wrappers_without_state -= 1
+        dtype = pickled_dtype(state["dtype"])
+        if self.first is None:
+            self.first = FirstArray(self._cursor.position, dtype.has_objects)
+        if self._cursor.leave_frame():
+            raise Irregular(f"{_ODD_WRAPPER}: a frame is open at its array")
+
+        if dtype.has_objects:
+            target.items = [self._read_objects(state)]
+        else:
+            target.items = [self._step_over_numbers(state, dtype.size)]
+
+    def after_pickle(self, record: Record) -> None:
+        if self._wrappers_without_state:
+            raise Irregular(_ODD_WRAPPER)
+        for found in record.recently_named:
+            # Whatever got hold of the class could make a wrapper unseen.
+            if found.canonical in WRAPPERS and record.tally.is_held(found):
+                raise Irregular(_ODD_WRAPPER)
+
+    def _read_objects(self, state: dict[str, Any]) -> Any:
+        if state["allow_mmap"] is not False:
+            raise Irregular(f"{_ODD_WRAPPER}: its objects could be mapped as raw bytes")
+        array = self._load_inner_pickle()
+        # The wrapper stands for this value from now on, and nothing may stand for a callable.
+        if type(array) is Global or is_kind(array, *PARTIALS):
+            raise Irregular(f"{_ODD_WRAPPER}: it holds no array")
+        return array
+
+    def _step_over_numbers(self, state: dict[str, Any], element_size: int) -> Any:
+        require_kept(state["shape"])
+        if state.get(ALIGNMENT) is not None:
+            padding = self._cursor.take(1)[0]
+            self._cursor.take(padding)
+        return self._cursor.step_over(element_count(state["shape"]) * element_size)
 
 
 def as_plain_data(value: Any) -> Any:
-    """None for a wrapper in joblib's own form, which no loader can call or take apart either.
+    """None in place of a wrapper in joblib's own form, and any other value as it is.
 
-    Plain `pickle.load` meets it when it takes the array for opcodes.
+    Plain `pickle.load` takes an array's bytes for opcodes, and those may call the wrapper or take
+    it for a name by chance. That fails as surely as it would with None.
     """
-    if is_wrapper(value):
-        with suppress(Irregular):
-            _state(value)
-            return None
+    if is_in_own_form(value):
+        return None
     return value
 
 
-def holds_objects(wrapper: Node) -> bool:
-    return pickled_dtype(_state(wrapper)["dtype"]).has_objects
+def is_in_own_form(value: Any) -> bool:
+    return _is_wrapper(value) and _own_state(value) is not None
 
 
-def _state(wrapper: Node) -> dict[str, Any]:
+def _is_wrapper(value: object) -> bool:
+    return type(value) is Node and type(value.maker) is Global and value.maker.canonical in WRAPPERS
+
+
+def _own_state(wrapper: Node) -> dict[str, Any] | None:
+    """A wrapper's fields, or None unless it was made and given state exactly as joblib does."""
+    require_details(wrapper, *wrapper.states)
     if wrapper.args != () or len(wrapper.states) != 1 or not is_kind(wrapper.states[0], "dict"):
-        raise Irregular(ODD_WRAPPER)
-    pairs = wrapper.states[0].pairs
-    require_kept(*pairs)
-    state: dict[str, Any] = wrapper.states[0].fields()
-    if (
-        wrapper.is_shared
-        or wrapper.states[0].is_shared
-        or 2 * len(state) != len(pairs)
-        or state.keys() - {_ALIGNMENT} != _FIELDS
-        or type(state["subclass"]) is not Global
-        or type(state.get(_ALIGNMENT)) not in (int, type(None))
-    ):
-        raise Irregular(ODD_WRAPPER)
+        return None
+    spelled = wrapper.states[0]
+    if wrapper.is_shared or spelled.is_shared:
+        return None  # a call may have changed it
+
+    require_kept(*spelled.pairs)
+    state: dict[str, Any] = spelled.fields()
+    has_other_keys = 2 * len(state) != len(spelled.pairs)  # repeated, or no strings
+    if has_other_keys or state.keys() - {ALIGNMENT} != FIELDS:
+        return None
+    if type(state["subclass"]) is not Global or type(state.get(ALIGNMENT)) not in (int, type(None)):
+        return None
     return state
-
-
-def has_escaped(named: Iterable[Global]) -> bool:
-    """Whether a helper or an object got hold of the class, and so could make a wrapper unseen."""
-    return any(each.loose > 0 for each in named if each.canonical in WRAPPERS)

@@ -1,8 +1,28 @@
 """An unpickler's stack, marks and memo, over inert values. It imports and calls nothing.
 
-Contract: after `load`, `calls` holds every name that a loader would look up and each use of it, at
-any length. Time is linear in the opcodes, and the budget bounds memory. Unless `keep_values` is
-set, plain data is dropped; if some of it turns out to matter, `load` raises NotKept.
+Contract: after `load`, `record` holds every name that a loader would look up, and each use of it.
+That is so at any length, and also if `load` raises Damaged part way. Time is linear in the number
+of opcodes, and the budget bounds memory.
+
+`pickle.dumps(OrderedDict(a=1), 2)` is read like this:
+
+    opcode                            stack afterwards            recorded
+    GLOBAL collections OrderedDict    Global                      the name
+    EMPTY_TUPLE                       Global, ()
+    REDUCE                            Node                        OrderedDict is "called"
+    BINUNICODE "a"; BININT1 1         Node, "a", 1
+    SETITEM                           Node                        OrderedDict is "given-items"
+    STOP
+
+Invariants:
+- The stack and the memo hold as many values as a real unpickler's would, in the same places.
+- The machine stops only where every loader stops. Where some loader could go on, it notes an
+  oddity and goes on too.
+- Unless `keep_values` is set, the contents of lists, dicts and objects are dropped. If one of them
+  turns out to matter, `load` raises NotKept, and the caller starts again with `keep_values`.
+
+The machine only moves values about. calls.py says what a call amounts to, mutations.py what a
+change does, and joblib.py where an inline array ends. long_pickles.py makes it fast.
 """
 
 from __future__ import annotations
@@ -11,95 +31,162 @@ from collections.abc import Callable
 from typing import Any
 
 from picklegate.core.blobs import Blob
-from picklegate.core.budget import EXACT_OPCODE, PICKLE, QUICK_OPCODE, Budget
-from picklegate.core.errors import Damaged, Irregular
-from picklegate.core.opcodes import joblib
-from picklegate.core.opcodes.calls import Calls
-from picklegate.core.opcodes.cursor import Cursor
-from picklegate.core.opcodes.literals import DECODERS, integer_line
-from picklegate.core.opcodes.mutations import has_hook, stand_in, target_of
-from picklegate.core.opcodes.table import LINES, OPCODES, Opcode
-from picklegate.core.opcodes.values import (
-    COMPUTED,
-    FORGOTTEN,
-    LONG_BATCH,
-    OPAQUE,
-    PERSISTENT,
-    PLAIN_CONTAINERS,
-    Global,
-    Node,
+from picklegate.core.budget import EXACT_OPCODE, PICKLE, Budget
+from picklegate.core.errors import Damaged
+from picklegate.core.opcodes.attributes import Attributes
+from picklegate.core.opcodes.calls import (
+    Calls,
     fails_in_every_loader,
     may_be_callable,
+    with_keywords,
+)
+from picklegate.core.opcodes.cursor import Cursor
+from picklegate.core.opcodes.joblib import FirstArray, InlineArrays, as_plain_data
+from picklegate.core.opcodes.literals import DECODERS, memo_index
+from picklegate.core.opcodes.memo import Memo
+from picklegate.core.opcodes.mutations import Mutations, finished, wants_next_dict
+from picklegate.core.opcodes.record import Record
+from picklegate.core.opcodes.table import OPCODES, Opcode
+from picklegate.core.opcodes.values import (
+    COMPUTED,
+    DROPPED,
+    PERSISTENT,
+    Global,
+    Node,
+    is_object,
     require_kept,
 )
 
-# A pickle shorter than this is read opcode by opcode; it is not worth loading the fast paths.
+# A pickle with fewer opcodes is read one opcode at a time. It is not worth loading the fast paths.
 BATCH = 1000
-MODULE_SOURCE = "BINPERSID of a module's source"
-_CONTAINERS = {"EMPTY_LIST": "list", "LIST": "list", "EMPTY_DICT": "dict", "DICT": "dict"}
+# After a batch of so many items, more of the same are likely.
+LONG_BATCH = 200
+
+_HIGHEST_PROTOCOL = 5
+# Longer strings and bytes stay in the file, as a Span.
+_LONGEST_INLINE = 255
+_LONGEST_INLINE_KEPT = 4096
+_CONTAINERS = {
+    "EMPTY_LIST": "list",
+    "LIST": "list",
+    "EMPTY_DICT": "dict",
+    "DICT": "dict",
+    "EMPTY_SET": "set",
+    "FROZENSET": "set",
+}
+_TUPLE_SIZES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
 class Machine:
+    """Reads the pickles that lie one after another in a blob, from `start` on.
+
+    With `inline_arrays` it reads as joblib does, and otherwise as plain `pickle.load` does.
+    `outer` is the machine whose joblib array this one reads. The two share one record.
+    """
+
     def __init__(
         self,
         blob: Blob,
         start: int,
         budget: Budget,
-        calls: Calls | None = None,
         *,
         keep_values: bool = False,
         inline_arrays: bool = True,
+        outer: Machine | None = None,
     ) -> None:
-        self.cursor = Cursor(blob, start, 4096 if keep_values else 255)
-        self.budget, self.calls = budget, calls or Calls(budget)
-        self.keep_values, self._inline_arrays = keep_values, inline_arrays
-        self.stack: list[Any] = []
-        self.marked: list[list[Any]] = []
-        self.memo: list[Any] = []
-        self._sparse_memo: dict[str, Any] = {}  # by text, whose hashes cannot be made to collide
-        self.offset = start  # of the current opcode
-        self.on_persistent_id: Callable[[Any], object] | None = None
-        self.opcodes_seen: set[str] = set()  # but for those of the fast paths
-        self.memo_matters = False  # another memo could have changed a name or its use
-        self.open_wrappers = 0  # joblib's, made and not yet given their state
-        self.first_array: tuple[int, bool] | None = None  # its offset; whether it holds objects
-        self.expects_a_run = False  # the last batch of items was long
-        self.checked: dict[object, Node] = {}
-        self.top_container: str | None = None
+        self.budget = budget
+        self.cursor = Cursor(blob, start, _LONGEST_INLINE_KEPT if keep_values else _LONGEST_INLINE)
+        self.offset = start  # where the current opcode starts
 
-    def load(self, *, fresh_memo: bool = True) -> Any:
-        """Read one pickle and return its value, or OPAQUE where that was not kept."""
+        self.record: Record = outer.record if outer else Record()
+        self.attributes: Attributes = outer.attributes if outer else Attributes(self.record, budget)
+        self._calls = Calls(self.record, self.attributes, budget, keeps_values=keep_values)
+        self._mutations = Mutations(self.record, self._calls, self.attributes, budget)
+        self._arrays: InlineArrays | None = None
+        if inline_arrays:
+            self._arrays = InlineArrays(self.cursor, self._load_inner_pickle)
+
+        self.stack: list[Any] = []  # the values above the last MARK
+        self.marked: list[list[Any]] = []  # those below each MARK
+        self.memo = Memo()
+        self.opcodes_seen: set[str] = set()  # unused
+        self.protocol = 0
+        self.on_persistent_id: Callable[[Any], object] | None = None
+
+        # These three describe the pickle that was read last.
+        self.memo_matters = False  # with another memo, a name or its use could have been different
+        self.top_container: str | None = None  # "dict", "list" or "set", if it starts with one
+        self.had_long_batch = False
+
+    @property
+    def keep_values(self) -> bool:
+        return self._calls.keeps_values
+
+    @property
+    def first_array(self) -> FirstArray | None:
+        if self._arrays is None:
+            return None
+        return self._arrays.first
+
+    def load(
+        self,
+        *,
+        fresh_memo: bool = True,
+        keep_values: bool = False,
+        on_persistent_id: Callable[[Any], object] | None = None,
+    ) -> Any:
+        """Read one pickle and return its value, or DROPPED where that was not kept.
+
+        `keep_values` and `on_persistent_id` hold for this pickle alone.
+        """
         self.budget.spend_work(PICKLE)
-        self.stack, self.marked, self.top_container = [], [], None
-        self.calls.protocol = 0
+        self.stack = []
+        self.marked = []
+        self.protocol = 0
         self.memo_matters = False
+        self.top_container = None
+        self.on_persistent_id = on_persistent_id
         if fresh_memo:
-            self.memo, self._sparse_memo = [], {}
-        if not self._step(BATCH) and not (fresh_memo and self._skim_to_the_end()):
-            self._run_to_the_end()
+            self.memo = Memo()
+
+        keeps_values_anyway = self.keep_values
+        self._calls.keeps_values = keeps_values_anyway or keep_values
+        try:
+            self._run_to_stop(may_skim=fresh_memo)
+        finally:
+            self._calls.keeps_values = keeps_values_anyway
+
         self.cursor.leave_frame()
-        if self.open_wrappers or (self._inline_arrays and joblib.has_escaped(self.calls.touched)):
-            raise Irregular(joblib.ODD_WRAPPER)
+        if self._arrays:
+            self._arrays.after_pickle(self.record)
         return self.stack[-1]
 
-    def abandon(self) -> None:
-        """The reading broke off. A global that still waited on the stack was never used."""
-        self.cursor.break_off()
-        for stack in (*self.marked, self.stack):
-            for value in stack:
-                if type(value) is Global:
-                    value.loose -= 1
+    def _run_to_stop(self, *, may_skim: bool) -> None:
+        try:
+            if not self.step(BATCH):
+                from picklegate.core.opcodes import long_pickles
 
-    def _step(self, count: int) -> bool:
-        """Carry out some opcodes, and say whether STOP was among them."""
-        cursor, seen = self.cursor, self.opcodes_seen
+                long_pickles.finish(self, may_skim=may_skim)
+        except Damaged:
+            self.attributes.check_decoys()  # a loader has acted on all that came before
+            raise
+        self.attributes.check_decoys()
+
+    def abandon(self) -> None:
+        """Call this after `load` has failed."""
+        self.cursor.break_off()
+        for stack in [*self.marked, self.stack]:
+            self.record.tally.count_abandoned(stack)
+
+    def step(self, count: int) -> bool:
+        """Carry out up to `count` opcodes, and say whether the last of them was STOP."""
+        cursor = self.cursor
         done = 0
         try:
             while done < count:
                 done += 1
                 self.offset = cursor.position
                 opcode, argument = cursor.next()
-                seen.add(opcode.name)
                 if _ACTIONS[opcode.code](self, opcode, argument):
                     return True
         except IndexError:
@@ -111,98 +198,53 @@ class Machine:
         return False
 
     def act(self, code: int, offset: int) -> None:
-        """Carry out an opcode that has no argument, for the quick loop."""
+        """Carry out one opcode that has no argument, for the quick loop."""
         self.offset = offset
-        self.opcodes_seen.add(OPCODES[code].name)
         self.budget.spend_work(EXACT_OPCODE)
+        opcode = OPCODES[code]
         try:
-            _ACTIONS[code](self, OPCODES[code], None)
+            _ACTIONS[code](self, opcode, None)
         except IndexError:
-            raise Damaged(f"{OPCODES[code].name} finds too little on the stack") from None
+            raise Damaged(f"{opcode.name} finds too little on the stack") from None
 
-    def _skim_to_the_end(self) -> bool:
-        """A pickle that names nothing can do nothing, so its stack need not be followed."""
-        if self.calls.touched or self.keep_values:
-            return False
-        import copy
+    def push_again(self, value: Any) -> None:
+        """Push a value that the pickle has pushed before."""
+        if type(value) is Global:
+            self.record.tally.count_push(value)
+        elif type(value) is tuple:
+            self.record.tally.count_tuple_fetched(value)
+        elif type(value) is Node:
+            value = finished(value)
+            value.is_shared = True
+        self.stack.append(value)
 
-        from picklegate.core.opcodes.skim import skim
-
-        ahead = copy.copy(self.cursor)
-        try:
-            if not skim(ahead, self.budget):
-                return False
-        except Damaged:
-            self.offset, self.cursor = ahead.position, ahead
-            raise
-        self.cursor, self.stack = ahead, [OPAQUE]
-        return True
-
-    def _run_to_the_end(self) -> None:
-        from picklegate.core.opcodes import memory, quick, skim
-
-        self.memo_matters = True
-        recent, remembered, since_count, start = 0, 0, 0, self.cursor.position
-        steps = 1
-        while not self._step(steps):
-            done, count = steps, 0
-            if self.expects_a_run and not self._sparse_memo and not self.keep_values:
-                pushed, memoized = skim.skip_literals(self.cursor)
-                self.budget.spend_work(2 * pushed)
-                remembered = memory.forget(self.memo, remembered, self.calls.words) + memoized
-                self.stack += [FORGOTTEN] * pushed
-                self.memo += [FORGOTTEN] * memoized
-                done += pushed // 8
-            self.expects_a_run = False
-            if not self._sparse_memo:
-                count = quick.run(self, 4 * BATCH)
-                self.budget.spend_work(count * QUICK_OPCODE)
-            # The quick loop has none of protocol 0's opcodes, so do not keep trying it.
-            steps = 1 if count or self.calls.protocol else 64
-            if (recent := recent + done + count) < 16 * BATCH:
-                continue
-            if not self.keep_values:
-                remembered = memory.forget(self.memo, remembered, self.calls.words)
-            since_count, recent = since_count + recent, 0
-            limit = self.budget.value_limit
-            if since_count + (self.cursor.position - start) // 64 > limit // 2:
-                holders = [self.memo, self._sparse_memo.values(), self.stack, *self.marked]
-                self.budget.check_values(memory.count_values(holders, limit))
-                since_count, start = 0, self.cursor.position
-
-    def _load_inner(self) -> Any:
-        protocol = self.calls.protocol
+    def _load_inner_pickle(self) -> Any:
+        """joblib writes an array of objects as a pickle of its own, with its own memo."""
         inner = Machine(
             self.cursor.blob,
             self.cursor.position,
             self.budget,
-            self.calls,
             keep_values=self.keep_values,
             inline_arrays=False,
+            outer=self,
         )
         try:
             value = inner.load()
         finally:
             inner.cursor.break_off()
             self.cursor.broken_frame |= inner.cursor.broken_frame
-        self.calls.protocol = protocol
         self.cursor.seek(inner.cursor.position)
         return value
 
-    def push_again(self, value: Any) -> None:
-        if type(value) is Global:
-            value.loose += 1
-        elif type(value) is Node:
-            value = stand_in(value, "old")
-            value.is_shared = True
-        elif type(value) is tuple and value and type(value[0]) is Global:
-            # Besides its callee, a call can take only its first argument off the tally.
-            value[0].loose += 1
-        self.stack.append(value)
+    # Each method below carries out the opcodes that name it in table.py. An IndexError means that
+    # the stack holds too little.
 
-    def _take_marked(self) -> list[Any]:
-        self.expects_a_run = len(self.stack) > LONG_BATCH
-        items, self.stack = self.stack, self.marked.pop()
+    # The stack and the stream.
+
+    def _pop_to_mark(self) -> list[Any]:
+        items = self.stack
+        self.had_long_batch = len(items) > LONG_BATCH
+        self.stack = self.marked.pop()
         return items
 
     def _on_mark(self, opcode: Opcode, argument: None) -> None:
@@ -210,30 +252,33 @@ class Machine:
         self.stack = []
 
     def _on_stop(self, opcode: Opcode, argument: None) -> bool:
-        self.stack[:] = [self.stack[-1]]
+        self.stack = [self.stack[-1]]
         return True
 
     def _on_pop(self, opcode: Opcode, argument: None) -> None:
         if self.stack:
             self.stack.pop()
         else:
-            self._take_marked()
+            self._pop_to_mark()
 
     def _on_pop_mark(self, opcode: Opcode, argument: None) -> None:
-        self._take_marked()
+        self._pop_to_mark()
 
     def _on_duplicate(self, opcode: Opcode, argument: None) -> None:
-        self.stack[-1] = stand_in(self.stack[-1], "old")
+        self.stack[-1] = finished(self.stack[-1])
         self.push_again(self.stack[-1])
 
     def _on_protocol(self, opcode: Opcode, argument: bytes) -> None:
-        if argument[0] > 5:
+        if argument[0] > _HIGHEST_PROTOCOL:
             raise Damaged(f"pickle protocol {argument[0]} is unknown")
-        self.calls.protocol = argument[0]
+        self.protocol = argument[0]
 
     def _on_frame(self, opcode: Opcode, argument: bytes) -> None:
         self.cursor.enter_frame(argument)
-        self.expects_a_run = len(self.stack) > LONG_BATCH // 4
+        # A frame can end part way through a batch.
+        self.had_long_batch = len(self.stack) > LONG_BATCH // 4
+
+    # Plain data.
 
     def _on_literal(self, opcode: Opcode, argument: Any) -> None:
         self.stack.append(DECODERS[opcode.name](argument))
@@ -242,175 +287,184 @@ class Machine:
         self.stack.append(self.stack.pop())
 
     def _on_short_tuple(self, opcode: Opcode, argument: None) -> None:
-        size = opcode.code - 0x84
+        size = _TUPLE_SIZES[opcode.name]
         if len(self.stack) < size:
             raise IndexError
         self.stack[-size:] = [tuple(self.stack[-size:])]
 
     def _on_tuple(self, opcode: Opcode, argument: None) -> None:
-        items = tuple(self._take_marked())
-        self.stack.append(items)
+        items = self._pop_to_mark()
+        self.stack.append(tuple(items))
 
     def _on_empty(self, opcode: Opcode, argument: None) -> None:
-        kind = _CONTAINERS.get(opcode.name, "set")
+        kind = _CONTAINERS[opcode.name]
         if not self.stack and not self.marked:
             self.top_container = kind
-        kept = self.keep_values or (self.stack and joblib.is_wrapper(self.stack[-1]))
-        self.stack.append(Node(kind) if kept else OPAQUE)
+        if self.keep_values or (kind == "dict" and wants_next_dict(self.stack, self.marked)):
+            self.stack.append(Node(kind))
+        else:
+            self.stack.append(DROPPED)
 
     def _on_collect(self, opcode: Opcode, argument: None) -> None:
-        items = self._take_marked()
+        items = self._pop_to_mark()
         self._on_empty(opcode, None)
-        (self._add_pairs if opcode.name == "DICT" else self._add_items)(items)
+        if opcode.name == "DICT":
+            self._set_items(items)
+        else:
+            self._append(items)
 
-    def _on_append(self, opcode: Opcode, argument: None) -> None:
-        self._add_items([self.stack.pop()])
-
-    def _on_extend(self, opcode: Opcode, argument: None) -> None:
-        self._add_items(self._take_marked())
-
-    def _on_set_item(self, opcode: Opcode, argument: None) -> None:
-        self._add_pairs([self.stack.pop(-2), self.stack.pop()])
-
-    def _on_set_items(self, opcode: Opcode, argument: None) -> None:
-        self._add_pairs(self._take_marked())
-
-    def _add_items(self, items: list[Any]) -> None:
-        if self._inline_arrays and joblib.is_wrapper(self.stack[-1]):
-            raise Irregular(joblib.ODD_WRAPPER)  # by now it stands for whatever its array was
-        if target := target_of("append", self.stack[-1], self.calls, self.offset):
-            target.items = _joined(target.items, items)
-
-    def _add_pairs(self, pairs: list[Any]) -> None:
-        if len(pairs) % 2:
-            raise Damaged("a dict has a key without a value")
-        if target := target_of("set-item", self.stack[-1], self.calls, self.offset):
-            target.pairs = _joined(target.pairs, pairs)
-        elif type(self.stack[-1]) is Node and has_hook(pairs):
-            self.stack[-1] = stand_in(self.stack[-1], "hooked")
+    # The memo.
 
     def _on_get(self, opcode: Opcode, argument: Any) -> None:
-        index = _memo_index(opcode, argument)
+        index = memo_index(opcode, argument)
         self.memo_matters = True
-        if index < len(self.memo):
-            self.push_again(self.memo[index])
-        elif hex(index) in self._sparse_memo:
-            self.push_again(self._sparse_memo[hex(index)])
-        else:
-            raise Damaged(f"memo entry {index} is used before it is set")
+        self.push_again(self.memo.get(index))
 
     def _on_put(self, opcode: Opcode, argument: Any) -> None:
-        self._remember(_memo_index(opcode, argument))
+        self.memo.put(memo_index(opcode, argument), self.stack[-1])
 
     def _on_memoize(self, opcode: Opcode, argument: None) -> None:
-        self._remember(len(self.memo) + len(self._sparse_memo))
+        self.memo.put_next(self.stack[-1])
 
-    def _remember(self, index: int) -> None:
-        if index == len(self.memo) and not self._sparse_memo:
-            self.memo.append(self.stack[-1])
-        elif index < len(self.memo):
-            self.memo[index] = self.stack[-1]
-        else:
-            self._sparse_memo[hex(index)] = self.stack[-1]
+    # Names.
+
+    def _named(self, module: Any, name: Any) -> Global:
+        # A loader renames Python 2's modules only below protocol 3.
+        found = self.record.named(module, name, self.offset, python2=self.protocol < 3)
+        self.record.tally.count_push(found)
+        return found
 
     def _on_global(self, opcode: Opcode, argument: tuple[Any, Any]) -> None:
-        self.push_again(self.calls.name(*argument, self.offset))
+        module, name = argument
+        self.stack.append(self._named(module, name))
 
     def _on_stack_global(self, opcode: Opcode, argument: None) -> None:
-        module, name = map(joblib.as_plain_data, (self.stack.pop(-2), self.stack.pop()))
-        self.push_again(self.calls.name(module, name, self.offset))
+        module = as_plain_data(self.stack.pop(-2))
+        name = as_plain_data(self.stack.pop())
+        self.stack.append(self._named(module, name))
 
     def _on_extension(self, opcode: Opcode, argument: bytes) -> None:
-        self.push_again(self.calls.extension(int.from_bytes(argument, "little"), self.offset))
+        number = int.from_bytes(argument, "little")
+        self.push_again(self.record.unresolved("?", f"extension {number}", self.offset))
 
-    def _call(self, callee: Any, args: Any, bare: bool = False) -> None:
-        function = joblib.as_plain_data(callee)
-        if fails_in_every_loader(function, joblib.as_plain_data(args)):
+    # Calls.
+
+    def _call(self, callee: Any, args: Any, *, is_bare: bool = False) -> None:
+        function = as_plain_data(callee)
+        if fails_in_every_loader(function, as_plain_data(args)):
             raise Damaged("it makes a call that is no function with arguments")
-        if self._inline_arrays or may_be_callable(function):
-            result = self.calls.call(callee, args, self.offset, bare, self.keep_values)
-        else:
-            result = COMPUTED  # nothing is called, and an array's bytes spell this by chance
-        if self._inline_arrays and joblib.is_wrapper(result):
-            self.open_wrappers += 1
+        if self._arrays is None and not may_be_callable(function):
+            # Nothing is called, and the bytes of a joblib array can spell this by chance.
+            self.stack.append(COMPUTED)
+            return
+
+        if type(callee) is Global:
+            self.record.tally.count_callee(callee)
+            if type(args) is tuple:
+                self.record.tally.count_arguments(callee, args)
+        result = self._calls.call(callee, args, self.offset, is_bare=is_bare)
+        if self._arrays:
+            self._arrays.after_call(result)
         self.stack.append(result)
 
     def _on_reduce(self, opcode: Opcode, argument: None) -> None:
-        self._call(self.stack.pop(-2), self.stack.pop())
+        callee = self.stack.pop(-2)
+        args = self.stack.pop()
+        self._call(callee, args)
 
     def _on_new(self, opcode: Opcode, argument: None) -> None:
         args = self.stack.pop()
-        self._call(self.stack.pop(), args, args == ())
+        cls = self.stack.pop()
+        self._call(cls, args, is_bare=args == ())
 
     def _on_new_with_keywords(self, opcode: Opcode, argument: None) -> None:
-        keywords, args = self.stack.pop(), self.stack.pop()
-        require_kept(args)
-        self._call(
-            self.stack.pop(), (*args, Node("keywords", keywords)) if type(args) is tuple else args
-        )
+        keywords = self.stack.pop()
+        args = self.stack.pop()
+        cls = self.stack.pop()
+        self._call(cls, with_keywords(args, keywords))
 
     def _on_inst(self, opcode: Opcode, argument: tuple[Any, Any]) -> None:
-        callee = self.calls.name(*argument, self.offset)
-        callee.loose += 1
-        self._instantiate(callee, *self._take_marked())
+        module, name = argument
+        callee = self._named(module, name)  # Python's own unpickler imports before it pops
+        self._instantiate(callee, self._pop_to_mark())
 
     def _on_obj(self, opcode: Opcode, argument: None) -> None:
-        items = self._take_marked()
-        self._instantiate(items[0], *items[1:])
+        items = self._pop_to_mark()
+        self._instantiate(items[0], items[1:])
 
-    def _instantiate(self, callee: Any, *args: Any) -> None:
-        """Without arguments the loader creates a class bare, but calls anything else."""
-        is_class = type(callee) is Global and callee.name.lstrip("_")[:1].isupper()
-        self._call(callee, args, is_class and not args)
+    def _instantiate(self, callee: Any, args: list[Any]) -> None:
+        """Without arguments the loader creates a class bare, but it calls anything else."""
+        looks_like_class = type(callee) is Global and callee.name.lstrip("_")[:1].isupper()
+        self._call(callee, tuple(args), is_bare=looks_like_class and not args)
+
+    # Changes to the value on top of the stack.
+
+    def _on_append(self, opcode: Opcode, argument: None) -> None:
+        self._append([self.stack.pop()])
+
+    def _on_extend(self, opcode: Opcode, argument: None) -> None:
+        self._append(self._pop_to_mark())
+
+    def _on_set_item(self, opcode: Opcode, argument: None) -> None:
+        key = self.stack.pop(-2)
+        value = self.stack.pop()
+        self._set_items([key, value])
+
+    def _on_set_items(self, opcode: Opcode, argument: None) -> None:
+        self._set_items(self._pop_to_mark())
+
+    def _append(self, items: list[Any]) -> None:
+        if self._arrays:
+            self._arrays.before_items(self.stack[-1])
+        self.stack[-1] = self._mutations.append(self.stack[-1], items, self.offset)
+
+    def _set_items(self, pairs: list[Any]) -> None:
+        if len(pairs) % 2:
+            raise Damaged("a dict has a key without a value")
+        if self._arrays:
+            self._arrays.before_items(self.stack[-1])
+        self.stack[-1] = self._mutations.set_items(self.stack[-1], pairs, self.offset)
 
     def _on_build(self, opcode: Opcode, argument: None) -> None:
         state = self.stack.pop()
-        target = target_of("build", self.stack[-1], self.calls, self.offset)
-        if target is None:
-            self.stack[-1] = stand_in(self.stack[-1], "old")
-            return
-        target.states = _joined(target.states, [state])
-        if self._inline_arrays and joblib.is_wrapper(target):
-            self.open_wrappers -= 1
-            self.first_array = self.first_array or (self.offset + 1, joblib.holds_objects(target))
-            target.items = [joblib.read_array(target, self.cursor, self._load_inner)]
+        self.stack[-1] = self._mutations.give_state(self.stack[-1], state, self.offset)
+        if self._arrays:
+            self._arrays.after_state(self.stack[-1])
+
+    # Persistent ids, by which torch refers to what it keeps outside the pickle.
 
     def _on_persistent_line(self, opcode: Opcode, argument: Any) -> None:
         self.stack.append(PERSISTENT)
 
     def _on_persistent(self, opcode: Opcode, argument: None) -> None:
-        identity = joblib.as_plain_data(self.stack.pop())
+        identity = as_plain_data(self.stack.pop())
         if self.on_persistent_id:
             self.on_persistent_id(identity)
-        kind = identity[0] if type(identity) is tuple and len(identity) > 1 else identity
-        if kind == "storage":
-            pass
-        elif kind == "module" and kind is not identity and type(identity[1]) is Global:
-            self.opcodes_seen.add(MODULE_SOURCE)
-            return self.push_again(identity[1])  # legacy torch hands back the module's class
-        elif kind == "reduce_package" and kind is not identity and len(identity) == 4:
-            self.calls.call_for_helper(identity[2], identity[3], self.offset)
-        elif kind in ("module", b"module", b"reduce_package") or (
-            type(kind) is Node and kind.maker not in PLAIN_CONTAINERS
-        ):
-            self.calls.note("a persistent id is not as torch writes it", self.offset)
+        is_tuple = type(identity) is tuple and len(identity) > 1
+        kind = identity[0] if is_tuple else identity
         require_kept(kind)
-        return self.stack.append(Node("persistent", identity) if self.keep_values else PERSISTENT)
+
+        if is_tuple and kind == "module" and _is_module_class(identity[1]):
+            # Legacy torch compares the class's source with the file's, and hands back the class.
+            self.record.has_module_source = True
+            self.push_again(identity[1])
+            return
+        if is_tuple and kind == "reduce_package" and len(identity) == 4:
+            _, _, callee, args = identity
+            self._calls.call_for_package(callee, args, self.offset)
+        elif kind in ("module", b"module", b"reduce_package") or is_object(kind):
+            self.record.note_oddity("a persistent id is not as torch writes it", self.offset)
+
+        if self.keep_values:
+            self.attributes.looked_into.append(identity)
+            self.stack.append(Node("persistent", identity))
+        else:
+            self.stack.append(PERSISTENT)
 
 
-def _joined(earlier: Any, more: list[Any]) -> list[Any]:
-    if earlier:
-        earlier += more
-    return earlier or more
-
-
-def _memo_index(opcode: Opcode, argument: Any) -> int:
-    if opcode.layout != LINES:
-        return int.from_bytes(argument, "little")
-    index = integer_line(argument)
-    if index < 0:
-        raise ValueError
-    return int(index)
+def _is_module_class(value: Any) -> bool:
+    """The defaults hold no `nn.Module`, and torch would open the source of whatever it is given."""
+    return type(value) is Global and value.default_marks is None
 
 
 _ACTIONS: dict[int, Callable[[Machine, Opcode, Any], bool | None]] = {

@@ -1,57 +1,141 @@
-"""Keeping a long pickle's stack and memo small, by counts that are the same on every machine."""
+"""Keeping a long pickle's stack and memo small, by counts that are the same on every machine.
+
+A pickler memoizes nearly every string and tuple, and fetches few of them again. So old plain data
+in the memo is replaced by a placeholder. If a placeholder is later needed for a name or a check,
+the reading starts again and keeps everything. Forgetting thus costs time at worst, and never
+changes a verdict.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Collection, Container, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from picklegate.core.names import PARTIALS
+from picklegate.core.opcodes import joblib
+from picklegate.core.opcodes.dtypes import DTYPE
 from picklegate.core.opcodes.values import FORGOTTEN, Global, Node
 
-_NEVER_FORGOTTEN = 50_000  # memo slots; writers refer back mostly to the first
-_FORMAT_WORDS = {
-    *("storage", "module", "latin1", "subclass", "shape", "order", "dtype", "allow_mmap"),
-    "numpy_array_alignment_bytes",
-}
+if TYPE_CHECKING:
+    from picklegate.core.opcodes.machine import Machine
+
+NEVER_FORGOTTEN = 50_000  # memo entries; writers refer back mostly to the first
+TIDY_EVERY = 16_000  # opcodes
+
+# The reader compares strings with these, and writers fetch them from the memo.
+_FORMAT_WORDS = {"storage", "module", "latin1", *joblib.FIELDS, joblib.ALIGNMENT}
+_LONGEST_TYPE_CODE = 3  # such as "f8" or "<U4"
+
+# Memory is counted in values of 64 bytes, each of which is eight pointers.
+_VALUE_BYTES = 64
+_POINTER_BYTES = 8
+_POINTERS_PER_VALUE = _VALUE_BYTES // _POINTER_BYTES
 
 
-def forget(memo: list[Any], start: int, words: Container[str]) -> int:
-    """Drop the strings and tuples that nothing is likely to need again. Returns where to go on."""
-    start = max(start, _NEVER_FORGOTTEN)
-    memo[start:] = [
-        FORGOTTEN
-        if (kind is str and len(value) > 3 and value not in words and value not in _FORMAT_WORDS)
-        or (kind is tuple and value and type(value[0]) is not Global)
-        or (kind is Node and (value.items or value.pairs or value.args) and not _is_dtype(value))
-        or kind is bytes
-        else value
-        for value in memo[start:]
-        for kind in [type(value)]
-    ]
-    return len(memo)
+class MemoryWatch:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._forgotten_up_to = 0  # an index into the memo
+        self._opcodes_since_tidying = 0
+        self._opcodes_since_counting = 0
+        self._position_at_counting = machine.cursor.position
+
+    def after(self, opcodes: int) -> None:
+        """Call this as the reading goes on, with the number of opcodes since the last call."""
+        self._opcodes_since_tidying += opcodes
+        if self._opcodes_since_tidying < TIDY_EVERY:
+            return
+        self._opcodes_since_counting += self._opcodes_since_tidying
+        self._opcodes_since_tidying = 0
+        if not self._machine.keep_values:
+            self._forget()
+        self._count_if_due()
+
+    def memoize_forgotten(self, count: int) -> None:
+        """Add placeholders to the memo, for values that were stepped over."""
+        self._forget()
+        self._machine.memo.dense += [FORGOTTEN] * count
+        self._forgotten_up_to += count
+
+    def _forget(self) -> None:
+        memo = self._machine.memo.dense
+        name_parts = self._machine.record.name_parts
+        start = max(self._forgotten_up_to, NEVER_FORGOTTEN)
+        memo[start:] = [_what_remains(value, name_parts) for value in memo[start:]]
+        self._forgotten_up_to = len(memo)
+
+    def _count_if_due(self) -> None:
+        """Counting is slow, so it waits until half the allowance could have been used up."""
+        machine = self._machine
+        limit = machine.budget.value_limit
+        bytes_read = machine.cursor.position - self._position_at_counting
+        if self._opcodes_since_counting + bytes_read // _VALUE_BYTES <= limit // 2:
+            return
+        holders = [
+            machine.memo.dense,
+            machine.memo.sparse.values(),
+            machine.attributes.looked_into,
+            machine.stack,
+            *machine.marked,
+        ]
+        machine.budget.check_values(_count_values(holders, limit))
+        self._opcodes_since_counting = 0
+        self._position_at_counting = machine.cursor.position
 
 
-def _is_dtype(node: Node) -> bool:
-    return node.kind == "numpy.dtype"
+def _what_remains(value: Any, name_parts: Container[str]) -> Any:
+    """The value itself if it may well be needed again, and otherwise its placeholder."""
+    kind = type(value)
+    if kind is str:
+        is_short = len(value) <= _LONGEST_TYPE_CODE
+        if is_short or value in name_parts or value in _FORMAT_WORDS:
+            return value
+        return FORGOTTEN
+    if kind is tuple:
+        if not value or (Global in map(type, value) and _matters_to_the_tally(value)):
+            return value
+        return FORGOTTEN
+    if kind is bytes:
+        return FORGOTTEN
+    if kind is not Node or not (value.items or value.pairs or value.args):
+        return value
+    if value.kind == DTYPE or value.kind in PARTIALS:
+        return value
+    if type(value.maker) is Global:
+        return value.maker.stand_ins["finished"]
+    return FORGOTTEN
 
 
-def count_values(holders: Iterable[Collection[Any]], limit: int) -> int:
-    """About how many 64-byte values the stacks and the memo keep alive, counted up to a limit."""
-    slots = 0
+def _matters_to_the_tally(items: tuple[Any, ...]) -> bool:
+    """Whether fetching this tuple again could store a global that may only be called or created."""
+    if type(items[0]) is Global:
+        return True
+    for item in items:
+        if type(item) is Global and item.default_marks and item.default_marks.function:
+            return True
+    return False
+
+
+def _count_values(holders: Iterable[Collection[Any]], limit: int) -> int:
+    """About how many values these holders keep alive. The count stops soon after the limit."""
+    pointers = 0
     seen: set[int] = set()
     pending = list(holders)
-    while pending and slots <= 8 * limit:
+    while pending and pointers <= _POINTERS_PER_VALUE * limit:
         holder = pending.pop()
-        slots += 8 + len(holder)
-        if len(holder) > 1000:  # mostly the same few stand-ins
+        pointers += _POINTERS_PER_VALUE + len(holder)
+        if len(holder) > 1000:
+            # A long list is mostly the same few placeholders, and a dict drops those quickly.
             holder = dict(zip(map(id, holder), holder, strict=True)).values()
         for value in holder:
             if id(value) in seen:
                 continue
-            kind = type(value)
-            if kind is tuple:
+            seen.add(id(value))
+            pointers += _POINTERS_PER_VALUE
+            if type(value) is tuple:
                 pending.append(value)
-            elif kind is Node:
+            elif type(value) is Node:
                 pending += filter(None, [(value.args,), value.items, value.pairs, value.states])
             elif isinstance(value, str | bytes):
-                slots += len(value) // 8
-            seen.add(id(value))
-            slots += 8
-    return slots // 8
+                pointers += len(value) // _POINTER_BYTES
+    return pointers // _POINTERS_PER_VALUE

@@ -1,67 +1,228 @@
-"""What BUILD, APPEND and SETITEM may be applied to.
+"""BUILD, APPEND and SETITEM: the opcodes that change a value which is already on the stack.
 
-The loader looks up `__setstate__` and `append` on the object, so an attribute of that name is
-called. Ordinary pickles append, then set items, then give state once, to what they have just made.
+Contract: each method records the use on the global that made the value, notes what no ordinary
+pickle does, and returns what stands for the value from then on.
+
+The loader finds `__setstate__`, `append` and `extend` on the object itself. An attribute of such a
+name, a *hook*, is therefore called. Some dict subclasses show their items as attributes, so an
+item can be a hook too. Ordinary pickles never set this trap off: they append, then set items, then
+give state once, all to an object that they have just made.
+
+That order lets the reader do without a Node for each object. All the objects that one global makes
+share three stand-ins, one for each stage:
+
+    NEWOBJ pkg.Net       "fresh": anything may be done to it
+    SETITEM "extend"     "hooked": it has an item that could pass for a method
+    BUILD, or a fetch    "finished": the reader no longer knows what it holds
+
+Invariant: a finished object is never changed unseen. Changing one raises NotKept, and the second
+reading has a Node for every object.
 """
 
-from typing import Any, Literal
+from typing import Any
 
-from picklegate.core.budget import EXACT_OPCODE
+from picklegate.core.budget import EXACT_OPCODE, Budget
+from picklegate.core.names import PARTIALS
+from picklegate.core.opcodes import dtypes, joblib
+from picklegate.core.opcodes.attributes import Attributes
 from picklegate.core.opcodes.calls import Calls
-from picklegate.core.opcodes.values import COMPUTED, Global, Node, NotKept, is_kind, require_kept
+from picklegate.core.opcodes.record import Record
+from picklegate.core.opcodes.values import (
+    COMPUTED,
+    Global,
+    Node,
+    NotKept,
+    Stage,
+    is_kind,
+    require_kept,
+)
+from picklegate.core.sightings import Use
 
-Change = Literal["append", "set-item", "build"]
-
-# State can also be set by attribute, and the last two then replace all the others.
+# The last two are no methods, but setting one replaces all the other attributes.
 _HOOKS = ("__setstate__", "append", "extend", "add", "__dict__", "__class__")
-_HOOKED = "it gives an object a method, and has that called"
+_HOOK_IS_CALLED = "it gives an object a method, and has that called"
 
 
-def target_of(change: Change, value: Any, calls: Calls, offset: int) -> Node | None:
-    """Check the value that is about to be changed, and return it if its details are kept."""
-    if type(value) is not Node or value is COMPUTED:
-        require_kept(value)
-        if type(value) is Global:
-            value.uses.add("irregular")
-            calls.note(f"it changes {value.dotted} itself, for the whole program", offset)
-        return None
-    maker = value.maker
-    if maker == "persistent":
-        calls.note("it changes what the loader gave for a persistent id", offset)
-        return None
-    if type(maker) is not Global:
-        return value
-    if value is maker.old_instance:
-        raise NotKept
-    if change != "set-item":
-        maker.uses.add("filled")
-        if value is not maker.new_instance:
-            _check_hooks(change, value, maker, calls, offset)
-    return None if value is maker.new_instance or value is maker.hooked_instance else value
+class Mutations:
+    def __init__(
+        self, record: Record, calls: Calls, attributes: Attributes, budget: Budget
+    ) -> None:
+        self._record = record
+        self._calls = calls
+        self._attributes = attributes
+        self._budget = budget
+
+    def append(self, target: Any, items: list[Any], offset: int) -> Any:
+        if not self._may_change(target, "appended", offset):
+            return target
+        if type(target.maker) is Global:
+            self._check_hooks(target, offset, is_append=True)
+        if target.stage is None:
+            target.items = _joined(target.items, items)
+            if target.kind in ("set", "builtins.set"):
+                self._note_keys(items)
+        return target
+
+    def set_items(self, target: Any, pairs: list[Any], offset: int) -> Any:
+        if not self._may_change(target, "given-items", offset):
+            return target
+        if target.stage is None:
+            target.pairs = _joined(target.pairs, pairs)
+            self._note_keys(pairs[::2])
+            return target
+        if _has_hook(pairs):
+            return _at_stage(target, "hooked")
+        return target
+
+    def give_state(self, target: Any, state: Any, offset: int) -> Any:
+        if not self._may_change(target, "given-state", offset):
+            return target
+        if type(target.maker) is Global:
+            self._check_hooks(target, offset, is_append=False)
+        if target.stage is None:
+            target.states = _joined(target.states, [state])
+        if type(target.maker) is Global:
+            self._check_state(target, target.maker, state, offset)
+        return finished(target)
+
+    def _may_change(self, target: Any, use: Use, offset: int) -> bool:
+        """Record a change. Returns whether the target is a Node that has more to be checked."""
+        require_kept(target)
+        if type(target) is Global:
+            target.uses.add("irregular")
+            oddity = f"it changes {target.dotted} itself, for the whole program"
+            self._record.note_oddity(oddity, offset)
+            return False
+        if type(target) is not Node or target is COMPUTED:
+            return False  # plain data, or the result of a call that has been refused already
+        if target.maker == "persistent":
+            self._record.note_oddity("it changes what the loader gave for a persistent id", offset)
+            return False
+        if target.stage == "finished":
+            raise NotKept
+
+        if target.is_frozen:
+            self._record.note_oddity("it changes a dict that an object already relies on", offset)
+        if type(target.maker) is Global:
+            target.maker.uses.add(use)
+        return True
+
+    def _check_hooks(self, target: Node, offset: int, *, is_append: bool) -> None:
+        """Check that the loader cannot find a hook in what the object has been given so far."""
+        if target.stage == "fresh":
+            return
+        assert isinstance(target.maker, Global)
+        earlier_parts = _parts_of(target.states)
+        key_count = sum(len(part.pairs) for part in [target, *earlier_parts] if type(part) is Node)
+        self._budget.spend_work(EXACT_OPCODE * len(earlier_parts) + key_count)
+
+        has_hooked_items = target.stage == "hooked" or _has_hook(target.pairs)
+        was_made_with_items = bool(target.args) and is_kind(target.args[-1], "dict")
+        if has_hooked_items or was_made_with_items:
+            target.maker.uses.add("hooked")
+
+        # State does come twice, to an object that is among its own constructor's arguments.
+        has_hooked_state = any(map(_could_hold_hook, earlier_parts))
+        if has_hooked_state or (has_hooked_items and is_append):
+            self._record.note_oddity(_HOOK_IS_CALLED, offset)
+
+    def _check_state(self, target: Node, maker: Global, state: Any, offset: int) -> None:
+        """The checks on state that the defaults' promise needs."""
+        if maker.canonical in PARTIALS:
+            self._calls.check_partial(target, offset)
+        marks = maker.default_marks
+        if marks is None:
+            return
+
+        if maker.canonical == dtypes.DTYPE and not dtypes.is_sound(target, self._budget):
+            self._record.note_oddity(dtypes.ODD_DTYPE, offset)
+        # A wrapper's `subclass` is a class, but nothing calls a method of that name.
+        if marks.attributes and not joblib.is_in_own_form(target):
+            keeps_values = self._calls.keeps_values
+            self._attributes.check_state(target, state, offset, keeps_values=keeps_values)
+        if marks.state and self._calls.keeps_values and not _only_stores(maker, state):
+            self._attributes.looked_into.append(state)
+
+    def _note_keys(self, keys: list[Any]) -> None:
+        """Keys are hashed and compared, which runs their classes' code."""
+        if self._calls.keeps_values:
+            self._attributes.looked_into += [key for key in keys if type(key) in (Node, tuple)]
 
 
-def _check_hooks(change: Change, node: Node, maker: Global, calls: Calls, offset: int) -> None:
-    parts = [part for s in node.states for part in (s if type(s) is tuple else [s])]
-    keys = sum(len(each.pairs) for each in (node, *parts) if type(each) is Node)
-    calls.budget.spend_work(EXACT_OPCODE * len(parts) + keys)
-    has_items = node is maker.hooked_instance or has_hook(node.pairs)
-    if has_items or (node.args and is_kind(node.args[-1], "dict")):
-        maker.uses.add("hooked")
-    # State comes twice only to an object that is part of its own constructor's arguments.
-    if (has_items and change == "append") or any(
-        part is not None and (not is_kind(part, "dict") or has_hook(part.pairs)) for part in parts
-    ):
-        calls.note(_HOOKED, offset)
+def finished(value: Any) -> Any:
+    """What stands for a value once the reader no longer follows its changes."""
+    if type(value) is Node and value.stage is not None:
+        return _at_stage(value, "finished")
+    return value
 
 
-def has_hook(pairs: list[Any]) -> bool:
-    """Whether a key is, or could turn out to be, the name of such a method."""
+def is_decided_by_target(stand_in: Node) -> bool:
+    """Whether giving this stand-in state again would record nothing new, whatever the state."""
+    assert isinstance(stand_in.maker, Global)
+    return not stand_in.maker.takes_attributes
+
+
+def wants_next_dict(stack: list[Any], marked: list[list[Any]]) -> bool:
+    """Whether the dict that is about to be pushed will probably have to be looked into.
+
+    A wrong guess costs time and never changes a verdict: a dict that is missed raises NotKept.
+    """
+    if stack and type(stack[-1]) is Node:
+        below = stack[-1]
+        if type(below.maker) is Global and below.maker.takes_attributes:
+            return below.stage != "finished"
+    # A dtype's fields and a partial's keywords lie in a tuple of state, which starts with a MARK.
+    if marked and marked[-1] and type(marked[-1][-1]) is Node:
+        below = marked[-1][-1]
+        return below.stage is None and not below.states and type(below.maker) is Global
+    return False
+
+
+def _at_stage(stand_in: Node, stage: Stage) -> Node:
+    assert isinstance(stand_in.maker, Global)
+    return stand_in.maker.stand_ins[stage]
+
+
+def _only_stores(maker: Global, state: Any) -> bool:
+    """Whether this is an array's state with objects in it, which numpy stores untouched."""
+    is_array = maker.canonical.endswith("._reconstruct")
+    if not is_array or type(state) is not tuple or len(state) != 5:
+        return False
+    _, shape, dtype, is_fortran, objects = state
+    is_plain_layout = type(shape) is tuple and all(type(length) is int for length in shape)
+    return (
+        is_plain_layout
+        and isinstance(is_fortran, int)
+        and is_kind(objects, "list")
+        and dtypes.is_object_dtype(dtype)
+    )
+
+
+def _parts_of(states: Any) -> list[Any]:
+    parts: list[Any] = []
+    for state in states:
+        if type(state) is tuple:
+            parts += state
+        else:
+            parts.append(state)
+    return parts
+
+
+def _could_hold_hook(part: Any) -> bool:
+    if part is None:
+        return False
+    return not is_kind(part, "dict") or _has_hook(part.pairs)
+
+
+def _has_hook(pairs: list[Any]) -> bool:
+    """Whether a key is a hook's name, or could turn out to be one."""
     return any(key in _HOOKS or not isinstance(key, str | int) for key in pairs[::2])
 
 
-def stand_in(value: Any, state: Literal["hooked", "old"]) -> Any:
-    """What represents an instance from now on, if its details are not kept."""
-    maker = value.maker if type(value) is Node else None
-    if type(maker) is Global and (value is maker.new_instance or value is maker.hooked_instance):
-        return maker.old_instance if state == "old" else maker.hooked_instance
-    return value
+def _joined(earlier: Any, more: list[Any]) -> list[Any]:
+    """Most Nodes are filled once, and can then keep the very list that they were given."""
+    if not earlier:
+        return more
+    earlier += more
+    joined: list[Any] = earlier
+    return joined

@@ -1,159 +1,244 @@
-"""The machine's commonest opcodes, in one loop with no call for most of them.
+"""The machine's commonest opcodes in one loop, with no function call for most of them.
 
-It works on the machine's own stack and memo, and does just what the machine would. Whatever
-uses a global goes to the machine's handlers, so each rule is written only there. Once they have
-seen a call or a BUILD of some form, `checked` holds its result for the next of that form.
+Contract: the loop works on the machine's own stack and memo, and leaves them just as the machine
+would. At an opcode that it cannot deal with, it stops before it has changed anything.
+
+It holds no rule of its own. A call or a BUILD goes to the machine. But a checkpoint makes the same
+call thirty thousand times, so the loop remembers what came of it:
+
+    _rebuild_tensor_v2(Node, int, tuple, tuple, bool, Node)    the machine records the use
+    _rebuild_tensor_v2(Node, int, tuple, tuple, bool, Node)    the same types: the same stand-in
+
+calls.py and mutations.py say when that is safe, which is when a repeat would record nothing new.
+
+The loop is one long function, and compares bytes with literal numbers, because a call or a global
+look-up for each opcode would double its time. The branches are in order of frequency.
 """
 
-from __future__ import annotations
-
 import struct
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from picklegate.core.opcodes.calls import is_decided_by_types
+from picklegate.core.opcodes.machine import LONG_BATCH, Machine
+from picklegate.core.opcodes.mutations import is_decided_by_target, wants_next_dict
 from picklegate.core.opcodes.table import BARE, OPCODES
-from picklegate.core.opcodes.values import LONG_BATCH, OPAQUE, PERSISTENT, Global, Node
+from picklegate.core.opcodes.values import DROPPED, PERSISTENT, Global, Node
 
-if TYPE_CHECKING:
-    from picklegate.core.opcodes.machine import Machine
+_LONGEST_FIXED_OPCODE = 9  # BINFLOAT, in bytes
+_MOST_ARGUMENTS = 16
+_MOST_KNOWN_CALLS = 4000
 
-_MARGIN = 9  # the longest opcode of a fixed length
-_uint32, _int32, _float = (struct.Struct(code).unpack_from for code in ("<I", "<i", ">d"))
-_WITHOUT_ARGUMENT = {code for code, op in OPCODES.items() if op.layout == BARE} - set(b".(")
+_read_uint32 = struct.Struct("<I").unpack_from
+_read_int32 = struct.Struct("<i").unpack_from
+_read_float = struct.Struct(">d").unpack_from
+
+# STOP ends the pickle, and a MARK that gets this far starts a run for long_pickles.py to skip.
+_FOR_THE_MACHINE = {
+    code
+    for code, opcode in OPCODES.items()
+    if opcode.layout == BARE and opcode.name not in ("STOP", "MARK")
+}
 
 
-def run(machine: Machine, limit: int) -> int:
-    """Carry out up to `limit` opcodes, stopping before one that needs more. Returns the count."""
-    data, at, end, base = machine.cursor.window()
-    end -= _MARGIN
-    stack, marked, memo, checked = machine.stack, machine.marked, machine.memo, machine.checked
-    drops_data = not machine.keep_values and not machine.open_wrappers
-    if len(checked) > limit:
-        checked.clear()
-    value: Any
-    done = 0
-    try:
-        for done in range(limit):  # noqa: B007
-            if at >= end:
-                break
-            code = data[at]
-            if code == 0x68:  # BINGET
-                value = memo[data[at + 1]]
-                at += 2
-                if type(value) is str:
-                    stack.append(value)
-                elif type(value) is Global:
-                    value.loose += 1
-                    stack.append(value)
-                else:
-                    machine.push_again(value)
-                continue
-            if code == 0x4B:  # BININT1
-                stack.append(data[at + 1])
-                at += 2
-                continue
-            if code == 0x28 and not machine.expects_a_run:  # MARK
-                marked.append(stack)
-                stack = machine.stack = []
-                at += 1
-                continue
-            if code == 0x8C and (after := at + 2 + data[at + 1]) < end:  # SHORT_BINUNICODE
-                value, at = data[at + 2 : after].decode(), after
-            elif code == 0x29:  # EMPTY_TUPLE
-                stack.append(())
-                at += 1
-                continue
-            elif code == 0x58 and (size := _uint32(data, at + 1)[0]) < min(end - at, 256):
-                value = data[at + 5 : at + 5 + size].decode()  # BINUNICODE
-                at += 5 + size
-            elif code == 0x74:  # TUPLE
-                value, stack = tuple(stack), marked.pop()
-                machine.stack = stack
-                at += 1
-            elif code == 0x86:  # TUPLE2
-                value = stack.pop(-2), stack.pop()
-                at += 1
-            elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
-                callee, args = stack[-2], stack[-1]
-                is_usual = type(callee) is Global and type(args) is tuple and len(args) < 16
-                key = (code, callee, *map(type, args)) if is_usual else None
-                if key in checked:
-                    callee.loose -= 1
-                    value = checked[key]
-                    del stack[-2:]
-                else:
-                    machine.act(code, base + at)
-                    drops_data = drops_data and not machine.open_wrappers
-                    value = stack.pop()
-                    if key and drops_data and not callee.is_special and Global not in key:
-                        checked[key] = value
-                at += 1
-            elif code == 0x51 and drops_data and not machine.on_persistent_id:  # BINPERSID
-                if type(value := stack[-1]) is tuple and len(value) > 1 and value[0] == "storage":
-                    stack[-1] = PERSISTENT
-                else:
-                    machine.act(code, base + at)
-                at += 1
-                continue
-            elif (code == 0x7D or code == 0x5D) and drops_data:  # EMPTY_DICT, EMPTY_LIST
-                value = OPAQUE
-                at += 1
-            elif (code == 0x75 or code == 0x65) and marked[-1][-1] is OPAQUE:  # SETITEMS, APPENDS
-                if code == 0x75 and len(stack) % 2:
+class QuickLoop:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        # By opcode, callee and the types of the arguments: the stand-in for the result.
+        self._known_calls: dict[tuple[Any, ...], Node] = {}
+        # By the stand-in that was given state: the stand-in that it became.
+        self._known_builds: dict[Node, Node] = {}
+
+    def run(self, limit: int) -> int:
+        """Carry out up to `limit` opcodes, and return how many that was."""
+        machine = self._machine
+        if machine.memo.sparse:
+            return 0
+        if len(self._known_calls) > _MOST_KNOWN_CALLS:
+            self._known_calls.clear()
+
+        data, at, end, base = machine.cursor.window()
+        end -= _LONGEST_FIXED_OPCODE
+        stack = machine.stack
+        marked = machine.marked
+        memo = machine.memo.dense
+        tally = machine.record.tally
+        known_calls = self._known_calls
+        known_builds = self._known_builds
+        drops_data = not machine.keep_values
+        drops_storages = drops_data and machine.on_persistent_id is None
+
+        value: Any
+        done = 0
+        try:
+            for done in range(limit):  # noqa: B007
+                if at >= end:
                     break
-                machine.expects_a_run = len(stack) > LONG_BATCH
-                stack = machine.stack = marked.pop()
-                at += 1
-                continue
-            elif code == 0x62:  # BUILD
-                if not drops_data or type(target := stack[-2]) is not Node:
-                    break  # raw bytes may follow
-                if target in checked:
-                    stack[-2:] = [checked[target]]
-                else:
-                    machine.act(code, base + at)
-                    if stack[-1] is not target:
-                        checked[target] = stack[-1]
-                at += 1
-                continue
-            elif code == 0x47:  # BINFLOAT
-                value = _float(data, at + 1)[0]
-                at += 9
-            elif code == 0x4D:  # BININT2
-                value = data[at + 1] | data[at + 2] << 8
-                at += 3
-            elif code == 0x4A:  # BININT
-                value = _int32(data, at + 1)[0]
-                at += 5
-            elif code == 0x85:  # TUPLE1
-                value = (stack.pop(),)
-                at += 1
-            elif code == 0x89 or code == 0x4E:  # NEWFALSE, NONE
-                value = False if code == 0x89 else None
-                at += 1
-            elif code == 0x6A:  # LONG_BINGET
-                machine.push_again(memo[_uint32(data, at + 1)[0]])
-                at += 5
-                continue
-            elif code == 0x72 and _uint32(data, at + 1)[0] == len(memo):  # LONG_BINPUT
-                memo.append(stack[-1])
-                at += 5
-                continue
-            elif code in _WITHOUT_ARGUMENT:
-                machine.act(code, base + at)
-                stack, drops_data = machine.stack, drops_data and not machine.open_wrappers
-                at += 1
-                continue
-            else:
-                break
-            stack.append(value)
-            if at < end:  # most values are memoized at once
-                if (code := data[at]) == 0x94:  # MEMOIZE
-                    memo.append(value)
+                code = data[at]
+
+                # A branch either does all of its opcode's work and goes on to the next, or sets
+                # `value`, which is pushed and memoized at the bottom.
+                if code == 0x68:  # BINGET
+                    value = memo[data[at + 1]]
+                    at += 2
+                    if type(value) is str:
+                        stack.append(value)
+                    elif type(value) is Global:
+                        tally.count_push(value)
+                        stack.append(value)
+                    else:
+                        machine.push_again(value)
+                    continue
+
+                if code == 0x4B:  # BININT1
+                    stack.append(data[at + 1])
+                    at += 2
+                    continue
+
+                if code == 0x28 and not machine.had_long_batch:  # MARK
+                    marked.append(stack)
+                    stack = machine.stack = []
                     at += 1
-                elif code == 0x72 and _uint32(data, at + 1)[0] == len(memo):  # LONG_BINPUT
-                    memo.append(value)
+                    continue
+
+                if code == 0x8C:  # SHORT_BINUNICODE
+                    after = at + 2 + data[at + 1]
+                    if after >= end:
+                        break
+                    value = data[at + 2 : after].decode()
+                    at = after
+
+                elif code == 0x29:  # EMPTY_TUPLE
+                    stack.append(())
+                    at += 1
+                    continue
+
+                elif code == 0x58:  # BINUNICODE
+                    size = _read_uint32(data, at + 1)[0]
+                    if size > 255 or at + size >= end:
+                        break
+                    value = data[at + 5 : at + 5 + size].decode()
+                    at += 5 + size
+
+                elif code == 0x74:  # TUPLE
+                    value = tuple(stack)
+                    stack = machine.stack = marked.pop()
+                    at += 1
+
+                elif code == 0x86:  # TUPLE2
+                    value = (stack.pop(-2), stack.pop())
+                    at += 1
+
+                elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
+                    callee = stack[-2]
+                    args = stack[-1]
+                    form = None
+                    if type(callee) is Global and type(args) is tuple:  # noqa: SIM102
+                        if drops_data and len(args) < _MOST_ARGUMENTS:
+                            form = (code, callee, *map(type, args))
+                    if form in known_calls:
+                        tally.count_callee(callee)
+                        value = known_calls[form]
+                        del stack[-2:]
+                    else:
+                        machine.act(code, base + at)
+                        value = stack.pop()
+                        if form and is_decided_by_types(callee, args):
+                            known_calls[form] = value
+                    at += 1
+
+                elif code == 0x51 and drops_storages:  # BINPERSID
+                    identity = stack[-1]
+                    if type(identity) is tuple and len(identity) > 1 and identity[0] == "storage":
+                        stack[-1] = PERSISTENT
+                    else:
+                        machine.act(code, base + at)
+                    at += 1
+                    continue
+
+                elif code == 0x7D and drops_data:  # EMPTY_DICT
+                    value = Node("dict") if wants_next_dict(stack, marked) else DROPPED
+                    at += 1
+
+                elif code == 0x5D and drops_data:  # EMPTY_LIST
+                    value = DROPPED
+                    at += 1
+
+                elif (code == 0x75 or code == 0x65) and marked[-1][-1] is DROPPED:
+                    # SETITEMS or APPENDS, to a container whose contents are not kept.
+                    if code == 0x75 and len(stack) % 2:
+                        break
+                    machine.had_long_batch = len(stack) > LONG_BATCH
+                    stack = machine.stack = marked.pop()
+                    at += 1
+                    continue
+
+                elif code == 0x62:  # BUILD
+                    target = stack[-2]
+                    if type(target) is not Node or target.stage is None:
+                        break  # it may be a joblib wrapper, which raw bytes follow
+                    if target in known_builds:
+                        stack[-2:] = [known_builds[target]]
+                    else:
+                        machine.act(code, base + at)
+                        if is_decided_by_target(target):
+                            known_builds[target] = stack[-1]
+                    at += 1
+                    continue
+
+                elif code == 0x47:  # BINFLOAT
+                    value = _read_float(data, at + 1)[0]
+                    at += 9
+
+                elif code == 0x4D:  # BININT2
+                    value = data[at + 1] | data[at + 2] << 8
+                    at += 3
+
+                elif code == 0x4A:  # BININT
+                    value = _read_int32(data, at + 1)[0]
                     at += 5
-    except (IndexError, UnicodeError):
-        pass  # nothing was changed, and the machine deals with this opcode
-    machine.cursor.seek(base + at)
-    return done
+
+                elif code == 0x85:  # TUPLE1
+                    value = (stack.pop(),)
+                    at += 1
+
+                elif code == 0x89:  # NEWFALSE
+                    value = False
+                    at += 1
+
+                elif code == 0x4E:  # NONE
+                    value = None
+                    at += 1
+
+                elif code == 0x6A:  # LONG_BINGET
+                    machine.push_again(memo[_read_uint32(data, at + 1)[0]])
+                    at += 5
+                    continue
+
+                elif code == 0x72 and _read_uint32(data, at + 1)[0] == len(memo):  # LONG_BINPUT
+                    memo.append(stack[-1])
+                    at += 5
+                    continue
+
+                elif code in _FOR_THE_MACHINE:
+                    machine.act(code, base + at)
+                    stack = machine.stack
+                    at += 1
+                    continue
+
+                else:
+                    break
+
+                stack.append(value)
+                # Most values are memoized at once, which is cheaper to do here than in a new round.
+                if at < end:
+                    code = data[at]
+                    if code == 0x94:  # MEMOIZE
+                        memo.append(value)
+                        at += 1
+                    elif code == 0x72 and _read_uint32(data, at + 1)[0] == len(memo):
+                        memo.append(value)  # LONG_BINPUT
+                        at += 5
+        except (IndexError, UnicodeError):
+            pass  # nothing was changed, and the machine deals with this opcode
+        machine.cursor.seek(base + at)
+        return done

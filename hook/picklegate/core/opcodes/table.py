@@ -1,9 +1,14 @@
-"""The 68 pickle opcodes, as data: how each one's argument is laid out, and what it does."""
+"""The 68 pickle opcodes, as data: how each one's argument is laid out, and what it does.
+
+A test compares this table with the standard library's `pickletools`.
+"""
 
 from typing import NamedTuple
 
-# FIXED: `width` bytes. COUNTED: a `width`-byte length, then that many. LINES: `width` lines.
-BARE, FIXED, COUNTED, LINES = range(4)
+BARE = 0  # no argument
+FIXED = 1  # `width` bytes
+COUNTED = 2  # a length in `width` bytes, and then that many bytes
+LINES = 3  # `width` lines of text
 
 
 class Opcode(NamedTuple):
@@ -85,12 +90,20 @@ _TABLE = [
     (b"Q", "BINPERSID", BARE, 0, "persistent"),
 ]
 
-OPCODES = {row[0][0]: Opcode(row[0][0], *row[1:]) for row in _TABLE}
+OPCODES = {
+    ord(byte): Opcode(ord(byte), name, layout, width, action)
+    for byte, name, layout, width, action in _TABLE
+}
 
-# The opcodes that work on an empty stack. No pickle starts with any other.
-FIRST_BYTES = bytes(
-    op.code
-    for op in OPCODES.values()
-    if op.action
-    in ("mark", "protocol", "frame", "literal", "empty", "global", "extension", "persistent_line")
-)
+# These work on an empty stack and memo, so a pickle starts with one of them.
+_FIRST_ACTIONS = {
+    "mark",
+    "protocol",
+    "frame",
+    "literal",
+    "empty",
+    "global",
+    "extension",
+    "persistent_line",
+}
+FIRST_BYTES = bytes(code for code, opcode in OPCODES.items() if opcode.action in _FIRST_ACTIONS)

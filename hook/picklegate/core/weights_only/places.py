@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from picklegate.core import graph
 from picklegate.core.budget import Budget
-from picklegate.core.opcodes.machine import MODULE_SOURCE, Machine
+from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.values import Global, Node
 from picklegate.core.sightings import Sighting
 from picklegate.core.weights_only import allowlist
@@ -45,11 +45,11 @@ class SavedObject(NamedTuple):
 def read_object(pickles: Pickles, budget: Budget) -> SavedObject:
     machine = Machine(pickles.blob, 0, budget, keep_values=True)
     values = [machine.load() for _ in range(pickles.total)]
-    named = [each for each in machine.calls.globals.values() if each.owner is None]
+    named = [each for each in machine.record.globals.values() if each.owner is None]
     return SavedObject(
         values[pickles.object_index],
-        tuple(each.sighting(None) for each in named if not _is_built_in(each)),
-        MODULE_SOURCE in machine.opcodes_seen,
+        tuple(machine.record.sighting(each, None) for each in named if not _is_built_in(each)),
+        machine.record.has_module_source,
     )
 
 

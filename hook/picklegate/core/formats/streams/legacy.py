@@ -26,13 +26,10 @@ def read_after_magic(machine: Machine) -> Legacy:
     machine.load()  # format version
     machine.load()  # system information
     sizes: dict[str, int] = {}
-    machine.on_persistent_id = partial(_note_size, sizes)
-    value = machine.load()
-    keep_values = machine.keep_values
-    machine.keep_values, machine.on_persistent_id = True, None
+    value = machine.load(on_persistent_id=partial(_note_size, sizes))
     top = machine.top_container
-    keys = machine.load()
-    machine.keep_values, machine.top_container = keep_values, top
+    keys = machine.load(keep_values=True)
+    machine.top_container = top
 
     storages: dict[str, tuple[int, int]] = {}
     end = machine.cursor.position

@@ -7,7 +7,7 @@ from picklegate.core.blobs import Sequential
 from picklegate.core.budget import MEMBER, PICKLE
 from picklegate.core.errors import Damaged
 from picklegate.core.formats.scan import Place, Scan
-from picklegate.core.opcodes.values import open_bytes
+from picklegate.core.opcodes.byte_values import open_bytes
 
 _HEAD_SIZE = 400
 

@@ -45,15 +45,15 @@ def read_pickles(scan: Scan, blob: Blob, start: int, place: Place, expect: Expec
 
 def _record_outcome(scan: Scan, main: Reading, start: int, place: Place) -> None:
     scan.found_pickle(place, main.kind(), main.top)
-    if main.calls.overlong_name:
+    if main.record.has_overlong_name:
         scan.unreadable(f"a name is past the length limit of {MAX_NAME_LENGTH} characters", place)
     head = main.blob.read_at(start, 512)
     if head[:1] != b"\x80" and b"\r\n" in head and not re.search(rb"(?<!\r)\n", head):
         scan.has_converted_line_ends = True
         # Nothing can be imported by these names, but a loader would import their packages.
-        named = main.calls.globals
-        main.calls.globals = {key: each for key, each in named.items() if "\r" not in each.dotted}
-        if main.damage or len(main.calls.globals) < len(named):
+        named = main.record.globals
+        main.record.globals = {key: each for key, each in named.items() if "\r" not in each.dotted}
+        if main.damage or len(main.record.globals) < len(named):
             scan.problem("unreadable", LINE_ENDS, place, cause="line-ends")
     elif main.damage:
         scan.damaged(main.damage, place, main.machine.offset)
@@ -72,10 +72,10 @@ def _record_names(
         is_jumbled = reading.loader == "no-arrays" and holds_objects
         mixes_memos = reading is not main and (is_jumbled or reading.loader == "kept-memo")
         counted = _counted_beside(main, reading, mixes_memos)
-        for found in main.calls.globals.values() if reading is main else counted:
-            scan.add(found.sighting(place.member))
-        nested = reading.calls.nested_files | nested
-        for offset, oddity in () if mixes_memos else reading.calls.oddities.items():
+        for found in main.record.globals.values() if reading is main else counted:
+            scan.add(reading.record.sighting(found, place.member))
+        nested = reading.record.nested_files | nested
+        for offset, oddity in () if mixes_memos else reading.record.oddities.items():
             # An array's first byte is some opcode by chance, and finds the wrapper on top.
             if reading is main or offset != array_offset:
                 scan.odd_use(oddity, place, offset)
@@ -88,9 +88,9 @@ def _record_names(
 
 def _counted_beside(main: Reading, other: Reading, mixes_memos: bool) -> Iterator[Global]:
     """The globals to report from a reading that the file's writer probably did not mean."""
-    known = {found.dotted for found in main.calls.globals.values()}
-    names = {found.name for found in main.calls.globals.values()}
-    for found in other.calls.globals.values():
+    known = {found.dotted for found in main.record.globals.values()}
+    names = {found.name for found in main.record.globals.values()}
+    for found in other.record.globals.values():
         if found.dotted in known:
             counts = not mixes_memos or depends_on_use(found.canonical)
         elif mixes_memos and found.name in names:

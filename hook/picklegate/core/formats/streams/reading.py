@@ -46,7 +46,7 @@ def read(blob: Blob, start: int, budget: Budget, expect: Expect, loader: Loader)
 
 class Reading:
     def __init__(self, machine: Machine, expect: Expect, loader: Loader) -> None:
-        self.machine, self.calls, self.loader = machine, machine.calls, loader
+        self.machine, self.record, self.loader = machine, machine.record, loader
         self.blob, self._expect = machine.cursor.blob, expect
         self._start = self.end = machine.cursor.position  # `end` is that of the last sound pickle
         self.extents: list[tuple[int, int]] = []
@@ -83,10 +83,10 @@ class Reading:
         """Protocols 0 and 1 have no magic number, so text can read as one for a while."""
         if self._certain or self.end == self._start:
             return self._certain
-        named = self.calls.globals.values()
+        named = self.record.globals.values()
         rest = self.blob.read_at(self.end, 64)
         if not rest.strip() and len(rest) < 64:
-            return self._expect != "raw" or bool(self.calls.globals)
+            return self._expect != "raw" or bool(self.record.globals)
         if any(found.uses or known_danger(found.canonical) for found in named):
             return True
         # A .gitignore of `coverage`, `dist` and `.env` spells GLOBAL, STOP.
@@ -101,8 +101,7 @@ class Reading:
         if not self._must_load and (not head or head[0] not in starts):
             return False
         self._must_load |= head in _PROTOCOL_MARKS and (self._certain or self._expect != "raw")
-        known, oddities = len(self.calls.globals), dict(self.calls.oddities)
-        self.calls.touched.clear()
+        checkpoint = self.record.checkpoint()
         begin = self.end
         try:
             goes_on = self._load()
@@ -110,11 +109,10 @@ class Reading:
             self.machine.abandon()
             if isinstance(error, LimitExceeded):
                 self.limit = error
-            if self._must_load or any(map(self._shows_a_pickle, self.calls.touched)):
+            if self._must_load or any(map(self._shows_a_pickle, self.record.recently_named)):
                 self._certain, self.damage = True, error if isinstance(error, Damaged) else None
             else:
-                self.calls.globals = dict(list(self.calls.globals.items())[:known])
-                self.calls.oddities = oddities
+                self.record.roll_back(checkpoint)
             goes_on = False
         self.memo_matters |= self.machine.memo_matters and begin > self._start
         self._certain |= self._must_load

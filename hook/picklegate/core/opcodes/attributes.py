@@ -1,0 +1,125 @@
+"""The rule that keeps a file from choosing what the default presets' code calls.
+
+Library code calls methods on the values that it is handed, as in `data.to(device)`. Python looks a
+method up on the object before it looks at the class. So a file that sets the attribute `to` on
+`data` decides what runs there. Likewise, numpy reads any address that it finds in an attribute
+called `__array_interface__`.
+
+An object is a *decoy* if the file gives it such an attribute: a default global that can be called,
+or anything under a double-underscore name. Ordinary files hold decoys too, as in
+`SimpleNamespace(dtype=np.float32)`, but they only store them.
+
+Invariant: no decoy can be reached from a value that default code looks into. Those values are the
+arguments of its calls, the state that it reads, persistent ids, and the keys that it compares.
+
+    GLOBAL types SimpleNamespace; EMPTY_TUPLE; REDUCE
+    EMPTY_DICT; "to"; GLOBAL numpy object_; SETITEM; BUILD      a decoy; alone, it passes
+    ... TUPLE; REDUCE of _rebuild_device_tensor_from_cpu_tensor  handed to torch: irregular
+
+Reachability needs every container's contents. Most files hold no decoy and never pay for that. The
+first decoy raises NotKept, and the second reading keeps everything.
+"""
+
+from typing import Any
+
+from picklegate.core.budget import EXACT_OPCODE, Budget
+from picklegate.core.names import PARTIALS, is_dunder
+from picklegate.core.opcodes.record import Record
+from picklegate.core.opcodes.values import (
+    DROPPED,
+    FORGOTTEN,
+    Global,
+    Node,
+    NotKept,
+    Span,
+    is_kind,
+    is_object,
+)
+
+# Setting one of these makes an object share another's attributes, or changes what it is.
+_IDENTITY_ATTRIBUTES = ("__dict__", "__class__")
+_CONSTANT_KINDS = ("dtype", "constant")
+
+_NOT_SPELLED_OUT = "it gives an object attributes whose names are not spelled out"
+_REPLACES_MACHINERY = "it replaces an object's class or one of its special methods"
+_DECOY_IS_USED = "it gives an object a method of its own choosing, and hands that to a library"
+
+
+class Attributes:
+    """Checks the attributes that objects of default classes are given, for one reading."""
+
+    def __init__(self, record: Record, budget: Budget) -> None:
+        self._record = record
+        self._budget = budget
+        self._decoys: dict[int, tuple[Node, int]] = {}  # by id: the object, and its state's offset
+        self.looked_into: list[Any] = []  # complete only if the reading keeps all values
+
+    def check_state(self, target: Node, state: Any, offset: int, *, keeps_values: bool) -> None:
+        """Check the state that becomes an object's attributes: a dict, or a pair of dicts."""
+        parts = [state]
+        if type(state) is tuple and len(state) == 2:
+            parts = list(state)  # the second holds the values of `__slots__`
+
+        is_decoy = False
+        for part in parts:
+            if part is DROPPED or part is FORGOTTEN:
+                raise NotKept
+            if is_kind(part, "dict"):
+                is_decoy |= self._check_dict(part, offset)
+            elif is_object(part) or type(part) is Global:
+                self._record.note_oddity(_NOT_SPELLED_OUT, offset)
+
+        if is_decoy and not keeps_values:
+            raise NotKept
+        if is_decoy:
+            self._decoys[id(target)] = (target, offset)
+
+    def _check_dict(self, attributes: Node, offset: int) -> bool:
+        """Note what no object may be given, and say whether these attributes make a decoy."""
+        self._budget.spend_work(len(attributes.pairs))
+        is_decoy = False
+        for name, value in attributes.entries():
+            if name is FORGOTTEN:
+                raise NotKept
+            is_callable = _is_default_callable(value)
+            is_special = isinstance(name, str) and is_dunder(name)
+            if not isinstance(name, str | int | Span):
+                self._record.note_oddity(_NOT_SPELLED_OUT, offset)
+            elif name in _IDENTITY_ATTRIBUTES or (is_special and is_callable):
+                self._record.note_oddity(_REPLACES_MACHINERY, offset)
+            is_decoy |= is_callable or is_special
+        return is_decoy
+
+    def check_decoys(self) -> None:
+        """Call this when a pickle ends or breaks off.
+
+        Nodes only ever gain contents, so a decoy that could be reached at any moment can still be.
+        """
+        if not self._decoys:
+            return
+        from picklegate.core.graph import walk
+
+        for value, _ in walk(tuple(self.looked_into), stop_at=_is_from_a_library):
+            self._budget.spend_work(EXACT_OPCODE)
+            if id(value) in self._decoys:
+                _, offset = self._decoys[id(value)]
+                self._record.note_oddity(_DECOY_IS_USED, offset)
+                return
+
+
+def _is_default_callable(value: Any) -> bool:
+    """Whether a value can be called, and passes with no preset but the defaults."""
+    if type(value) is Node:
+        return value.kind in PARTIALS and _is_default_callable(value.args[0])
+    if type(value) is not Global:
+        return False
+    if value.default_marks:
+        return value.default_marks.kind not in _CONSTANT_KINDS
+    return value.owner is not None and value.owner.default_marks is not None
+
+
+def _is_from_a_library(node: Node) -> bool:
+    """Whether an object needs another preset or an entry, which then vouches for what it holds."""
+    if type(node.maker) is not Global or node.kind in PARTIALS:
+        return False
+    return node.maker.default_marks is None

@@ -195,7 +195,7 @@ class FileFixes:
         return Fix("convert", description, command=command, is_automatic=self.swap is not None)
 
     def _remove(self, finding: Finding) -> Fix:
-        if str(finding.cause) == "dvc-pointer":
+        if finding.cause == "dvc-pointer":
             return Fix("remove", advice.SPELL_OUT_DVC_PATHS)  # the pointer itself has to stay
         command = self._shell.untrack(self._file.path)
         description = advice.removing(finding, is_in_git=command is not None)

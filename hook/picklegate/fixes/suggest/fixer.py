@@ -12,7 +12,7 @@ from picklegate.fixes.suggest import advice
 from picklegate.fixes.suggest.admission import TORCHSCRIPT_CLASSES, Admission, Admitter
 from picklegate.fixes.suggest.evidence import Evidence
 from picklegate.fixes.suggest.fetching import Fetches
-from picklegate.fixes.suggest.file_fixes import FileFixes, Context
+from picklegate.fixes.suggest.file_fixes import Context, FileFixes
 from picklegate.fixes.suggest.presets import without_companions
 from picklegate.gate.project import Project
 from picklegate.policy_editing import render

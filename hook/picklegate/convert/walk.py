@@ -1,30 +1,53 @@
-"""Walk a checkpoint's tree, with what all conversions share: `--key`, `--drop`, and refusals."""
+"""Turn a checkpoint's values into a new tree. This is the part that all conversions share.
+
+A subclass says, in `_convert`, what one value becomes, and calls `_visit` for each value inside it.
+Creating the subclass runs the whole walk, and leaves the result in `tree`.
+
+- Each value has a path of keys, such as ("optimizer", "state", "0"). Joined with dots, it is the
+  value's name in `--key`, `--drop` and messages.
+- A value that cannot be converted does not end the walk. All such values are gathered, and raised
+  together as `Blocked`, so that the user learns of them at once.
+- Nothing is left out in silence. It is listed in `dropped`, `masked` or `notes`, and a tensor is
+  left out only if the user named it or the model makes it again.
+- The result is a tree, so a container that is shared is converted again at each of its places. An
+  allowance that grows with the pickle's size keeps that from blowing up.
+"""
 
 from __future__ import annotations
 
-import json
-import re
-import struct
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from picklegate.convert.masking import mask
-from picklegate.convert.read import values as plain
-from picklegate.convert.read.checkpoint import Checkpoint
-from picklegate.convert.read.tensors import NoEquivalent, Tensors
+from picklegate.convert.read import modules, values
+from picklegate.convert.read.checkpoint import Checkpoint, Data
+from picklegate.convert.read.keys import label
+from picklegate.convert.read.recogniser import STORAGES, Recogniser
+from picklegate.convert.read.refusals import MALFORMED, NoEquivalent
+from picklegate.convert.read.scalars import Scalar
+from picklegate.convert.read.tensors import Tensor
+from picklegate.core import graph
 from picklegate.core.errors import Damaged, Refused, UserError
-from picklegate.core.opcodes.values import Global, Node
+from picklegate.core.opcodes.values import Node
 
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error)
-DROPPED = object()
+DROPPED = object()  # what a value becomes that `--drop` names
 
-_MODULE_INTERNALS = re.compile(
-    r"training|_parameters|_buffers|_modules|_non_persistent_buffers_set|_\w*hooks?(_\w+)?"
-    r"|_(flat|all)_weight\w+"
-)
 _MAX_DEPTH = 100
-_MOST_SHOWN = 30
+_MOST_REFUSALS_SHOWN = 30
+_MOST_KEYS_SHOWN = 20
 _MOST_DROPS = 12
+
+# The allowance, counted roughly in bytes of output.
+_BASE_ALLOWANCE = 4_000_000
+_ALLOWANCE_PER_BYTE = 200
+_COST_OF_VALUE = 50
+_COST_OF_REFUSAL = 500
+
+_IN_MODULE = (
+    "it holds tensors that `state_dict()` leaves out, so they would be lost;"
+    " only if your code makes them again, name it with `--drop`"
+)
+_IN_ATTRIBUTES = "it keeps tensors in Python attributes, which would be lost; save them under keys"
 
 Path = tuple[str, ...]
 
@@ -38,68 +61,85 @@ class Blocked(Refused):
 
 
 class Walk:
-    """A subclass says, in `_convert`, what each value becomes."""
+    """One conversion of one checkpoint. `key` and `drop` are the options of those names."""
 
     def __init__(self, checkpoint: Checkpoint, key: str | None, drop: Sequence[str]) -> None:
         self.notes: list[str] = []
-        self.masked: list[str] = []
-        self.dropped: list[str] = []
-        self.is_partial = False  # classes or attributes are left behind
-        self._recogniser = Tensors(checkpoint)
-        self._key, self._drop = key, drop
-        self._refused: dict[Path, str] = {}
-        self._open: set[int] = set()
-        # Shared references can make a small pickle stand for an enormous tree.
-        self._allowance = 4_000_000 + 200 * checkpoint.pickle_size
+        self.masked: list[str] = []  # the names of values that held a secret
+        self.dropped: list[str] = []  # the names of what `--key` and `--drop` left out
+        self.dropped_values: list[Any] = []  # the same, as inert values
+        self.loses_data = False  # something else was left out, as the notes say
+        self.forgets_classes = False  # the output no longer says of which class an object was
 
-        root = self._select(checkpoint.value, key) if key else checkpoint.value
-        self.is_settings = plain.is_training_arguments(root)
+        self._key = key
+        self._drop = drop
+        self._recogniser = Recogniser(checkpoint)
+        self._allowance = _BASE_ALLOWANCE + _ALLOWANCE_PER_BYTE * checkpoint.pickle_size
+        self._ancestors: set[Node] = set()  # of the value that is being converted
+        self._refusals: dict[Path, str] = {}
+        self._kept_data: set[Data] = set()  # of the tensors in the output
+        self._left_behind: list[tuple[Any, Path, str]] = []  # each with a refusal to fall back on
+
+        root = self._select(checkpoint.value, key or "")
+        self.is_settings = values.is_training_arguments(root)
         self.tree = self._visit(root, ())
-        del self._recogniser  # it holds the whole checkpoint
-        if self._refused:
-            lines = [
-                f"{'.'.join(at) or 'the whole file'}: {why}" for at, why in self._refused.items()
-            ]
-            if len(lines) > _MOST_SHOWN:
-                lines[_MOST_SHOWN:] = [f"and {len(lines) - _MOST_SHOWN:,} more"]
-            raise Blocked(lines, _covering(list(self._refused)))
+        self._refuse_lost_tensors()
+        self._raise_refusals()
+        # These hold the whole checkpoint, whose memory the writing needs.
+        del self._recogniser, self._kept_data, self._left_behind
+
+    @property
+    def is_partial(self) -> bool:
+        return self.loses_data or self.forgets_classes
 
     def _convert(self, value: Any, path: Path) -> object:
+        """What a value becomes. It may raise NoEquivalent, Damaged or any of MALFORMED."""
         raise NotImplementedError
 
+    # Choosing what to convert
+
     def _select(self, value: Any, key: str) -> Any:
-        rest, taken = key, ""
-        while rest:
-            try:
-                value = plain.unwrap(value)
-                pairs = plain.as_mapping(value) if isinstance(value, Node) else None
-                items = pairs or enumerate(plain.as_sequence(value) or ())
-                branches = {label(name): item for name, item in items}
-            except (NoEquivalent, *MALFORMED):
-                branches = {}
-            name = max(
-                (n for n in branches if f"{rest}.".startswith(f"{n}.")), key=len, default=None
-            )
-            if name is None:
-                there = ", ".join(taken + each for each in list(branches)[:20]) or "none"
+        """The branch that `--key` names. The branches beside it count as dropped."""
+        taken = ""
+        while len(taken) < len(key):
+            branches = {taken + name: item for name, item in _branches(value).items()}
+            # A key can have dots of its own, so the longest one that fits is meant.
+            fitting = [name for name in branches if _is_within(key, name)]
+            if not fitting:
+                there = ", ".join(list(branches)[:_MOST_KEYS_SHOWN]) or "none"
                 raise UserError(f"there is no key `{key}`; the keys are: {mask(there)}")
-            self.dropped += [mask(taken + other) for other in branches if other != name]
-            value, rest, taken = branches[name], rest[len(name) + 1 :], f"{taken}{name}."
+            chosen = max(fitting, key=len)
+            value = branches.pop(chosen)
+            self.dropped += map(mask, branches)
+            self.dropped_values += branches.values()
+            taken = f"{chosen}."
         return value
 
+    def _drop_if_named(self, value: Any, name: str) -> bool:
+        """Record a value as dropped if `--drop` names it, and say whether it does."""
+        if not any(drops(option, name, self._key) for option in self._drop):
+            return False
+        self.dropped.append(name)
+        self.dropped_values.append(value)
+        return True
+
+    # Visiting values
+
     def _visit(self, value: Any, path: Path) -> object:
+        """What a value becomes: DROPPED if the user named it, and None if it is refused."""
         name = ".".join(path)
-        self._spend(50 + len(name))
-        if path and any(drops(each, name, self._key) for each in self._drop):
-            self.dropped.append(name)
+        self._spend(_COST_OF_VALUE + len(name))
+        if self._drop and path and self._drop_if_named(value, name):
             return DROPPED
         if len(path) > _MAX_DEPTH:
             raise Refused(f"{name[:200]}: it is nested too deeply to convert")
-        if id(value) in self._open:
+        is_node = isinstance(value, Node)
+        if is_node and value in self._ancestors:
             self._refuse(path, "it contains itself")
             return None
-        if isinstance(value, Node):
-            self._open.add(id(value))
+
+        if is_node:
+            self._ancestors.add(value)
         try:
             return self._convert(value, path)
         except NoEquivalent as reason:
@@ -109,71 +149,150 @@ class Walk:
         except MALFORMED:
             self._refuse(path, "it is not pickled as its library would do it")
         finally:
-            self._open.discard(id(value))
+            if is_node:
+                self._ancestors.remove(value)
         return None
 
     def _visit_items(self, items: Sequence[Any], path: Path) -> list[object]:
-        converted = (self._visit(item, (*path, str(n))) for n, item in enumerate(items))
+        """A dropped item becomes None, so that the others keep their positions."""
+        converted = (self._visit(item, (*path, str(index))) for index, item in enumerate(items))
         return [None if item is DROPPED else item for item in converted]
 
     def _visit_part(self, value: Any, path: Path, name: str) -> object:
-        """Something that cannot be dropped from the value at `path`, so it is refused with it."""
-        known, drop, self._drop = len(self._refused), self._drop, ()
+        """Visit what cannot be dropped on its own, such as a key of the dict at `path`.
+
+        If the part is refused, then the refusal is of the whole.
+        """
+        earlier_refusals = len(self._refusals)
+        drop = self._drop
+        self._drop = ()
         converted = self._visit(value, (*path, name))
         self._drop = drop
-        reasons = [self._refused.popitem()[1] for _ in range(len(self._refused) - known)]
-        if reasons:
-            self._refuse(path, reasons[-1])
+
+        first_reason = None
+        while len(self._refusals) > earlier_refusals:
+            _, first_reason = self._refusals.popitem()
+        if first_reason:
+            self._refuse(path, first_reason)
         return converted
 
-    def _module_entries(self, node: Node, path: Path) -> plain.Pairs:
-        """What an `nn.Module`'s `state_dict()` would hold."""
-        fields = plain.attributes(node)
-        if ".quantized." in node.kind:
-            raise NoEquivalent("a quantized module; export it to ONNX, or save the float model")
-        transient = plain.as_sequence(fields.get("_non_persistent_buffers_set")) or []
-        entries = [
-            (name, item)
-            for group in ("_parameters", "_buffers", "_modules")
-            for name, item in plain.as_mapping(fields[group]) or ()
-            if item is not None
-        ]
-        # Torch's own modules keep only their constructor's arguments in plain attributes.
-        is_torchs = node.kind.startswith("torch.nn.")
-        left_out = [name for name, _ in entries if name in transient] + [
-            name
-            for name, item in fields.items()
-            if not _MODULE_INTERNALS.fullmatch(name) and (not is_torchs or _is_made(item))
-        ]
+    # Tensors, and what is left out around them
+
+    def _tensor(self, node: Node, path: Path) -> Tensor | None:
+        """The tensor that a node stands for, if it does. The caller puts it in the output."""
+        tensor = self._recogniser.tensor(node)
+        if tensor is None:
+            return None
+        self._kept_data.add(tensor.data)
+        if node.kind.endswith(("_with_state", "_from_type", "_from_type_v2")):
+            self._left_behind.append((node, path, _IN_ATTRIBUTES))
+            self._lose(f"{place(path)}: only its data is kept, not its class or Python attributes")
+        return tensor
+
+    def _state_dict_entries(self, node: Node, path: Path) -> values.Pairs:
+        """What a whole module's `state_dict()` holds. The notes say what it does not."""
+        module = modules.take_apart(node)
+        left_out = [*module.rebuilt, *self._leave_behind(module.others, path, _IN_MODULE)]
         if left_out:
-            names = ", ".join(".".join((*path, name)) for name in left_out)
-            self._lose(f"{names}: left out, as `state_dict()` does by default")
+            self._lose(
+                f"{names_under(path, left_out)}: left out, as `state_dict()` does by default"
+            )
         if not any(note.startswith("a whole module") for note in self.notes):
             self._lose(
                 f"a whole module ({node.kind}) became its `state_dict()`:"
                 " build the model in code, then load that. State that a class adds through"
                 " `get_extra_state` or hooks is not in it"
             )
-        return [(name, item) for name, item in entries if name not in transient]
+        return module.entries
 
-    def _note_subclass(self, node: Node, name: str) -> None:
-        if node.kind.endswith(("_with_state", "_from_type", "_from_type_v2")):
-            self._lose(f"{name}: only its data is kept, not its class or Python attributes")
+    def _leave_behind(
+        self, attributes: dict[str, Any], path: Path, refusal: str = _IN_ATTRIBUTES
+    ) -> list[str]:
+        """Leave some attributes out, and return the names of those that the user did not drop."""
+        names = []
+        for name, value in attributes.items():
+            if not self._drop_if_named(value, ".".join((*path, name))):
+                self._left_behind.append((value, (*path, name), refusal))
+                names.append(name)
+        return names
 
     def _lose(self, note: str) -> None:
-        self.is_partial = True
+        self.loses_data = True
         self.notes.append(note)
 
-    def _without_secret(self, text: str, path: Path) -> str:
+    def _refuse_lost_tensors(self) -> None:
+        """Refuse whatever was left behind with a tensor that the output has nowhere else."""
+        # An attribute can lead back to the whole model, which is then searched only once.
+        searched = set(self._dropped_nodes())
+        for value, path, refusal in self._left_behind:
+            nodes = {
+                node
+                for node, _ in graph.walk(value, stop_at=searched.__contains__)
+                if isinstance(node, Node) and node not in searched
+            }
+            if any(map(self._is_lost_storage, nodes)):
+                self._refuse(path, refusal)
+                self._spend(_COST_OF_VALUE * len(nodes))
+            else:
+                searched |= nodes
+
+    def _dropped_nodes(self) -> list[Node]:
+        return [value for value in self.dropped_values if isinstance(value, Node)]
+
+    def _is_lost_storage(self, node: Node) -> bool:
+        if node.kind not in STORAGES:
+            return False
+        try:
+            data = self._recogniser.storage(node).data
+        except (Damaged, *MALFORMED):
+            return False  # It is no storage after all. A legacy file keeps a class's source so.
+        return data.size > 0 and data not in self._kept_data
+
+    # Secrets
+
+    def _without_secret(self, scalar: Scalar, path: Path) -> Scalar:
+        original = scalar.value
+        if isinstance(original, bytes):
+            masked = self._masked_text(original.decode("latin-1"), path)
+            return Scalar(masked.encode("latin-1", "replace"))
+        if not isinstance(original, str):
+            return scalar
+        masked = self._masked_text(original, path)
+        # Once it is masked, it is mere text, and no longer a date or the like.
+        return scalar if masked == original else Scalar(masked)
+
+    def _masked_text(self, text: str, path: Path) -> str:
         self._spend(len(text))
-        masked = mask(text, path[-1] if path else "", self.is_settings)
+        key = path[-1] if path else ""
+        masked = mask(text, key, in_training_arguments=self.is_settings)
         if masked != text:
-            self.masked.append(".".join(path))
+            self.masked.append(place(path))
         return masked
 
+    def _masked_key(self, key: Any, path: Path) -> Any:
+        """A key of the mapping at `path`. One that holds a Hub token becomes masked text."""
+        if type(key) is int:
+            return key
+        name = label(key)
+        masked = mask(name)
+        if masked == name:
+            return key
+        self.masked.append(".".join((*path, masked)))
+        return masked
+
+    # Refusals
+
     def _refuse(self, path: Path, reason: str) -> None:
-        self._spend(500)
-        self._refused.setdefault(path, reason)
+        self._spend(_COST_OF_REFUSAL)
+        self._refusals.setdefault(path, reason)
+
+    def _raise_refusals(self) -> None:
+        if not self._refusals:
+            return
+        lines = [f"{place(path)}: {reason}" for path, reason in self._refusals.items()]
+        if len(lines) > _MOST_REFUSALS_SHOWN:
+            lines[_MOST_REFUSALS_SHOWN:] = [f"and {len(lines) - _MOST_REFUSALS_SHOWN:,} more"]
+        raise Blocked(lines, _covering(list(self._refusals)))
 
     def _spend(self, cost: int) -> None:
         self._allowance -= cost
@@ -181,40 +300,47 @@ class Walk:
             raise Refused("its shared references would blow up into far more than the file holds")
 
 
+def place(path: Path) -> str:
+    """A path as messages give it."""
+    return ".".join(path) or "the whole file"
+
+
+def names_under(path: Path, keys: Sequence[str]) -> str:
+    return ", ".join(mask(".".join((*path, key))) for key in keys)
+
+
 def drops(option: str, name: str, key: str | None) -> bool:
-    """Whether a `--drop` covers a name, as spelled from the file's root or from `--key`."""
-    return f"{name}.".startswith(f"{option}.") or f"{key}.{name}.".startswith(f"{option}.")
+    """Whether a `--drop` covers a name. It may be spelled from the file's root or from `--key`."""
+    if _is_within(name, option):
+        return True
+    return key is not None and _is_within(f"{key}.{name}", option)
 
 
-def key_value(key: Any) -> object:
-    if type(key) is tuple and len(key) <= 16 and not any(type(part) is tuple for part in key):
-        return [plain.as_scalar(part)[0] for part in key]
-    return plain.as_scalar(key)[0]
+def _is_within(name: str, branch: str) -> bool:
+    """`a.b` and `a.b.c` are within `a.b`, and `a.bc` is not."""
+    return f"{name}.".startswith(f"{branch}.")
 
 
-def key_text(key: Any) -> str:
-    value = key_value(key)
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def label(key: Any) -> str:
-    """What messages and options call a key, even one that JSON cannot hold."""
+def _branches(value: Any) -> dict[str, Any]:
+    """What lies directly in a mapping or a sequence, by name."""
     try:
-        return key_text(key)
-    except NoEquivalent:
-        return key.dotted if isinstance(key, Global) else "?"
+        value = values.unwrap(value)
+        pairs = values.as_mapping(value) or enumerate(values.as_sequence(value) or ())
+        return {label(key): item for key, item in pairs}
+    except (NoEquivalent, *MALFORMED):
+        return {}
 
 
 def _covering(paths: list[Path]) -> list[str]:
-    """Few enough keys to type, which between them cover the paths."""
-    for depth in range(max(map(len, paths)), 0, -1) if all(paths) else ():
+    """Few enough keys to type, which between them cover the paths. The paths are cut until so."""
+    if () in paths:
+        return []
+    for depth in range(max(map(len, paths)), 0, -1):
         cut = dict.fromkeys(path[:depth] for path in paths)
         if len(cut) <= _MOST_DROPS:
-            return [".".join(p) for p in cut if not any(p[:n] in cut for n in range(len(p)))]
+            return [".".join(path) for path in cut if not _has_ancestor_in(cut, path)]
     return []
 
 
-def _is_made(value: Any) -> bool:
-    """Whether a value is an object, or a container of some, rather than a plain setting."""
-    items = value if type(value) is tuple else (value, *getattr(value, "items", ()))
-    return any(isinstance(item, Node) and (item.kind != "list") for item in items)
+def _has_ancestor_in(paths: Container[Path], path: Path) -> bool:
+    return any(path[:length] in paths for length in range(len(path)))

@@ -1,8 +1,11 @@
-"""Open a checkpoint as inert values, and say where its tensor data lies."""
+"""Open a checkpoint as inert values, and say where its tensor data lies.
+
+Only the pickle is read here. A tensor's data stays in the file until a writer copies it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
@@ -10,19 +13,20 @@ from picklegate.core.blobs import Blob, Window
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Refused
 from picklegate.core.formats import sniff
-from picklegate.core.formats.containers import compression, npy, zipdir
-from picklegate.core.formats.containers.zips import recognise, torch_root
+from picklegate.core.formats.containers import compression, npy, zipdir, zips
 from picklegate.core.formats.streams import legacy
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.values import Node, Span
 from picklegate.core.records import Limits
 
-_OTHER_LAYOUTS = {
+_OTHER_ZIPS = {
     "torchscript": "a TorchScript archive; load it and save its `state_dict()`, or export to ONNX",
     "torch-package": "a torch.package archive; load it and save the model's `state_dict()`",
     "pt2": "an exported program; load it and save its `state_dict`",
     "sb3-zip": "a Stable-Baselines3 archive; unzip it and convert `policy.pth`",
 }
+_ANY_ZIP = "a zip archive; extract it and convert the checkpoint inside"
+_MOST_PADDING = 4096  # bytes of white space that may follow the object
 
 
 class Bytes(NamedTuple):
@@ -32,8 +36,36 @@ class Bytes(NamedTuple):
     open: Callable[[], AbstractContextManager[Blob]]
 
 
+class _MemberBytes:
+    """The same for a zip member. It is kept small, since a file can have 300,000."""
+
+    __slots__ = ("_archive", "_flags", "_method", "_offset", "_stored_size", "size")
+
+    def __init__(self, archive: Blob, member: zipdir.Member) -> None:
+        self._archive = archive
+        self._flags = member.flags
+        self._method = member.method
+        self._offset = member.header_offset
+        self._stored_size = member.stored_size
+        self.size = member.size
+
+    def open(self) -> Blob:
+        member = zipdir.Member(
+            name="",
+            flags=self._flags,
+            method=self._method,
+            stored_size=self._stored_size,
+            size=self.size,
+            header_offset=self._offset,
+        )
+        return zipdir.open_member(self._archive, member, Budget(Limits(), self._archive.size()))
+
+
+Data = Bytes | _MemberBytes
+
+
 class Checkpoint(NamedTuple):
-    value: Any
+    value: Any  # what a loader would return, as inert values
     storages: dict[str, Data]  # torch's, by key
     budget: Budget
     is_torch: bool = False  # `torch.load` opens it as it is
@@ -42,39 +74,21 @@ class Checkpoint(NamedTuple):
     pickle_size: int = 0
 
 
-class _Member:
-    """A zip member's data, kept small: a file can have 300,000."""
-
-    __slots__ = ("_archive", "_flags", "_method", "_offset", "_stored_size", "size")
-
-    def __init__(self, archive: Blob, entry: zipdir.Member) -> None:
-        self._archive, self._flags, self._method = archive, entry.flags, entry.method
-        self._offset, self._stored_size = entry.header_offset, entry.stored_size
-        self.size = entry.size
-
-    def open(self) -> Blob:
-        entry = zipdir.Member(
-            "", self._flags, self._method, self._stored_size, self.size, self._offset
-        )
-        return zipdir.open_entry(self._archive, entry, Budget(Limits(), self._archive.size()))
-
-
-Data = Bytes | _Member
-
-
 def open_checkpoint(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
+    """Read a torch, pickle, joblib or numpy file. Its data can be read until `resources` closes."""
+    codec = compression.codec_of(blob.read_at(0, sniff.HEAD_SIZE))
+    if codec is None:
+        return _open_uncompressed(blob, budget, resources)
+    inflated = resources.enter_context(compression.inflate(blob, codec, budget))
+    checkpoint = _open_uncompressed(inflated, budget, resources)
+    # Asking for the size decompresses to the end, and only then is damage there known.
+    if inflated.size() and inflated.damage:
+        raise Damaged(inflated.damage)
+    return checkpoint._replace(is_torch=False)
+
+
+def _open_uncompressed(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
     head = blob.read_at(0, sniff.HEAD_SIZE)
-    if (match := compression.MAGIC.match(head)) and match.lastgroup:
-        inflated = resources.enter_context(compression.inflate(blob, match.lastgroup, budget))
-        head = inflated.read_at(0, sniff.HEAD_SIZE)
-        checkpoint = _open_uncompressed(inflated, head, budget, resources)
-        if inflated.size() and inflated.damage:
-            raise Damaged(inflated.damage)
-        return checkpoint._replace(is_torch=False)
-    return _open_uncompressed(blob, head, budget, resources)
-
-
-def _open_uncompressed(blob: Blob, head: bytes, budget: Budget, resources: ExitStack) -> Checkpoint:
     if head.startswith(zipdir.MAGIC):
         return _open_zip(blob, budget, resources)
     if head.startswith(sniff.NPY_MAGIC):
@@ -87,23 +101,36 @@ def _open_uncompressed(blob: Blob, head: bytes, budget: Budget, resources: ExitS
 
 
 def open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
+    """Read one pickle, or the five of a legacy torch file, which must reach to the blob's end."""
     machine = Machine(blob, start, budget, keep_values=True)
     try:
         value = machine.load()
     except Damaged as damage:
-        if machine.offset > start + 1:
+        began_as_pickle = machine.offset > start + 1
+        if began_as_pickle:
             raise
         raise Refused("it is not a torch, pickle, joblib or numpy file") from damage
+
     storages: dict[str, Data] = {}
-    end = None
-    if is_torch := legacy.is_magic(value):
-        value, places, end = legacy.read_after_magic(machine)
-        storages = {key: _stretch(blob, *place) for key, place in places.items()}
+    end_of_storages = None
+    is_torch = legacy.is_magic(value)
+    if is_torch:
+        found = legacy.read_after_magic(machine)
+        value = found.value
+        end_of_storages = found.end
+        for key, (offset, size) in found.storages.items():
+            storages[key] = _stretch(blob, offset, size)
     if machine.cursor.broken_frame:
         raise Damaged("a frame ends in the wrong place")
-    _require_end(blob, end or machine.cursor.position)
-    size = machine.cursor.position - start
-    return Checkpoint(value, storages, budget, is_torch, False, machine.opcodes_seen, size)
+    _require_end(blob, end_of_storages or machine.cursor.position)
+    return Checkpoint(
+        value,
+        storages,
+        budget,
+        is_torch=is_torch,
+        opcodes=machine.opcodes_seen,
+        pickle_size=machine.cursor.position - start,
+    )
 
 
 def _stretch(blob: Blob, offset: int, size: int) -> Data:
@@ -111,63 +138,70 @@ def _stretch(blob: Blob, offset: int, size: int) -> Data:
 
 
 def _require_end(blob: Blob, end: int) -> None:
-    if blob.read_at(end, 4096).strip() or blob.reaches(end + 4097):
+    if blob.read_at(end, _MOST_PADDING).strip() or blob.reaches(end + _MOST_PADDING + 1):
         raise Refused("more data follows the first object, and would be lost; save each on its own")
 
 
 def _open_npy(blob: Blob, budget: Budget) -> Checkpoint:
     header = npy.read_header(blob, 0, budget)
-    if header.data_size is None:
+    if header.data_size is None:  # It is an array of objects, so a pickle follows.
         return open_pickle(blob, header.data_offset, budget)
-    if not blob.reaches(header.data_offset + header.data_size):
+    end = header.data_offset + header.data_size
+    if not blob.reaches(end):
         raise Damaged("the array breaks off before its end")
-    _require_end(blob, header.data_offset + header.data_size)
+    _require_end(blob, end)
     data = Span(blob, header.data_offset, header.data_size)
     return Checkpoint(Node("npy", (header.fields, data)), {}, budget)
 
 
 def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
-    archive = zipdir.find_archive(blob, blob.size())
-    if archive is None:
-        raise Damaged("the zip archive has no directory: it was probably cut off")
+    members = _members_by_name(blob, budget)
+
+    def open_member(name: str) -> Blob:
+        return resources.enter_context(zipdir.open_member(blob, members[name], budget))
+
+    layout = zips.recognise(list(members)).name
+    if layout == "npz":
+        files = ((member.name, open_member(name)) for name, member in members.items())
+        return _open_npz(files, budget)
+    if layout != "torch-zip":
+        raise Refused(f"it is {_OTHER_ZIPS.get(layout, _ANY_ZIP)}")
+
+    root = zips.torch_root(list(members))
+    byte_order = f"{root}byteorder"
+    big_endian = byte_order in members and open_member(byte_order).read_at(0, 8) == b"big"
+    pickle = open_member(f"{root}data.pkl")
+    storages: dict[str, Data] = {
+        name.removeprefix(f"{root}data/"): _MemberBytes(blob, member)
+        for name, member in members.items()
+        if name.startswith(f"{root}data/")
+    }
+    members.clear()  # Their memory then serves the pickle's values.
+    checkpoint = open_pickle(pickle, 0, budget)
+    return checkpoint._replace(storages=storages, is_torch=True, big_endian=big_endian)
+
+
+def _members_by_name(blob: Blob, budget: Budget) -> dict[str, zipdir.Member]:
+    """A zip's members, by their names in lower case, since torch ignores case."""
+    *_, archive = zipdir.open_zip(blob, budget)
     if archive.start:
         raise Refused(
             "it is several archives in one, as in a distributed checkpoint;"
             " gather that with torch's `dcp_to_torch_save` first"
         )
-    zipdir.require_one_reading(blob, [archive], budget)
-    entries = zipdir.read_entries(blob, archive.directory, 0, budget)
-    by_name = {entry.name.lower(): entry for entry in entries}
-    if len(by_name) < len(entries):
+    members = {member.name.lower(): member for member in archive.members}
+    if len(members) < len(archive.members):
         raise Damaged("a name occurs twice in the archive, so loaders could disagree")
-    layout = recognise(list(by_name)).name
+    return members
 
-    def member(entry: zipdir.Member) -> Blob:
-        return resources.enter_context(zipdir.open_entry(blob, entry, budget))
 
-    if layout == "npz":
-        arrays, size = Node("dict"), 0
-        pairs: list[Any] = []
-        for entry in entries:
-            array = _open_npy(member(entry), budget)
-            pairs += [entry.name[:-4], array.value]
-            size += array.pickle_size
-        arrays.pairs = pairs
-        return Checkpoint(arrays, {}, budget, pickle_size=size)
-    if layout != "torch-zip":
-        other = "a zip archive; extract it and convert the checkpoint inside"
-        raise Refused(f"it is {_OTHER_LAYOUTS.get(layout, other)}")
-
-    root = torch_root(list(by_name))
-    prefix = f"{root}data/"
-    byte_order = by_name.get(f"{root}byteorder")
-    is_big = byte_order is not None and member(byte_order).read_at(0, 8) == b"big"
-    pickle = member(by_name[f"{root}data.pkl"])
-    storages: dict[str, Data] = {
-        name[len(prefix) :]: _Member(blob, entry)
-        for name, entry in by_name.items()
-        if name.startswith(prefix)
-    }
-    del entries, by_name  # their memory then serves the pickle's values
-    checkpoint = open_pickle(pickle, 0, budget)
-    return checkpoint._replace(storages=storages, is_torch=True, big_endian=is_big)
+def _open_npz(files: Iterable[tuple[str, Blob]], budget: Budget) -> Checkpoint:
+    """The arrays as a dict, whose keys are the files' names without `.npy`."""
+    arrays = Node("dict")
+    arrays.pairs = []
+    pickle_size = 0
+    for name, blob in files:
+        array = _open_npy(blob, budget)
+        arrays.pairs += [name[: -len(".npy")], array.value]
+        pickle_size += array.pickle_size
+    return Checkpoint(arrays, {}, budget, pickle_size=pickle_size)

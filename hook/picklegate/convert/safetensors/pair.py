@@ -5,9 +5,11 @@ import os
 from collections.abc import Iterator
 
 VERSION = 1
+# In the JSON this key holds the header. In the safetensors metadata it holds the fingerprint.
 HEADER_KEY = "$picklegate"
 SIGNATURE_KEY = "$picklegate.fix"
 TENSOR_KEY = "$tensor"
+SETTINGS_KEY = "output_dir"  # Training arguments have no header, and are known by this key.
 STATE_DICT = "state_dict"  # the type of a whole module, whose nested keys join with dots
 
 
@@ -21,6 +23,7 @@ class Reference:
 
 
 def encode(document: object, indent: int | None = None) -> Iterator[bytes]:
+    """Strict JSON, piece by piece."""
     encoder = json.JSONEncoder(
         indent=indent, allow_nan=False, default=lambda tensor: {TENSOR_KEY: tensor.key}
     )
@@ -28,7 +31,7 @@ def encode(document: object, indent: int | None = None) -> Iterator[bytes]:
 
 
 def fingerprint(document: object) -> str:
-    """By which a safetensors file knows its own JSON, whatever the layout or line ends."""
+    """A hash that ties a safetensors file to its JSON, whatever its indentation or line ends."""
     import hashlib
 
     digest = hashlib.sha256()
@@ -38,5 +41,5 @@ def fingerprint(document: object) -> str:
 
 
 def signature(model: str) -> str:
-    """By which `fix --convert` knows its own safetensors files."""
+    """The mark that `fix --convert` leaves in a safetensors file, to know it again later."""
     return f"converted from {os.path.basename(model)!a}"

@@ -1,4 +1,10 @@
-"""Split a checkpoint into tensors and JSON."""
+"""Split a checkpoint into tensors, for a safetensors file, and all the rest, for JSON.
+
+    {"w": tensor, "betas": (0.9, 0.99)}
+
+becomes the tensor `w`, the tree {"w": {"$tensor": "w"}, "betas": [0.9, 0.99]}, and the record
+{"path": ["betas"], "type": "tuple"}. docs/converted-files.md describes the records.
+"""
 
 from __future__ import annotations
 
@@ -6,127 +12,168 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from picklegate.convert.masking import mask
-from picklegate.convert.read import values as plain
+from picklegate.convert.read import values
 from picklegate.convert.read.checkpoint import Checkpoint
-from picklegate.convert.read.tensors import DTYPES, NoEquivalent, Tensor
+from picklegate.convert.read.dates import DATES
+from picklegate.convert.read.keys import key_text, key_value
+from picklegate.convert.read.refusals import NoEquivalent, no_equivalent
+from picklegate.convert.read.scalars import as_scalar, for_json
+from picklegate.convert.read.tensors import DTYPES, Tensor
 from picklegate.convert.safetensors.pair import (
     HEADER_KEY,
+    SETTINGS_KEY,
     STATE_DICT,
     TENSOR_KEY,
     VERSION,
     Reference,
 )
-from picklegate.convert.walk import DROPPED, Path, Walk, key_text, key_value
+from picklegate.convert.walk import DROPPED, Path, Walk
 from picklegate.core.errors import Refused
 from picklegate.core.opcodes.values import Node
 
+# safetensors has no views, so a broadcast one is written out in full. It may pass one of these.
+_MOST_GROWTH = 64
+_ALWAYS_ALLOWED = 256 << 20
+
+_RESTORED_KEY_TYPES = ("base64", "float", *DATES)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 class Plan(Walk):
+    """What goes into the two files. No tensor's data has been read yet."""
+
     def __init__(self, checkpoint: Checkpoint, key: str | None, drop: Sequence[str]) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self.types: list[dict[str, object]] = []  # wherever JSON's type is not the original
-        self.is_flat = True  # nothing but tensors, directly under their keys
-        self._modules: list[Path] = []  # the outermost
+        self.types: list[dict[str, object]] = []  # a record wherever JSON loses something
+        self.is_flat = True  # it is nothing but tensors under their keys, so it needs no JSON
+        self._modules: list[Path] = []  # where the outermost whole modules lie
         super().__init__(checkpoint, key, drop)
+
         stored = sum(data.size for data in {tensor.data for tensor in self.tensors.values()})
         needed = sum(tensor.byte_count for tensor in self.tensors.values())
-        if needed > max(64 * stored, 1 << 28):
+        if needed > max(_MOST_GROWTH * stored, _ALWAYS_ALLOWED):
             raise Refused(f"its views would blow {stored:,} bytes of data up to {needed:,}")
 
+    @property
+    def is_plain_json(self) -> bool:
+        """Whether the JSON is training arguments without a header, as transformers writes them."""
+        if not self.is_settings or self.tensors or not isinstance(self.tree, dict):
+            return False
+        return SETTINGS_KEY in self.tree and HEADER_KEY not in self.tree
+
     def document(self, aliases: dict[str, str]) -> object:
-        if self.is_settings:
+        """The JSON file's content. `aliases` has the stored key for each tied one that is not."""
+        if self.is_plain_json:
             return self.tree
-        types = self.types + [{"path": path, "type": STATE_DICT} for path in self._modules]
-        header = {"version": VERSION, "types": types, "aliases": aliases}
-        if isinstance(self.tree, dict) and not {HEADER_KEY, TENSOR_KEY} & self.tree.keys():
+        modules = [{"path": path, "type": STATE_DICT} for path in self._modules]
+        header = {"version": VERSION, "types": [*self.types, *modules], "aliases": aliases}
+        if isinstance(self.tree, dict) and self.tree.keys().isdisjoint((HEADER_KEY, TENSOR_KEY)):
             return {**self.tree, HEADER_KEY: header}
         return {"value": self.tree, HEADER_KEY: {**header, "wrapped": True}}
 
     def _convert(self, value: Any, path: Path) -> object:
-        value = plain.unwrap(value)
+        value = values.unwrap(value)
         if isinstance(value, Node):
-            if tensor := self._recogniser.recognise(value):
-                return self._add_tensor(tensor, value, path)
-            if plain.is_module(value):
+            tensor = self._tensor(value, path)
+            if tensor:
+                return self._add_tensor(tensor, path)
+            if values.is_module(value):
                 return self._module(value, path)
-            if (pairs := plain.as_mapping(value)) is not None:
-                return self._object(value, pairs, path)
-        self.is_flat = False
-        if (items := plain.as_sequence(value)) is not None:
-            kind = value.kind if isinstance(value, Node) else "tuple"
-            self._note_type(path, None if kind == "list" else kind)
-            return self._visit_items(items, path)
-        scalar, original = plain.as_scalar(value)
-        self._note_type(path, original)
-        return self._without_secret(scalar, path) if isinstance(scalar, str) else scalar
+            pairs = values.as_mapping(value)
+            if pairs is not None:
+                return self._dict_or_object(value, pairs, path)
 
-    def _add_tensor(self, tensor: Tensor, node: Node, path: Path) -> object:
-        key = ".".join(path) if path else (self._key or "tensor").rpartition(".")[2]
+        self.is_flat = False
+        items = values.as_sequence(value)
+        if items is not None:
+            kind = value.kind if isinstance(value, Node) else "tuple"
+            if kind != "list":
+                self._record(path, type=kind)
+            return self._visit_items(items, path)
+        scalar = for_json(self._without_secret(as_scalar(value), path))
+        if scalar.kind:
+            self._record(path, type=scalar.kind)
+        return scalar.value
+
+    def _add_tensor(self, tensor: Tensor, path: Path) -> Reference:
         if tensor.dtype not in DTYPES:
             raise NoEquivalent(
                 f"a tensor of {tensor.dtype}, which safetensors does not have; cast it first"
             )
+        key = ".".join(path)
+        if not path:  # The file, or the branch that `--key` chose, is this one tensor.
+            key = (self._key or "tensor").rpartition(".")[2]
         if key in self.tensors or key == "__metadata__":
             self._refuse(path, "two keys collide under this name, once nested keys are joined")
-        elif re.search("[\ud800-\udfff]", key):
+        elif _SURROGATE.search(key):
             self._refuse(path, "its name is not valid Unicode")
-        self._note_subclass(node, key)
         self.tensors[key] = tensor
         return Reference(key)
 
     def _module(self, node: Node, path: Path) -> object:
-        known = len(self._modules)
-        converted = self._mapping(self._module_entries(node, path), path, "dict")
-        self._modules[known:] = [path]
+        earlier_modules = len(self._modules)
+        converted = self._mapping(self._state_dict_entries(node, path), path, "dict")
+        del self._modules[earlier_modules:]  # Those were its submodules.
+        self._modules.append(path)
         return converted
 
-    def _object(self, node: Node, pairs: plain.Pairs, path: Path) -> object:
-        before = len(self.tensors)
-        self.is_flat &= not path
+    def _dict_or_object(self, node: Node, pairs: values.Pairs, path: Path) -> object:
+        if path:
+            self.is_flat = False
+        earlier_tensors = len(self.tensors)
         converted = self._mapping(pairs, path, node.kind)
-        if plain.is_dict(node):
-            if node.pairs and not node.kind.startswith(("dict", "collections.", "builtins.")):
-                self.types.append({"path": path, "items": True})
-            # A state dict carries its modules' versions in an attribute.
-            if extra := plain.attributes(node):
-                values = {
-                    name: self._attribute(item, (*path, name)) for name, item in extra.items()
-                }
-                self.types.append({"path": path, "attributes": values})
-        elif len(self.tensors) > before and not node.kind.endswith("Namespace"):
-            raise plain.no_equivalent(node)
+        if values.is_dict(node):
+            if not values.is_standard_dict(node):
+                self._record(path, items=True)
+            self._record_attributes(node, path)
+        elif len(self.tensors) > earlier_tensors and not node.kind.endswith("Namespace"):
+            # An object with tensors is more than settings, and is of no use without its class.
+            raise no_equivalent(node)
         return converted
 
-    def _attribute(self, value: Any, path: Path) -> object:
-        was_flat, known = self.is_flat, len(self.types)
-        converted = self._visit(value, path)
-        self.is_flat = was_flat and path[-1] == "_metadata"
-        del self.types[known:]
-        return None if converted is DROPPED else converted
+    def _record_attributes(self, node: Node, path: Path) -> None:
+        """Keep a dict's own attributes, such as the `_metadata` of a state dict."""
+        converted = {}
+        for name, value in values.attributes(node).items():
+            name = self._masked_key(name, path)
+            was_flat = self.is_flat
+            earlier_records = len(self.types)
+            attribute = self._visit(value, (*path, name))
+            converted[name] = None if attribute is DROPPED else attribute
+            # It has the same path as an item of that name, so it gets no records of its own.
+            del self.types[earlier_records:]
+            # Weights load without `_metadata`, so a state dict stays flat in spite of it.
+            self.is_flat = was_flat and name == "_metadata"
+        if converted:
+            self._record(path, attributes=converted)
 
-    def _mapping(self, pairs: plain.Pairs, path: Path, kind: str) -> object:
+    def _mapping(self, pairs: values.Pairs, path: Path, kind: str) -> dict[str, object]:
         result: dict[str, object] = {}
-        keys, key_types = [], {}
+        keys = []
+        key_types = {}
         for key, item in pairs:
+            key = self._masked_key(key, path)
             name = key_text(key)
-            if (masked := mask(name)) != name:
-                key = name = masked
-                self.masked.append(".".join((*path, name)))
-            if (converted := self._visit(item, (*path, name))) is not DROPPED:
-                if name in result:
-                    self._refuse((*path, name), "two keys collide under this name")
-                result[name] = converted
-                keys.append(key_value(key))
-                if not isinstance(key, str | int | tuple):
-                    key_types[name] = plain.as_scalar(key)[1]
-        self._note_type(path, None if kind in ("dict", "collections.OrderedDict") else kind)
-        if keys != list(result):
-            self.types.append({"path": path, "keys": keys})
-        if spelled := {name: of for name, of in key_types.items() if of in ("base64", "float")}:
-            self.types.append({"path": path, "key_types": spelled})
+            converted = self._visit(item, (*path, name))
+            if converted is DROPPED:
+                continue
+            if name in result:
+                self._refuse((*path, name), "two keys collide under this name")
+            result[name] = converted
+            keys.append(key_value(key))
+            if not isinstance(key, str | int | tuple):
+                key_type = for_json(as_scalar(key)).kind
+                if key_type in _RESTORED_KEY_TYPES:
+                    key_types[name] = key_type
+
+        if kind not in ("dict", "collections.OrderedDict"):
+            self._record(path, type=kind)
+        # The record also tells a dict that happens to have the key `$tensor` from a tensor.
+        if keys != list(result) or TENSOR_KEY in result:
+            self._record(path, keys=keys)
+        if key_types:
+            self._record(path, key_types=key_types)
         return result
 
-    def _note_type(self, path: Path, kind: str | None) -> None:
-        if kind:
-            self.types.append({"path": path, "type": kind})
+    def _record(self, path: Path, **fields: object) -> None:
+        self.types.append({"path": path, **fields})

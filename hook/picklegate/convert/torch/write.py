@@ -10,7 +10,8 @@ from collections.abc import Container, Sequence
 from typing import IO, Any, NamedTuple
 
 from picklegate.convert.read.checkpoint import Data
-from picklegate.convert.read.tensors import REBUILD, Storage, Tensor
+from picklegate.convert.read.recogniser import REBUILD
+from picklegate.convert.read.tensors import Storage, Tensor
 from picklegate.convert.safetensors.strided import swapped
 from picklegate.convert.safetensors.write import OnBytes
 from picklegate.core.blobs import CHUNK

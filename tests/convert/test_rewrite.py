@@ -75,7 +75,7 @@ def test_objects_become_plain_and_each_change_is_said(protocol):
         "by_class": {f"{__name__}.Mode": (1, 2)},
         "hub_token": "<HUB_TOKEN>",
     }
-    assert "changed: runs.*: collections.defaultdict -> dict" in printed
+    assert "changed: runs.*: collections.defaultdict became a dict" in printed
     assert '`args.lr` is now `args["lr"]`' in printed and "must change" in printed
 
 

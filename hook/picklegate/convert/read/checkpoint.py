@@ -5,7 +5,7 @@ Only the pickle is read here. A tensor's data stays in the file until a writer c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from picklegate.core.blobs import Blob, Window
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Refused
 from picklegate.core.formats import sniff
-from picklegate.core.formats.containers import compression, npy, zipdir, zips
+from picklegate.core.formats.containers import compression, layouts, npy, zipdir
+from picklegate.core.formats.contents import read_contents
 from picklegate.core.formats.streams import legacy
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.values import Node, Span
@@ -26,6 +27,10 @@ _OTHER_ZIPS = {
     "sb3-zip": "a Stable-Baselines3 archive; unzip it and convert `policy.pth`",
 }
 _ANY_ZIP = "a zip archive; extract it and convert the checkpoint inside"
+_TORCH_TAR = (
+    "in torch's oldest format; if you trust it, save it again:"
+    ' `torch.save(torch.load(path, map_location="cpu", weights_only=False), path)`'
+)
 _MOST_PADDING = 4096  # bytes of white space that may follow the object
 
 
@@ -70,7 +75,6 @@ class Checkpoint(NamedTuple):
     budget: Budget
     is_torch: bool = False  # `torch.load` opens it as it is
     big_endian: bool = False
-    opcodes: Set[str] = frozenset()
     pickle_size: int = 0
 
 
@@ -94,13 +98,15 @@ def _open_uncompressed(blob: Blob, budget: Budget, resources: ExitStack) -> Chec
     if head.startswith(sniff.NPY_MAGIC):
         return _open_npy(blob, budget)
     if sniff.has_tar_magic(head):
+        if read_contents(blob).format == "torch-tar":
+            raise Refused(f"it is {_TORCH_TAR}")
         raise Refused("it is a tar archive; extract it and convert the checkpoint inside")
     if sniff.is_safetensors(head, blob.known_size):
         raise Refused("it is already a safetensors file")
-    return open_pickle(blob, 0, budget)
+    return _open_pickle(blob, 0, budget)
 
 
-def open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
+def _open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
     """Read one pickle, or the five of a legacy torch file, which must reach to the blob's end."""
     machine = Machine(blob, start, budget, keep_values=True)
     try:
@@ -128,7 +134,6 @@ def open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
         storages,
         budget,
         is_torch=is_torch,
-        opcodes=machine.opcodes_seen,
         pickle_size=machine.cursor.position - start,
     )
 
@@ -145,7 +150,7 @@ def _require_end(blob: Blob, end: int) -> None:
 def _open_npy(blob: Blob, budget: Budget) -> Checkpoint:
     header = npy.read_header(blob, 0, budget)
     if header.data_size is None:  # It is an array of objects, so a pickle follows.
-        return open_pickle(blob, header.data_offset, budget)
+        return _open_pickle(blob, header.data_offset, budget)
     end = header.data_offset + header.data_size
     if not blob.reaches(end):
         raise Damaged("the array breaks off before its end")
@@ -160,14 +165,14 @@ def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
     def open_member(name: str) -> Blob:
         return resources.enter_context(zipdir.open_member(blob, members[name], budget))
 
-    layout = zips.recognise(list(members)).name
+    layout = layouts.recognise(list(members)).name
     if layout == "npz":
         files = ((member.name, open_member(name)) for name, member in members.items())
         return _open_npz(files, budget)
     if layout != "torch-zip":
         raise Refused(f"it is {_OTHER_ZIPS.get(layout, _ANY_ZIP)}")
 
-    root = zips.torch_root(list(members))
+    root = layouts.torch_root(list(members))
     byte_order = f"{root}byteorder"
     big_endian = byte_order in members and open_member(byte_order).read_at(0, 8) == b"big"
     pickle = open_member(f"{root}data.pkl")
@@ -177,7 +182,7 @@ def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
         if name.startswith(f"{root}data/")
     }
     members.clear()  # Their memory then serves the pickle's values.
-    checkpoint = open_pickle(pickle, 0, budget)
+    checkpoint = _open_pickle(pickle, 0, budget)
     return checkpoint._replace(storages=storages, is_torch=True, big_endian=big_endian)
 
 

@@ -1,99 +1,101 @@
-"""Put a converted safetensors file and its JSON back together as the original tree."""
+"""`picklegate.load`: read a converted safetensors file and its JSON, and check that they match."""
 
 from __future__ import annotations
 
-import base64
-import collections
-import datetime
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
 from importlib import import_module
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-from picklegate.convert.safetensors.pair import (
-    HEADER_KEY,
-    STATE_DICT,
-    TENSOR_KEY,
-    VERSION,
-    fingerprint,
-)
+from picklegate.convert.safetensors.pair import HEADER_KEY, fingerprint
+from picklegate.convert.safetensors.restore import restore
 
-Path = tuple[str, ...]
+# A variant's name, such as `fp16`, can stand on either side of `index`.
+_SHARD_INDEX = r"\.safetensors(\.\w+)?\.index(\.\w+)?\.json$"
+# What a JSON file of the wrong shape makes the restoring raise. RecursionError is a RuntimeError.
+_WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
 
-_NOT_FINITE = ("Infinity", "-Infinity", "NaN")
-# By the type that the JSON records. A file can choose among these, and never name another.
-_MAKERS: dict[str, Callable[[Any], object]] = {
-    **dict.fromkeys(("tuple", "builtins.tuple", "torch.Size"), tuple),
-    **dict.fromkeys(("set", "builtins.set"), set),
-    **dict.fromkeys(("builtins.dict", "collections.defaultdict"), dict),
-    "builtins.frozenset": frozenset,
-    "float": float,
-    "base64": lambda text: base64.b64decode(text, validate=True),
-    "collections.Counter": collections.Counter,
-    "collections.deque": collections.deque,
-    "builtins.complex": lambda args: complex(*args),
-    "builtins.range": lambda args: range(*args),
-    "builtins.slice": lambda args: slice(*args),
-    "datetime.timedelta": lambda args: datetime.timedelta(*args),
-    "datetime.date": datetime.date.fromisoformat,
-    "datetime.datetime": datetime.datetime.fromisoformat,
-    "numpy._core.multiarray.scalar": lambda value: float(value) if value in _NOT_FINITE else value,
-}
+
+class _TensorsFile(NamedTuple):
+    tensors: dict[str, Any]
+    fingerprint: str | None  # of the JSON that it needs, if it needs one
 
 
 def load_pair(path: str | os.PathLike[str], framework: str) -> Any:
     if framework not in ("pt", "np"):
         raise ValueError(f'framework must be "pt" or "np", not {framework!r}')
     given = os.fspath(path)
-    start = re.sub(r"\.(safetensors|json)$", "", given)
-    if start == given:
+    if not given.endswith((".safetensors", ".json")):
         raise ValueError(f"{given}: name the .safetensors or .json that `picklegate convert` wrote")
-    os.stat(given)
-    if re.search(r"\.safetensors(\.\w+)?\.index", os.path.basename(start)):
-        raise ValueError(f"{given} is a shard index; load each .safetensors file that it lists")
-    tensors_file, json_file = start + ".safetensors", start + ".json"
-    has_tensors = os.path.exists(tensors_file)
-    tensors, metadata = _read_tensors(tensors_file, framework) if has_tensors else ({}, {})
-    expected = metadata.get(HEADER_KEY)
-    ties = {key: first for key, first in metadata.items() if first in tensors and key != "format"}
-    tensors |= {key: tensors[first] for key, first in ties.items()}
-    if not os.path.exists(json_file):
-        if expected:
-            raise ValueError(f"{json_file} is missing, and holds the rest of {tensors_file}")
-        return tensors
+    if re.search(_SHARD_INDEX, given):
+        return _load_shards(given, framework)
+    return _load_one(given, framework)
+
+
+def _load_one(given: str, framework: str) -> Any:
+    os.stat(given)  # Either file of a pair may be absent, but not the one that was named.
+    stem = given.rpartition(".")[0]
+    tensors_path = f"{stem}.safetensors"
+    json_path = f"{stem}.json"
+    found = _TensorsFile({}, fingerprint=None)
+    if os.path.exists(tensors_path):
+        found = _read_tensors(tensors_path, framework)
+    if not os.path.exists(json_path):
+        if found.fingerprint:
+            raise ValueError(f"{json_path} is missing, and holds the rest of {tensors_path}")
+        return found.tensors
 
     try:
-        with open(json_file, "rb") as file:
+        with open(json_path, "rb") as file:
             document = json.load(file)
-        if expected and expected != fingerprint(document):
-            raise ValueError(f"it was edited, or was not written together with {tensors_file}")
-        if not has_tensors and HEADER_KEY not in document and "output_dir" in document:
-            return SimpleNamespace(**document)  # training arguments have no header
-        return _Tree(document, tensors, tensors_file, framework).value
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        ArithmeticError,
-        RuntimeError,
-    ) as error:
-        cause = error if type(error) is ValueError else f"it is damaged ({error!r})"
-        raise ValueError(f"{json_file}: {cause}; convert the checkpoint again") from None
+        if found.fingerprint and found.fingerprint != fingerprint(document):
+            raise ValueError(f"it was edited, or was not written together with {tensors_path}")
+        return restore(document, found.tensors, tensors_path, framework)
+    except _WRONG_SHAPE as error:
+        raise _damaged(json_path, error) from None
 
 
-def _read_tensors(path: str, framework: str) -> tuple[dict[str, Any], dict[str, str]]:
+def _load_shards(index_path: str, framework: str) -> dict[str, Any]:
+    """The tensors of all the shards that an index lists, in its order."""
+    try:
+        with open(index_path, "rb") as file:
+            shard_of_key = json.load(file)["weight_map"]
+        shards = dict.fromkeys(shard_of_key.values())
+        for shard in shards:
+            if os.path.basename(shard) != shard or not shard.endswith(".safetensors"):
+                raise ValueError(f"{shard!r} is not a safetensors file beside it")
+    except _WRONG_SHAPE as error:
+        raise _damaged(index_path, error) from None
+
+    tensors: dict[str, Any] = {}
+    for shard in shards:
+        shard_path = os.path.join(os.path.dirname(index_path), shard)
+        tensors |= _read_tensors(shard_path, framework).tensors
+    for key in shard_of_key:
+        if key not in tensors:
+            raise _damaged(index_path, ValueError(f"no shard has the tensor {key!r}"))
+    # The index lacks the tied keys that `--share-tied` did not store, so those come last.
+    return {key: tensors[key] for key in (*shard_of_key, *tensors)}
+
+
+def _damaged(path: str, error: Exception) -> ValueError:
+    # Our own checks raise a plain ValueError, whose message says what is wrong.
+    cause = str(error) if type(error) is ValueError else f"it is damaged ({error!r})"
+    return ValueError(f"{path}: {cause}; convert the checkpoint again")
+
+
+def _read_tensors(path: str, framework: str) -> _TensorsFile:
     try:
         safetensors = import_module("safetensors")
     except ImportError:
         raise ImportError("picklegate.load needs safetensors: pip install safetensors") from None
     try:
         with safetensors.safe_open(path, framework) as file:
-            keys = file.keys()
-            return {key: file.get_tensor(key) for key in keys}, file.metadata() or {}
+            # The library gives the keys sorted, `l.10` before `l.2`. The header has our order.
+            header = _read_header(path)
+            metadata = header.pop("__metadata__", None) or {}
+            tensors = {key: file.get_tensor(key) for key in header}
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path}: it is damaged ({error}); convert the checkpoint again") from None
     except (TypeError, AttributeError) as error:
@@ -101,78 +103,14 @@ def _read_tensors(path: str, framework: str) -> tuple[dict[str, Any], dict[str, 
             f'{path}: framework="{framework}" lacks one of its dtypes: {error}'
         ) from None
 
-
-class _Tree:
-    def __init__(self, document: Any, tensors: dict[str, Any], source: str, framework: str) -> None:
-        if not isinstance(document, dict) or HEADER_KEY not in document:
-            raise ValueError("it was not written by `picklegate convert`")
-        header = document.pop(HEADER_KEY)
-        if header["version"] != VERSION:
-            raise ValueError(f"its format version is {header['version']!r}; upgrade picklegate")
-        self._tensors, self._source, self._framework = tensors, source, framework
-        self._aliases, self._unused = header["aliases"], set(tensors)
-        self._records: dict[Path, dict[str, Any]] = {}
-        for record in header["types"]:
-            self._records.setdefault(tuple(record["path"]), {}).update(record)
-        self.value = self._restore(document["value"] if header.get("wrapped") else document, ())
-        if self._unused:
-            raise ValueError(f"it has no place for the tensor {min(self._unused)!r} in {source}")
-
-    def _restore(self, value: Any, path: Path) -> Any:
-        record = self._records.get(path, {})
-        kind = record.get("type")
-        if isinstance(value, dict):
-            # A tensor's key is its path, which tells it from a dict that only looks like one.
-            key = value.get(TENSOR_KEY) if len(value) == 1 else None
-            if isinstance(key, str) and (key == ".".join(path) or not path):
-                return self._tensor(key)
-            value = self._mapping(value, record, path)
-            if kind == STATE_DICT:
-                return collections.OrderedDict(_flattened(value))
-            is_object = kind and kind not in _MAKERS and not record.get("items")
-            if is_object and all(isinstance(key, str) for key in value):
-                return SimpleNamespace(**value)
-        elif isinstance(value, list):
-            value = [self._restore(item, (*path, str(n))) for n, item in enumerate(value)]
-        if self._framework == "pt" and kind in ("torch.Size", "torch.device", "name"):
-            return _torch_value(kind, value)
-        return _MAKERS[kind](value) if kind in _MAKERS else value
-
-    def _mapping(self, value: dict[str, Any], record: dict[str, Any], path: Path) -> dict[Any, Any]:
-        result = {}
-        for key, (name, item) in zip(record.get("keys", value), value.items(), strict=True):
-            kind = record.get("key_types", {}).get(name)
-            key = _MAKERS[kind](key) if kind else tuple(key) if isinstance(key, list) else key
-            result[key] = self._restore(item, (*path, name))
-        if "attributes" in record:
-            result = collections.OrderedDict(result)
-            for name, item in record["attributes"].items():
-                vars(result)[name] = self._restore(item, (*path, name))
-        return result
-
-    def _tensor(self, key: str) -> Any:
-        stored = self._aliases.get(key, key)
-        if stored not in self._tensors:
-            raise ValueError(f"it needs the tensor {key!r} from {self._source}, which is not there")
-        self._unused -= {key, stored}
-        return self._tensors[stored]
+    # Beside its own few keys, the metadata maps each tied key to the first key of that tensor.
+    for key, first in metadata.items():
+        if first in tensors and key != "format":
+            tensors[key] = tensors[first]
+    return _TensorsFile(tensors, metadata.get(HEADER_KEY))
 
 
-def _flattened(module: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, item in module.items():
-        if isinstance(item, dict):
-            yield from ((f"{name}.{key}", tensor) for key, tensor in _flattened(item))
-        else:
-            yield name, item
-
-
-def _torch_value(kind: str, value: Any) -> Any:
-    try:
-        torch = import_module("torch")
-    except ImportError:
-        return tuple(value) if kind == "torch.Size" else value
-    if kind != "name":
-        return torch.Size(value) if kind == "torch.Size" else torch.device(value)
-    # Not `getattr`, with which torch imports its submodules on demand.
-    found = vars(torch).get(value.removeprefix("torch."))
-    return found if isinstance(found, torch.dtype | torch.qscheme) else value
+def _read_header(path: str) -> Any:
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return json.loads(file.read(length))

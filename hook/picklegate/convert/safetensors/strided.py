@@ -1,13 +1,22 @@
 """Copy a strided view out as contiguous little-endian bytes, in bounded memory.
 
-The view is cut into tiles that are compact both in the source and in the output. Array slices do
-the element-by-element work, so Python loops once a row, not once an element.
+A tensor in a torch file can be any view of its storage: transposed, sliced or broadcast.
+safetensors wants its elements one after another. For the transpose of a 2 x 3 matrix:
+
+    source   a b c d e f     shape (3, 2), strides (1, 3)
+    target   a d b e c f
+
+A view may be larger than memory, so it is cut into tiles that are compact both in the source and in
+the target. Each tile is gathered, and then written as one or more runs. Slices of an `array` do
+the element-by-element work, so Python loops once for each row, and not for each element.
+
+Offsets and strides count elements here. Only `pieces` gives bytes.
 """
 
 import itertools
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from picklegate.convert.read.tensors import Tensor
@@ -15,20 +24,22 @@ from picklegate.core.blobs import Blob
 
 TILE_BYTES = 8 << 20
 
-_SMALL_READ = 1 << 14
-_TYPE_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
+_SMALL_READ = 1 << 14  # bytes; a read of less costs no less
+_TYPE_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}  # the `array` type for each size of element
 _FLIP_SIGN = bytes(byte ^ 0x80 for byte in range(256))
 
 
 class _Axis(NamedTuple):
     length: int
-    source: int  # strides, in elements
-    target: int
+    source_stride: int  # 0 if it is broadcast
+    target_stride: int
 
 
 class _Box(NamedTuple):
-    source: int  # of its first element
-    target: int
+    """A rectangular part of the view."""
+
+    source_start: int
+    target_start: int
     axes: tuple[_Axis, ...]
 
     @property
@@ -37,93 +48,44 @@ class _Box(NamedTuple):
 
     @property
     def source_span(self) -> int:
-        return 1 + sum((axis.length - 1) * axis.source for axis in self.axes)
+        """How many elements lie in the source from its first to its last."""
+        return 1 + sum(map(_source_reach, self.axes))
 
-    def halves(self, axis: _Axis) -> Iterator["_Box"]:
-        index, half = self.axes.index(axis), axis.length // 2
-        for skipped, length in ((0, half), (half, axis.length - half)):
-            axes = (*self.axes[:index], axis._replace(length=length), *self.axes[index + 1 :])
-            yield _Box(
-                self.source + skipped * axis.source, self.target + skipped * axis.target, axes
-            )
+    def halves(self, axis: _Axis) -> tuple["_Box", "_Box"]:
+        half = axis.length // 2
+        return self._part(axis, 0, half), self._part(axis, half, axis.length)
+
+    def _part(self, axis: _Axis, start: int, stop: int) -> "_Box":
+        axes = list(self.axes)
+        axes[axes.index(axis)] = axis._replace(length=stop - start)
+        return _Box(
+            self.source_start + start * axis.source_stride,
+            self.target_start + start * axis.target_stride,
+            tuple(axes),
+        )
 
 
 def pieces(tensor: Tensor, blob: Blob) -> Iterator[tuple[int, memoryview]]:
-    """Each stretch of the output, with its offset in bytes."""
-    size = tensor.item_size
+    """Each stretch of the output, with its offset in bytes. They can come in any order."""
     if not tensor.byte_count:
         return
-    for tile in _tiles(_Box(tensor.offset, 0, _axes(tensor)), TILE_BYTES // size):
+    size = tensor.item_size
+    whole = _Box(tensor.offset, 0, _axes(tensor))
+    for tile in _tiles(whole, TILE_BYTES // size):
         data = memoryview(_as_loaded(_gather(tile, blob, size), tensor))
-        run, outer = 1, list(tile.axes)
-        while outer and outer[-1].target == run:
+        # The tile's inner axes, as far as they have no gaps in the target, make one run.
+        run = 1
+        outer = list(tile.axes)
+        while outer and outer[-1].target_stride == run:
             run *= outer.pop().length
-        starts = _offsets(tile.target, [(axis.length, axis.target) for axis in outer])
+        starts = _offsets(tile.target_start, ((each.length, each.target_stride) for each in outer))
+        run_bytes = run * size
         for number, start in enumerate(starts):
-            yield start * size, data[number * run * size : (number + 1) * run * size]
-
-
-def _axes(tensor: Tensor) -> tuple[_Axis, ...]:
-    """The view's axes, with neighbours that follow on in the source merged into one."""
-    axes: list[_Axis] = []
-    target = 1
-    for length, stride in zip(tensor.shape[::-1], tensor.strides[::-1], strict=True):
-        if axes and stride == axes[-1].length * axes[-1].source:
-            axes[-1] = axes[-1]._replace(length=axes[-1].length * length)
-        elif length > 1:
-            axes.append(_Axis(length, stride, target))
-        target *= length
-    return tuple(axes[::-1]) or (_Axis(1, 1, 1),)
-
-
-def _tiles(box: _Box, most: int) -> Iterator[_Box]:
-    if box.elements <= most:
-        yield box
-        return
-    # Halve the axis that does least for the length of either the reads or the writes.
-    splittable = (axis for axis in box.axes if axis.length > 1)
-    axis = max(splittable, key=lambda a: a.length * min(a.source or a.target, a.target))
-    for half in box.halves(axis):
-        yield from _tiles(half, most)
-
-
-def _dense_parts(box: _Box, size: int) -> Iterator[_Box]:
-    """Cut a box into parts that can each be read in one go without much waste."""
-    if box.source_span <= max(2 * box.elements, _SMALL_READ // size):
-        yield box
-        return
-    for half in box.halves(max(box.axes, key=lambda axis: (axis.length - 1) * axis.source)):
-        yield from _dense_parts(half, size)
-
-
-def _gather(tile: _Box, blob: Blob, size: int) -> bytes:
-    lengths = [axis.length for axis in tile.axes]
-    axes = tuple(a._replace(target=math.prod(lengths[n + 1 :])) for n, a in enumerate(tile.axes))
-    if all(axis.source == axis.target for axis in axes):
-        return blob.read_exactly(tile.source * size, tile.elements * size)
-    code = _TYPE_CODES[size]
-    packed = array(code, [0]) * tile.elements
-    for part in _dense_parts(_Box(tile.source, 0, axes), size):
-        source = array(code, blob.read_exactly(part.source * size, part.source_span * size))
-        *outer, (length, step, target_step) = sorted(part.axes)
-        starts = _offsets(0, [(axis.length, axis.source) for axis in outer])
-        targets = _offsets(part.target, [(axis.length, axis.target) for axis in outer])
-        for start, target in zip(starts, targets, strict=True):
-            row = (
-                source[start : start + length * step : step]
-                if step
-                else source[start : start + 1] * length
-            )
-            packed[target : target + length * target_step : target_step] = row
-    return packed.tobytes()
-
-
-def _offsets(first: int, axes: Sequence[tuple[int, int]]) -> Iterator[int]:
-    steps = ([index * stride for index in range(length)] for length, stride in axes)
-    return (first + sum(each) for each in itertools.product(*steps))
+            yield start * size, data[number * run_bytes : (number + 1) * run_bytes]
 
 
 def swapped(data: bytes, width: int) -> bytes:
+    """The data with the bytes of each unit of some width reversed."""
     if width <= 1:
         return data
     units = array(_TYPE_CODES[width], data)
@@ -131,23 +93,112 @@ def swapped(data: bytes, width: int) -> bytes:
     return units.tobytes()
 
 
-def _as_loaded(data: bytes, tensor: Tensor) -> bytes | bytearray:
+def _axes(tensor: Tensor) -> tuple[_Axis, ...]:
+    """The view's axes, as few as can be. A contiguous tensor of any shape has one."""
+    inner_first: list[_Axis] = []
+    target_stride = 1
+    for length, stride in zip(reversed(tensor.shape), reversed(tensor.strides), strict=True):
+        if inner_first and stride == inner_first[-1].length * inner_first[-1].source_stride:
+            # This axis steps to just where the one inside it ends, so the two are one.
+            inner = inner_first.pop()
+            inner_first.append(inner._replace(length=inner.length * length))
+        elif length > 1:
+            inner_first.append(_Axis(length, stride, target_stride))
+        target_stride *= length
+    if not inner_first:
+        return (_Axis(length=1, source_stride=1, target_stride=1),)
+    return tuple(reversed(inner_first))
+
+
+def _tiles(box: _Box, most_elements: int) -> Iterator[_Box]:
+    if box.elements <= most_elements:
+        yield box
+        return
+    splittable = (axis for axis in box.axes if axis.length > 1)
+    for half in box.halves(max(splittable, key=_least_reach)):
+        yield from _tiles(half, most_elements)
+
+
+def _least_reach(axis: _Axis) -> int:
+    """How far an axis reaches on its denser side. Halving the farthest keeps tiles compact."""
+    if axis.source_stride == 0:
+        return axis.length * axis.target_stride
+    return axis.length * min(axis.source_stride, axis.target_stride)
+
+
+def _source_reach(axis: _Axis) -> int:
+    return (axis.length - 1) * axis.source_stride
+
+
+def _gather(tile: _Box, blob: Blob, size: int) -> bytes:
+    """A tile's elements, one after another."""
+    # From here on, the target is the tile alone.
+    lengths = [axis.length for axis in tile.axes]
+    axes = tuple(
+        axis._replace(target_stride=math.prod(lengths[index + 1 :]))
+        for index, axis in enumerate(tile.axes)
+    )
+    if all(axis.source_stride == axis.target_stride for axis in axes):
+        return blob.read_exactly(tile.source_start * size, tile.elements * size)
+
+    code = _TYPE_CODES[size]
+    target = array(code, [0]) * tile.elements
+    for part in _dense_parts(_Box(tile.source_start, 0, axes), size):
+        source = array(code, blob.read_exactly(part.source_start * size, part.source_span * size))
+        _copy_rows(part, source, target)
+    return target.tobytes()
+
+
+def _dense_parts(box: _Box, size: int) -> Iterator[_Box]:
+    """Cut a box into parts that can each be read in one go, with at most half of it wasted."""
+    if box.source_span <= max(2 * box.elements, _SMALL_READ // size):
+        yield box
+        return
+    for half in box.halves(max(box.axes, key=_source_reach)):
+        yield from _dense_parts(half, size)
+
+
+def _copy_rows(part: _Box, source: "array[int]", target: "array[int]") -> None:
+    """`source` begins at the part's first element. Rows run along the longest axis."""
+    *outer, (length, source_stride, target_stride) = sorted(part.axes)
+    sources = _offsets(0, ((axis.length, axis.source_stride) for axis in outer))
+    targets = _offsets(part.target_start, ((axis.length, axis.target_stride) for axis in outer))
+    for source_start, target_start in zip(sources, targets, strict=True):
+        if source_stride == 0:
+            row = source[source_start : source_start + 1] * length
+        else:
+            row = source[source_start : source_start + length * source_stride : source_stride]
+        target[target_start : target_start + length * target_stride : target_stride] = row
+
+
+def _offsets(first: int, axes: Iterable[tuple[int, int]]) -> Iterator[int]:
+    """The offset of each position, given the length and stride of each axis."""
+    steps = ([index * stride for index in range(length)] for length, stride in axes)
+    return (first + sum(each) for each in itertools.product(*steps))
+
+
+def _as_loaded(data: bytes, tensor: Tensor) -> bytes:
     """Apply what the loader would: byte order, then the conjugate and negative bits."""
-    size = tensor.item_size
     data = swapped(data, tensor.swap)
-    if not tensor.negative and not tensor.conjugate:
+    size = tensor.item_size
+    if tensor.dtype == "complex64":
+        # It is two floats. Negating flips both, and conjugating flips the second.
+        if tensor.negative:
+            data = _flip_signs(data, sign_byte=3, size=size)
+        if tensor.negative != tensor.conjugate:
+            data = _flip_signs(data, sign_byte=7, size=size)
+        return data
+    if not tensor.negative:
         return data
     if "int" in tensor.dtype:
-        units, modulus = array(_TYPE_CODES[size], data), 1 << 8 * size
-        return (
-            array(units.typecode, (-n % modulus for n in units)).tobytes()
-            if tensor.negative
-            else data
-        )
-    signs = {size - 1: tensor.negative}
-    if tensor.dtype == "complex64":
-        signs = {3: tensor.negative, 7: tensor.negative != tensor.conjugate}
+        code = _TYPE_CODES[size]
+        modulus = 1 << (8 * size)
+        return array(code, (-number % modulus for number in array(code, data))).tobytes()
+    return _flip_signs(data, sign_byte=size - 1, size=size)
+
+
+def _flip_signs(data: bytes, *, sign_byte: int, size: int) -> bytes:
+    """Negate floats, given which byte of each element has the sign."""
     flipped = bytearray(data)
-    for index in (index for index, flip in signs.items() if flip):
-        flipped[index::size] = flipped[index::size].translate(_FLIP_SIGN)
-    return flipped
+    flipped[sign_byte::size] = flipped[sign_byte::size].translate(_FLIP_SIGN)
+    return bytes(flipped)

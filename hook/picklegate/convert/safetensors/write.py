@@ -12,8 +12,8 @@ from picklegate.convert.read.tensors import DTYPES, Tensor
 from picklegate.convert.safetensors import pair
 from picklegate.convert.safetensors.strided import pieces
 
-OnBytes = Callable[[int], object]
-Writer = Callable[[IO[bytes], OnBytes], object]
+OnBytes = Callable[[int], object]  # is told of each stretch of tensor data that was written
+Writer = Callable[[IO[bytes], OnBytes], object]  # fills an open file
 
 
 def json_writer(document: object) -> Writer:
@@ -26,30 +26,50 @@ def json_writer(document: object) -> Writer:
 
 def safetensors_writer(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Writer:
     def write(file: IO[bytes], on_bytes: OnBytes) -> None:
-        # Entry by entry: as objects, a long header takes ten times the memory.
-        encode = json.JSONEncoder(separators=(",", ":")).encode
-        encoded = bytearray(f'{{"__metadata__":{encode(metadata)}'.encode())
-        starts, end = {}, 0
-        # The widest elements come first, so that each tensor is aligned without gaps.
-        for key in sorted(tensors, key=lambda key: -tensors[key].item_size):
-            tensor = tensors[key]
-            dtype, shape = DTYPES[tensor.dtype][0], list(tensor.shape)
-            if dtype == "F4":  # torch counts pairs of these, safetensors single values
-                shape = [*shape[:-1], 2 * (shape[-1] if shape else 1)]
-            starts[key], end = end, end + tensor.byte_count
-            entry = {"dtype": dtype, "shape": shape, "data_offsets": [starts[key], end]}
-            encoded += f",{encode(key)}:{encode(entry)}".encode()
-        encoded += b"}"
-        encoded += b" " * (-len(encoded) % 8)
-        file.write(len(encoded).to_bytes(8, "little"))
-        file.write(encoded)
+        starts = _lay_out(tensors)
+        header = _header(tensors, starts, metadata)
+        file.write(len(header).to_bytes(8, "little"))
+        file.write(header)
+        data_start = file.tell()
         for key, tensor in tensors.items():
             with tensor.data.open() as blob:
                 for offset, piece in pieces(tensor, blob):
-                    file.seek(8 + len(encoded) + starts[key] + offset)
+                    file.seek(data_start + starts[key] + offset)
                     on_bytes(file.write(piece))
 
     return write
+
+
+def _lay_out(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Where each tensor's data starts. The widest go first, so all are aligned without gaps."""
+    starts = {}
+    end = 0
+    for key in sorted(tensors, key=lambda key: -tensors[key].item_size):
+        starts[key] = end
+        end += tensors[key].byte_count
+    return starts
+
+
+def _header(
+    tensors: Mapping[str, Tensor], starts: Mapping[str, int], metadata: Mapping[str, str]
+) -> bytearray:
+    """The entries are in the checkpoint's order, which `picklegate.load` reads back from here."""
+    # Each is encoded on its own. As one object, a long header takes ten times the memory.
+    encode = json.JSONEncoder(separators=(",", ":")).encode
+    header = bytearray(f'{{"__metadata__":{encode(metadata)}'.encode())
+    for key in starts:
+        header += f",{encode(key)}:{encode(_entry(tensors[key], starts[key]))}".encode()
+    header += b"}"
+    return header.ljust(len(header) + -len(header) % 8)  # The data starts aligned.
+
+
+def _entry(tensor: Tensor, start: int) -> dict[str, object]:
+    dtype, _ = DTYPES[tensor.dtype]
+    shape = list(tensor.shape)
+    if dtype == "F4":  # torch counts pairs of these, and safetensors single values.
+        shape = shape or [1]
+        shape[-1] *= 2
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, start + tensor.byte_count]}
 
 
 @contextlib.contextmanager

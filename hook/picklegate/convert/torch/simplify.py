@@ -5,7 +5,7 @@ What torch accepts is kept as it is. Anything else gets the nearest substitute t
 what it means for the code that reads the file.
 
 The new tree is made of Python's own constants and tuples, and of Tensor, Storage, Name and Made.
-`write.TorchFile` pickles it.
+`pickler` says how each is written.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from picklegate.convert.read.keys import label
 from picklegate.convert.read.recogniser import COMPOUND, REBUILD, STORAGES
 from picklegate.convert.read.refusals import NoEquivalent
 from picklegate.convert.read.tensors import Storage, Tensor
-from picklegate.convert.torch.write import Made, Name
+from picklegate.convert.torch.pickler import Made, Name
 from picklegate.convert.walk import DROPPED, Path, Walk, names_under
 from picklegate.core.opcodes.values import Global, Node, is_kind
 

@@ -1,0 +1,214 @@
+"""Pickle plain values and tensors with only the opcodes that `weights_only=True` reads.
+
+The `pickle` module will not do, since it must import whatever it names. So the tree says by name
+what to call: Made("torch.Size", args=((2, 3),)) is pickled as `torch.Size((2, 3))`.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from picklegate.convert.read.checkpoint import Data
+from picklegate.convert.read.recogniser import REBUILD
+from picklegate.convert.read.tensors import Storage, Tensor
+from picklegate.core.opcodes.dtypes import TORCH_STORAGES
+
+# The opcodes, under the names that `pickletools` gives them.
+_APPENDS = b"e"
+_BINFLOAT = b"G"
+_BINGET = b"h"
+_BININT = b"J"
+_BININT1 = b"K"
+_BINPERSID = b"Q"
+_BINUNICODE = b"X"
+_BUILD = b"b"
+_EMPTY_DICT = b"}"
+_EMPTY_LIST = b"]"
+_GLOBAL = b"c"
+_LONG1 = b"\x8a"
+_LONG_BINGET = b"j"
+_LONG_BINPUT = b"r"
+_MARK = b"("
+_NEWFALSE = b"\x89"
+_NEWTRUE = b"\x88"
+_NONE = b"N"
+_PROTO_2 = b"\x80\x02"
+_REDUCE = b"R"
+_SETITEMS = b"u"
+_STOP = b"."
+_TUPLE = b"t"
+
+# The newer dtypes have no storage class of their own, and use this one.
+_UNTYPED = "UntypedStorage"
+_STORAGE_CLASSES = {dtype: name for name, (dtype, _) in TORCH_STORAGES.items() if name != _UNTYPED}
+
+
+class Name(str):
+    """A global that is stored, not called."""
+
+
+class Made(NamedTuple):
+    """A "list", a "dict" or the result of calling a global, with what is then put into it."""
+
+    maker: str
+    args: tuple[object, ...] = ()
+    items: Sequence[object] = ()
+    pairs: Sequence[tuple[Any, object]] = ()
+    state: object = None
+
+
+class StorageFile(NamedTuple):
+    """A storage that the pickle refers to, and that becomes a member of the zip."""
+
+    data: Data
+    storage_class: str
+    swap: int  # as in Tensor
+
+    @property
+    def item_size(self) -> int:
+        _, size = TORCH_STORAGES[self.storage_class]
+        return size
+
+    @property
+    def size(self) -> int:
+        """In bytes, without any part of an element at the end."""
+        return self.data.size - self.data.size % self.item_size
+
+
+class Pickler:
+    """It makes one pickle. `repeated` has the identities of values that must load as one object."""
+
+    def __init__(self, repeated: Container[int]) -> None:
+        self.names: set[str] = set()  # the globals in the pickle
+        self.storages: dict[StorageFile, int] = {}  # each with its key
+        self._repeated = repeated
+        self._memo: dict[str | int, int] = {}  # by a global's name, or a value's identity
+        self._out = bytearray(_PROTO_2)
+
+    def dumps(self, tree: object) -> bytes:
+        self._save(tree)
+        return bytes(self._out + _STOP)
+
+    def _save(self, value: object) -> None:
+        if isinstance(value, Made | Tensor):
+            self._save_once(value)
+        elif isinstance(value, Storage):
+            file = StorageFile(value.data, _STORAGE_CLASSES[value.dtype], value.swap)
+            self._storage(file, value.device)
+        elif isinstance(value, Name):
+            self._global(value)
+        elif isinstance(value, tuple):
+            self._marked(value, _TUPLE)
+        elif isinstance(value, bytes):  # Protocol 2 has no opcode for these.
+            self._call("_codecs.encode", value.decode("latin-1"), "latin1")
+        else:
+            self._out += _constant(value)
+
+    def _save_once(self, value: Made | Tensor) -> None:
+        if id(value) in self._memo:
+            self._recall(id(value))
+            return
+        if isinstance(value, Made):
+            self._made(value)
+        else:
+            self._tensor(value)
+        if id(value) in self._repeated:
+            self._remember(id(value))
+
+    def _marked(self, values: Iterable[object], opcode: bytes) -> None:
+        """Save some values after a mark, for an opcode that takes them all."""
+        self._out += _MARK
+        for value in values:
+            self._save(value)
+        self._out += opcode
+
+    def _call(self, name: str, *args: object) -> None:
+        self._global(name)
+        self._marked(args, _TUPLE)
+        self._out += _REDUCE
+
+    def _made(self, made: Made) -> None:
+        if made.maker == "list":
+            self._out += _EMPTY_LIST
+        elif made.maker == "dict":
+            self._out += _EMPTY_DICT
+        else:
+            self._call(made.maker, *made.args)
+        if made.items:
+            self._marked(made.items, _APPENDS)
+        if made.pairs:
+            self._marked((part for pair in made.pairs for part in pair), _SETITEMS)
+        if made.state is not None:
+            self._save(made.state)
+            self._out += _BUILD
+
+    def _tensor(self, tensor: Tensor) -> None:
+        """The call that `read.recogniser` takes apart."""
+        storage_class = _STORAGE_CLASSES.get(tensor.dtype, _UNTYPED)
+        is_untyped = storage_class == _UNTYPED
+        self._global(f"{REBUILD}tensor_v3" if is_untyped else f"{REBUILD}tensor_v2")
+        self._out += _MARK
+        self._storage(StorageFile(tensor.data, storage_class, tensor.swap), tensor.device)
+        for value in (tensor.offset, tensor.shape, tensor.strides, tensor.requires_grad):
+            self._save(value)
+        self._call("collections.OrderedDict")  # its backward hooks
+        if is_untyped:
+            self._global(f"torch.{tensor.dtype}")
+        bits = []
+        if tensor.conjugate:
+            bits.append(("conj", True))
+        if tensor.negative:
+            bits.append(("neg", True))
+        if bits:
+            self._made(Made("dict", pairs=bits))
+        self._out += _TUPLE + _REDUCE
+
+    def _storage(self, file: StorageFile, device: str) -> None:
+        key = self.storages.setdefault(file, len(self.storages))
+        module = "torch.storage" if file.storage_class == _UNTYPED else "torch"
+        name = Name(f"{module}.{file.storage_class}")
+        self._marked(("storage", name, str(key), device, file.size // file.item_size), _TUPLE)
+        self._out += _BINPERSID
+
+    def _global(self, dotted: str) -> None:
+        if dotted in self._memo:
+            self._recall(dotted)
+            return
+        module, _, name = dotted.rpartition(".")
+        self._out += _GLOBAL + f"{module}\n{name}\n".encode()
+        self._remember(dotted)
+        self.names.add(str(dotted))
+
+    def _remember(self, key: str | int) -> None:
+        self._memo[key] = len(self._memo)
+        self._out += _LONG_BINPUT + struct.pack("<I", self._memo[key])
+
+    def _recall(self, key: str | int) -> None:
+        index = self._memo[key]
+        if index < 256:
+            self._out += _BINGET + bytes([index])
+        else:
+            self._out += _LONG_BINGET + struct.pack("<I", index)
+
+
+def _constant(value: object) -> bytes:
+    if value is None:
+        return _NONE
+    if value is True:
+        return _NEWTRUE
+    if value is False:
+        return _NEWFALSE
+    if isinstance(value, float):
+        return _BINFLOAT + struct.pack(">d", value)
+    if isinstance(value, str):
+        data = value.encode("utf-8", "surrogatepass")
+        return _BINUNICODE + struct.pack("<I", len(data)) + data
+    assert isinstance(value, int)
+    if 0 <= value < 256:
+        return _BININT1 + bytes([value])
+    if abs(value) < 1 << 31:
+        return _BININT + struct.pack("<i", value)
+    size = value.bit_length() // 8 + 1
+    return _LONG1 + bytes([size]) + value.to_bytes(size, "little", signed=True)

@@ -98,9 +98,6 @@ def is_imported_danger(name: str) -> bool:
     return name in _PURPOSES or name in unsafe_modules() or name in _unmistakable_names()
 
 
-is_module_alias = is_imported_danger
-
-
 def unsafe_modules() -> frozenset[str]:
     """The modules that fickling holds unsafe."""
     return _listed_in("unsafe_modules.txt")

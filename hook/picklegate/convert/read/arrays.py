@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from picklegate.convert.read.checkpoint import Bytes
 from picklegate.convert.read.refusals import NoEquivalent
 from picklegate.convert.read.tensors import Tensor, require_known, swap_width
+from picklegate.core.opcodes.byte_values import open_bytes
 from picklegate.core.opcodes.dtypes import NumpyType, element_count, parse_type_code, pickled_dtype
 from picklegate.core.opcodes.joblib import WRAPPERS
-from picklegate.core.opcodes.values import Global, Node, is_kind, open_bytes
+from picklegate.core.opcodes.values import Global, Node, is_kind
 
 _RECONSTRUCTORS = ("numpy._core.multiarray._reconstruct", "numpy._core._internal._reconstruct")
 _NUMBER_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}

@@ -11,7 +11,8 @@ from typing import Any
 
 from picklegate.convert.read.refusals import NoEquivalent
 from picklegate.convert.read.values import attributes
-from picklegate.core.opcodes.values import Node, open_bytes
+from picklegate.core.opcodes.byte_values import open_bytes
+from picklegate.core.opcodes.values import Node
 
 DATES = ("datetime.date", "datetime.datetime")
 

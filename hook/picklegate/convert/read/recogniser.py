@@ -28,8 +28,9 @@ from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged
 from picklegate.core.names import LOAD_FROM_BYTES
+from picklegate.core.opcodes.byte_values import open_bytes
 from picklegate.core.opcodes.dtypes import TORCH_STORAGES, element_count
-from picklegate.core.opcodes.values import Node, is_kind, open_bytes
+from picklegate.core.opcodes.values import Node, is_kind
 from picklegate.core.records import Limits
 
 REBUILD = "torch._utils._rebuild_"

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from picklegate.convert.read import dates
 from picklegate.convert.read.refusals import NoEquivalent, no_equivalent
 from picklegate.convert.read.values import is_plain_class
+from picklegate.core.opcodes.byte_values import open_bytes
 from picklegate.core.opcodes.dtypes import pickled_dtype
-from picklegate.core.opcodes.values import Global, Node, Py2String, Span, is_kind, open_bytes
+from picklegate.core.opcodes.values import Global, Node, Py2String, Span, is_kind
 
 NUMPY_SCALAR = "numpy._core.multiarray.scalar"
 BYTEARRAYS = ("bytearray", "builtins.bytearray")

@@ -219,3 +219,17 @@ def test_the_report_grows_in_step_with_the_number_of_called_functions():
         return len(check("m.pkl").out)
 
     assert report_size(600) < 3 * report_size(300)
+
+
+@pytest.mark.parametrize(
+    "opcodes",
+    [
+        call("torch._tensor._rebuild_from_type_v2", ref("xml.sax.make_parser"), b"N)N"),
+        call("pandas.core.indexes.base._new_Index", ref("xml.sax.make_parser"), b"}"),
+    ],
+    ids=["a default helper", "a library's helper"],
+)
+def test_a_function_counts_as_called_when_something_calls_it_for_the_file(opcodes):
+    write("m.pkl", pickled(opcodes))
+    outcome = picklegate("fix", "m.pkl")
+    assert outcome.code == 1 and printed_allow_commands(outcome.out)

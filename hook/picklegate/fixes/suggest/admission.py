@@ -7,8 +7,8 @@
     called-function  a function that is called, from a library whose pickles never call it
     expired          the name had an entry, and whoever wrote that meant it to end
 
-Some names get no entry at all: other dangerous ones, those that a policy cannot spell, those that
-are misused, and those whose package imitates a known one.
+Some names get no entry at all: other dangerous ones, those that a policy cannot spell, and those
+whose package imitates a known one.
 """
 
 import fnmatch
@@ -28,7 +28,7 @@ from picklegate.fixes.suggest import advice
 from picklegate.fixes.suggest.evidence import Evidence
 from picklegate.fixes.suggest.look_alikes import LookAlikes
 from picklegate.fixes.suggest.origins import Origins
-from picklegate.fixes.suggest.presets import choose_presets, has_preset, package_of
+from picklegate.fixes.suggest.presets import choose_presets, has_preset, package_of, presets_for
 from picklegate.gate.project import Project
 from picklegate.policy_editing.patterns import lasting_pattern
 from picklegate.results import FileResult
@@ -105,8 +105,6 @@ class Admitter:
             admission = _dangerous_name(path, sightings[0])
         elif finding.rule != "not-allowed":
             admission = _NO_ENTRY
-        elif misuse := evidence.misuse(finding):
-            admission = Admission(None, remarks=(misuse,))
         elif preset:
             admission = Admission(_entry_for(sightings[0].dotted, path), preset)
         elif evidence.is_torchscript and _is_torchscript_class(sightings[0]):
@@ -201,12 +199,12 @@ def _fixed_name(path: str) -> str | None:
 
 
 def _is_library_function(name: str) -> bool:
-    """Whether a name is a function of the standard library, or of a library that has a preset.
+    """Whether a name is a function that no preset has, from a library whose pickles we know.
 
     Nothing is imported to find out, so a function is told from a class by its lower-case name.
     """
     is_spelled_as_function = name.rpartition(".")[2].lstrip("_")[:1].islower()
-    if not is_spelled_as_function or is_plain_value(name):
+    if not is_spelled_as_function or is_plain_value(name) or presets_for(name):
         return False
     package = package_of(name)
     return package in sys.stdlib_module_names or has_preset(package)

@@ -1,7 +1,7 @@
 """What the fixes need to know of a failing file, gathered while it is still open."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from picklegate.convert.advice.earlier import signed_outputs
@@ -11,7 +11,6 @@ from picklegate.core.names import is_listable
 from picklegate.core.policy import catalog
 from picklegate.core.records import Finding
 from picklegate.core.sightings import Sighting
-from picklegate.core.uses import misuse_of
 from picklegate.gate.runner import Opened
 
 # Fetched files are read in threads, and the adviser reads their neighbours through one git pipe.
@@ -23,6 +22,7 @@ _NEVER_OFFERED_TRUST = ("pickle-forbidden", "weights-only", "content-missing")
 
 class Evidence(NamedTuple):
     sightings: Mapping[str, list[Sighting]] = {}  # by the name that a finding gives
+    called: frozenset[str] = frozenset()  # the canonical names that loading calls
     is_torchscript: bool = False
     advice: Advice = Advice()
     can_swap: bool = False  # `fix --convert` would make the conversion that the advice offers
@@ -32,19 +32,12 @@ class Evidence(NamedTuple):
         return self.sightings.get(finding.name or "", [])
 
     def is_called(self, finding: Finding) -> bool:
-        return any("called" in sighting.uses for sighting in self.sightings_of(finding))
-
-    def misuse(self, finding: Finding) -> str | None:
-        """Say why a name that is not allowed would be irregular once its preset was on."""
-        for sighting in self.sightings_of(finding):
-            if misuse := misuse_of(sighting, catalog.names()):
-                return misuse
-        return None
+        return any(sighting.canonical in self.called for sighting in self.sightings_of(finding))
 
     def calls_for_trust(self, finding: Finding) -> bool:
         """Whether to offer `trust`: it would clear the finding, and an ordinary entry would not."""
         if finding.rule == "not-allowed":
-            return not is_listable(finding.name or "") or self.misuse(finding) is not None
+            return not is_listable(finding.name or "")
         if finding.rule in _NEVER_OFFERED_TRUST or finding.from_base:
             return False
         return finding.cause != "line-ends"  # trusted or not, such a file does not load
@@ -57,7 +50,8 @@ def gather(opened: Opened, adviser: Adviser, files: Files) -> Evidence:
     sightings: dict[str, list[Sighting]] = {}
     for sighting in opened.contents.sightings:
         sightings.setdefault(sighting.dotted, []).append(sighting)
-    evidence = Evidence(sightings, opened.contents.is_torchscript)
+    called = frozenset(_called_names(opened.contents.sightings))
+    evidence = Evidence(sightings, called, opened.contents.is_torchscript)
 
     # Hashing reads all the weights, so it is done only where the hash will be shown.
     if any(evidence.calls_for_trust(finding) for finding in findings):
@@ -66,6 +60,19 @@ def gather(opened: Opened, adviser: Adviser, files: Files) -> Evidence:
         advice = adviser.consult(path, opened.blob, opened.contents, findings)
         can_swap = _can_swap(advice.offer, findings, files)
     return evidence._replace(advice=advice, can_swap=can_swap)
+
+
+def _called_names(sightings: Sequence[Sighting]) -> Iterator[str]:
+    """What the pickle calls, and what a library calls for it, as in `_new_Index(cls, fields)`."""
+    for sighting in sightings:
+        if "called" in sighting.uses:
+            yield sighting.canonical
+        if not sighting.handed:
+            continue
+        marks = catalog.marks(sighting.canonical)
+        for position, argument in sighting.handed:
+            if marks and argument and position in marks.calls:
+                yield argument
 
 
 def _can_swap(offer: Offer | None, findings: Sequence[Finding], files: Files) -> bool:

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,23 @@ EVERYDAY = [
     "tensors.pkl",
     "tensors.pkl.gz",
 ]
+NEEDING_A_POLICY = ["training_args.bin", "instances.pkl", "forest.joblib", *EVERYDAY]
+CHECKED_BY_ALL = [
+    "training_args.bin",
+    "big.pt",
+    "many.pt",
+    "records.pkl",
+    "records.pkl.gz",
+    "array.pkl",
+    "instances.pkl",
+    "forest.joblib",
+    *EVERYDAY,
+    "many-failing.pt",
+    "labels.tar.gz",
+]
+SECONDS_FOR_A_COMMAND = 20
+SECONDS_THAT_DWARF_A_WARM_UP = 5
+MAXRSS_PER_MEGABYTE = 1 << 20 if sys.platform == "darwin" else 1 << 10
 # What the tools print when they have not read their input.
 NOT_READ = re.compile(
     r"could not parse [^:]* as pickle|could not be fully read|Scanned files: 0|ERROR|Traceback"
@@ -49,61 +67,29 @@ safetensors.torch.save_file({key: t.contiguous() for key, t in tensors.items()},
 """
 
 
+Command = list[object]
+
+
+class Workload(NamedTuple):
+    """Commands to time side by side. The one called "picklegate" is what the others compare to."""
+
+    title: str
+    folder: Path
+    commands: dict[str, Command]
+    is_refused: bool = False  # picklegate's exit code is meant to be 1
+
+
+class Programs(NamedTuple):
+    """The `bin` folder of each environment."""
+
+    ours: Path
+    peers: Path
+    writers: Path
+
+
 class Sample(NamedTuple):
     seconds: float
     megabytes: float
-
-
-def environment(folder: Path, requirements: list[str], reinstall: bool = False) -> Path:
-    if reinstall or not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin" / "pip", "install", "-q", *requirements], check=True)
-        (folder / "ready").touch()
-    return folder / "bin"
-
-
-def measure(command: list[object], folder: Path, may_fail: bool) -> Sample | None:
-    """None if the command did not really read its input."""
-    with tempfile.TemporaryFile() as output:
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            list(map(str, command)), cwd=folder, stdout=output, stderr=output
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        # One workload is meant to fail, and the peers have exit codes for their warnings.
-        if process.returncode > may_fail or NOT_READ.search(output.read().decode(errors="replace")):
-            return None
-    return Sample(seconds, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10))
-
-
-def compare(title: str, folder: Path, commands: dict[str, list[object]], runs: int) -> None:
-    samples: dict[str, list[Sample]] = {name: [] for name in commands}
-    # The first round only fills the caches. Taking turns shares out the machine's noise.
-    for round_number in range(runs + 1):
-        for name in list(samples):
-            if sum(sample.seconds for sample in samples[name]) > 20:
-                continue
-            sample = measure(commands[name], folder, "failing" in title or name != "picklegate")
-            if sample is None:
-                del samples[name]
-            elif round_number or sample.seconds > 5:
-                samples[name].append(sample)
-    if "picklegate" not in samples:
-        sys.exit(f"picklegate did not pass {title}")
-    medians = {name: statistics.median(s.seconds for s in each) for name, each in samples.items()}
-
-    def cell(name: str) -> str:
-        if name not in samples:
-            return "did not read it"
-        text = f"{medians[name]:.3f} s, {max(s.megabytes for s in samples[name]):.0f} MB"
-        ratio = medians[name] / medians["picklegate"]
-        return text if name == "picklegate" else f"{text} ({ratio:.2f}x)"
-
-    others = "; ".join(f"{name} {cell(name)}" for name in commands if name != "picklegate")
-    print(f"| {title} | {cell('picklegate')} | {others} |", flush=True)
 
 
 def main() -> None:
@@ -112,59 +98,161 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=9)
     parser.add_argument("--only", default="", help="run the workloads whose title matches this")
     args = parser.parse_args()
-    ours = environment(args.folder / "env-picklegate", [str(HERE.parent)], reinstall=True)
-    peers = environment(args.folder / "env-peers", PEERS)
-    writers = environment(args.folder / "env-writers", WRITERS)
+    programs = Programs(
+        ours=environment(args.folder / "env-picklegate", [str(HERE.parent)], reinstall=True),
+        peers=environment(args.folder / "env-peers", PEERS),
+        writers=environment(args.folder / "env-writers", WRITERS),
+    )
     data = args.folder / "data"
     if not data.exists():
-        # Renamed once whole, so that a failed attempt is not reused.
-        with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-            (partial := Path(scratch, "data")).mkdir()
-            subprocess.run([writers / "python", HERE / "workloads.py", partial], check=True)
-            partial.rename(data)
+        write_workloads(data, programs)
 
-    gate = ours / "picklegate"
-    table: dict[str, tuple[Path, dict[str, list[object]]]] = {}
-    for name in (
-        *("training_args.bin", "big.pt", "many.pt", "records.pkl", "records.pkl.gz", "array.pkl"),
-        *("instances.pkl", "forest.joblib", *EVERYDAY, "many-failing.pt", "labels.tar.gz"),
-    ):
-        commands: dict[str, list[object]] = {
-            "picklegate": [gate, "check", name],
-            "picklescan": [peers / "picklescan", "--path", name],
-            "hayward": [peers / "hayward", "scan", "--fail-on", "never", name],
+    print("| Workload | picklegate | Others (their time over picklegate's) |\n|---|---|---|")
+    for workloads in (beside_peers, on_its_own, with_advice, converting):
+        for workload in workloads(data, programs):
+            if re.search(args.only, workload.title):
+                print(table_row(workload, take_samples(workload, args.runs)), flush=True)
+
+
+def environment(folder: Path, requirements: list[str], *, reinstall: bool = False) -> Path:
+    if reinstall or not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin" / "pip", "install", "-q", *requirements], check=True)
+        (folder / "ready").touch()
+    return folder / "bin"
+
+
+def write_workloads(data: Path, programs: Programs) -> None:
+    # The folder is renamed once it is whole, so that a failed attempt is not reused.
+    with tempfile.TemporaryDirectory(dir=data.parent) as scratch:
+        draft = Path(scratch, "data")
+        draft.mkdir()
+        subprocess.run([programs.writers / "python", HERE / "workloads.py", draft], check=True)
+        draft.rename(data)
+
+
+def beside_peers(data: Path, programs: Programs) -> Iterator[Workload]:
+    check = [programs.ours / "picklegate", "check"]
+    for name in CHECKED_BY_ALL:
+        commands: dict[str, Command] = {
+            "picklegate": [*check, name],
+            "picklescan": [programs.peers / "picklescan", "--path", name],
+            "hayward": [programs.peers / "hayward", "scan", "--fail-on", "never", name],
         }
-        with_policy: list[object] = [gate, "check", "--policy", "policy.yaml", name]
-        if name in ("training_args.bin", "instances.pkl", "forest.joblib", *EVERYDAY):
+        with_policy = [*check, "--policy", "policy.yaml", name]
+        if name in NEEDING_A_POLICY:
             commands["picklegate"] = with_policy
         if name == "big.pt":
             commands["picklegate with a policy file"] = with_policy
         if name == "records.pkl":
-            commands["`pickle.load`"] = [ours / "python", "-c", UNPICKLE, name]
-        table[f"`{name}`"] = data, commands
-    for name in ("many-x10.pt", "records-x10.pkl"):
-        table[f"`{name}`"] = data, {"picklegate": [gate, "check", name]}
-    loop = [ours / "python", "-c", READ_512]
-    table["`--all`, 50,000 source files"] = (
-        data / "sources",
-        {"picklegate": [gate, "check", "--all"], "reading 512 bytes of each": loop},
-    )
-    for name, how in (("staged", "without"), ("staged-lfs", "with")):
-        staged: list[object] = [gate, "check", "--staged"]
-        table[f"`--staged`, `big.pt` {how} LFS"] = data / name, {"picklegate": staged}
-    for name in ("big.pt", "transposed.pt"):
-        table[f"`convert {name}`"] = (
-            data,
-            {
-                "picklegate": [gate, "convert", name, "--force", "-o", "out.safetensors"],
-                "torch and safetensors": [writers / "python", "-c", TORCH_CONVERT, name],
-            },
-        )
+            commands["`pickle.load`"] = [programs.ours / "python", "-c", UNPICKLE, name]
+        yield Workload(f"`{name}`", data, commands, is_refused=name == "many-failing.pt")
 
-    print("| Workload | picklegate | Others (their time over picklegate's) |\n|---|---|---|")
-    for title, (folder, commands) in table.items():
-        if re.search(args.only, title):
-            compare(title, folder, commands, args.runs)
+
+def on_its_own(data: Path, programs: Programs) -> Iterator[Workload]:
+    check = [programs.ours / "picklegate", "check"]
+    for name in ("many-x10.pt", "records-x10.pkl"):
+        yield Workload(f"`{name}`", data, {"picklegate": [*check, name]})
+    for name in ("big.pt", "many.pt"):
+        commands: dict[str, Command] = {
+            "picklegate": [*check, "--policy", "policy.yaml", name],
+            "with `weights-only`": [*check, "--policy", "weights-only.yaml", name],
+        }
+        yield Workload(f"`{name}`, with a policy file", data, commands)
+    commands = {
+        "picklegate": [*check, "--all"],
+        "reading 512 bytes of each": [programs.ours / "python", "-c", READ_512],
+    }
+    yield Workload("`--all`, 50,000 source files", data / "sources", commands)
+    commands = {"picklegate": [*check, "--staged"]}
+    yield Workload("`--staged`, `big.pt` without LFS", data / "staged", commands)
+    yield Workload("`--staged`, `big.pt` with LFS", data / "staged-lfs", commands)
+
+
+def with_advice(data: Path, programs: Programs) -> Iterator[Workload]:
+    """What it costs to look for a conversion where there is none worth making."""
+    picklegate = programs.ours / "picklegate"
+    commands: dict[str, Command] = {
+        "picklegate": [picklegate, "check", "--policy", "vocabulary.yaml", "vocabulary.pkl"],
+        "refused, with advice": [picklegate, "check", "--policy", "policy.yaml", "vocabulary.pkl"],
+    }
+    yield Workload("`vocabulary.pkl`, passing", data, commands)
+    commands = {
+        "picklegate": [picklegate, "check", "--staged"],
+        "`fix --convert`": [picklegate, "fix", "--convert"],
+    }
+    yield Workload("`--staged`, `lists.pkl`", data / "nested", commands)
+
+
+def converting(data: Path, programs: Programs) -> Iterator[Workload]:
+    convert = [programs.ours / "picklegate", "convert", "--force", "-o", "out.safetensors"]
+    for name in ("big.pt", "transposed.pt"):
+        commands: dict[str, Command] = {
+            "picklegate": [*convert, name],
+            "torch and safetensors": [programs.writers / "python", "-c", TORCH_CONVERT, name],
+        }
+        yield Workload(f"`convert {name}`", data, commands)
+
+
+def take_samples(workload: Workload, runs: int) -> dict[str, list[Sample]]:
+    """Time each command, taking turns to share out the machine's noise.
+
+    A command that does not read its input gets no entry.
+    """
+    samples: dict[str, list[Sample]] = {name: [] for name in workload.commands}
+    for round_number in range(runs + 1):
+        for name in list(samples):
+            if sum(sample.seconds for sample in samples[name]) > SECONDS_FOR_A_COMMAND:
+                continue
+            # The peers have exit codes for their warnings.
+            may_fail = workload.is_refused or name != "picklegate"
+            sample = measure(workload.commands[name], workload.folder, may_fail=may_fail)
+            is_warm_up = round_number == 0
+            if sample is None:
+                del samples[name]
+            elif not is_warm_up or sample.seconds > SECONDS_THAT_DWARF_A_WARM_UP:
+                samples[name].append(sample)
+    if "picklegate" not in samples:
+        sys.exit(f"picklegate did not pass {workload.title}")
+    return samples
+
+
+def measure(command: Command, folder: Path, *, may_fail: bool) -> Sample | None:
+    """Run a command once. Returns None if it did not really read its input."""
+    words = [str(word) for word in command]
+    with tempfile.TemporaryFile() as output:
+        start = time.perf_counter()
+        process = subprocess.Popen(words, cwd=folder, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        printed = output.read().decode(errors="replace")
+    expected_codes = (0, 1) if may_fail else (0,)
+    if process.returncode not in expected_codes or NOT_READ.search(printed):
+        return None
+    return Sample(seconds, usage.ru_maxrss / MAXRSS_PER_MEGABYTE)
+
+
+def table_row(workload: Workload, samples: dict[str, list[Sample]]) -> str:
+    ours = samples["picklegate"]
+    others = []
+    for name in workload.commands:
+        if name not in samples:
+            others.append(f"{name} did not read it")
+        elif name != "picklegate":
+            ratio = median_seconds(samples[name]) / median_seconds(ours)
+            others.append(f"{name} {time_and_memory(samples[name])} ({ratio:.2f}x)")
+    return f"| {workload.title} | {time_and_memory(ours)} | {'; '.join(others)} |"
+
+
+def median_seconds(samples: list[Sample]) -> float:
+    return statistics.median(sample.seconds for sample in samples)
+
+
+def time_and_memory(samples: list[Sample]) -> str:
+    megabytes = max(sample.megabytes for sample in samples)
+    return f"{median_seconds(samples):.3f} s, {megabytes:.0f} MB"
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "run" / "checkpoint-2" / "training_args.bin"
+REPOSITORIES = ("sources", "staged", "staged-lfs", "nested")
 SOURCE_OPENINGS = [
     '"""Module."""',
     "import os",
@@ -47,6 +48,7 @@ def write_files(folder: Path) -> None:
     (folder / "policy.yaml").write_text(
         "presets: [huggingface, sklearn, pandas]\nallow: [argparse.Namespace]\n"
     )
+    (folder / "weights-only.yaml").write_text("weights-only: ['*.pt']\n")
     layers = {f"layers.{n}.weight": torch.randn(1000, 1000).bfloat16() for n in range(500)}
     torch.save(layers, folder / "big.pt")
     for name, count in (("many.pt", 30_000), ("many-x10.pt", 300_000)):
@@ -91,12 +93,28 @@ def write_everyday_files(folder: Path) -> None:
             archive.addfile(label, io.BytesIO(b"%d\n" % random.randrange(10)))
 
 
+class Vocabulary:
+    def __init__(self, size: int) -> None:
+        self.words = [f"word{number}" for number in range(size)]
+        self.numbers = {word: number for number, word in enumerate(self.words)}
+
+
+def write_files_for_advice(folder: Path) -> None:
+    """Files of many small values, which are quick to check and slow to convert."""
+    (folder / "vocabulary.pkl").write_bytes(pickle.dumps(Vocabulary(185_000), protocol=4))
+    (folder / "vocabulary.yaml").write_text("allow: [__main__.Vocabulary]\n")
+    documents = [[random.choices(range(50_000), k=10) for _ in range(20)] for _ in range(1000)]
+    (folder / "nested").mkdir()
+    (folder / "nested" / "lists.pkl").write_bytes(pickle.dumps(documents, protocol=4))
+
+
 def write_repositories(folder: Path) -> None:
     def git(name: str, *arguments: str) -> None:
         subprocess.run(["git", *arguments], cwd=folder / name, check=True, capture_output=True)
 
     for name in ("sources", "staged", "staged-lfs"):
         (folder / name).mkdir()
+    for name in REPOSITORIES:
         git(name, "init")
     for number in range(50_000):
         path = folder / "sources" / f"package{number // 100}" / f"module{number}.py"
@@ -107,7 +125,7 @@ def write_repositories(folder: Path) -> None:
     git("staged-lfs", "lfs", "track", "*.pt")
     for name in ("staged", "staged-lfs"):
         (folder / name / "big.pt").hardlink_to(folder / "big.pt")
-    for name in ("sources", "staged", "staged-lfs"):
+    for name in REPOSITORIES:
         git(name, "add", ".")
 
 
@@ -116,4 +134,5 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     write_files(Path(sys.argv[1]))
     write_everyday_files(Path(sys.argv[1]))
+    write_files_for_advice(Path(sys.argv[1]))
     write_repositories(Path(sys.argv[1]))

@@ -1,12 +1,28 @@
 import errno
+import json
 import os
+import shlex
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
 
-from tests.convert.making import CASES, checkpoint, mapping
-from tests.support import BAD, WRITTEN, bare, check, picklegate, policy, posix_only, sample, write
+from tests.convert.making import CASES, VECTOR, checkpoint, data_of, mapping
+from tests.support import (
+    BAD,
+    WRITTEN,
+    bare,
+    check,
+    pickled,
+    picklegate,
+    policy,
+    posix_only,
+    sample,
+    stage,
+    torch_zip,
+    write,
+)
 
 
 def content_of(folder):
@@ -31,16 +47,16 @@ def test_a_trainers_output_becomes_ready_for_a_hub():
     assert (outcome.code, content_of("run"), check("out").code) == (0, before, 0)
     assert {name for name in after if not name.startswith("vae/")} == {
         *("config.json", "generation_config.json", "trainer_state.json", "training_args.json"),
-        *("model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state.pth"),
+        *("pytorch_model.bin", "optimizer.pt", "scheduler.pt", "rng_state.pth"),
     }
-    assert sum(name.startswith("vae/") for name in after) == 4 and not any(
-        ".bin" in n for n in after
-    )
+    vae = [name for name in after if name.startswith("vae/")]
+    assert len(vae) == 4 and not any(".bin" in name for name in vae)
     assert after["optimizer.pt"] == before["optimizer.pt"]
     assert b"numpy._core" not in after["rng_state.pth"]
     remaining = outcome.out.split("Pickles that remain:\n")[1].splitlines()
     assert [line.split(":")[0].strip() for line in remaining] == [
         "optimizer.pt",
+        "pytorch_model.bin",
         "rng_state.pth",
         "scheduler.pt",
     ]
@@ -61,11 +77,12 @@ def test_a_refused_file_is_converted_or_left_out_by_name():
 def test_under_no_pickle_no_pickle_remains():
     policy("no-pickle: [run]")
     outcome = export()
-    assert outcome.code == 1 and outcome.out.endswith("No pickle remains.\n")
+    assert outcome.code == 1 and "\nNo pickle remains.\n" in outcome.out
     assert "rng_state.pth" not in os.listdir("out")
 
 
 def test_a_file_that_has_a_conversions_name_is_kept():
+    os.remove("run/optimizer.pt")
     write("run/model.safetensors", sample("nopickle/model.safetensors"))
     assert "pytorch_model.bin: model.safetensors is already there" in export().out
     assert Path("out/model.safetensors").read_bytes() == sample("nopickle/model.safetensors")
@@ -78,7 +95,8 @@ def test_links_are_followed_only_within_the_folder():
     for name, target in {"a": "../private", "b": "../private/key", "c": ".git/config"}.items():
         os.symlink(target, f"run/{name}")
     os.symlink("config.json", "run/d")
-    assert export().out.count("a link that leaves the folder") == 3
+    outcome = export()
+    assert outcome.code == 1 and outcome.out.count("a link that leaves the folder") == 3
     assert b"secret" not in content_of("out").values()
     assert not os.path.islink("out/d") and Path("out/d").read_text().startswith("{")
 
@@ -122,3 +140,151 @@ def test_two_files_that_would_get_one_name_are_told_so():
         write(f"twins/{name}", checkpoint(mapping(args=bare("argparse.Namespace") + b"}b")))
     outcome = picklegate("convert", "twins", "-o", "out")
     assert outcome.code == 1 and "another file converts to a.plain.pt" in outcome.out
+
+
+def weights(first):
+    return torch_zip(pickled(mapping(w=VECTOR)), [struct.pack("<4f", first, 2, 3, 4)])
+
+
+def model(first=1):
+    return {"m/config.json": '{"model_type": "bert"}', "m/pytorch_model.bin": weights(first)}
+
+
+def write_model(first=1):
+    for path, content in model(first).items():
+        write(path, content)
+
+
+def export_model():
+    return picklegate("convert", "m", "-o", "out")
+
+
+def follow_last_command(outcome):
+    command = [line for line in outcome.out.splitlines() if " fix " in line][-1]
+    words = shlex.split(command)
+    assert picklegate(*words[words.index("fix") :]).code == 0
+
+
+@pytest.mark.parametrize(
+    ("case", "name"), [("quantized", "pytorch_model.bin"), ("setfit", "model_head.pkl")]
+)
+def test_what_only_its_library_reads_is_kept_whole_or_the_export_fails(case, name):
+    shutil.copytree(CASES / case, "m")
+    outcome = export_model()
+    assert outcome.code == 1 and f"Left out:\n  {name}" in outcome.out
+    assert all(path.endswith(".json") for path in content_of("out"))
+    follow_last_command(outcome)
+    shutil.rmtree("out")
+    assert export_model().code == 0 and content_of("out") == content_of("m")
+
+
+def test_a_file_that_needs_a_change_of_code_is_listed_last_with_how_to_keep_it():
+    write("run/mine.pt", sample("torch/checkpoint_namespace.pth.tar"))
+    outcome = export()
+    last = outcome.out.split("\n\n")[-1]
+    assert outcome.code == 1 and "mine.pt -> mine.plain.pt" in last and "args[" in last
+    follow_last_command(outcome)
+    shutil.rmtree("out")
+    assert export().code == 0 and "mine.pt" in os.listdir("out")
+
+
+def test_a_whole_module_is_not_cut_down_unasked():
+    state = mapping(_parameters=mapping(w=VECTOR), _buffers=b"}", _modules=b"}")
+    write("m/net.pt", checkpoint(bare("mine.Net") + state + b"b"))
+    outcome = export_model()
+    assert outcome.code == 1 and os.listdir("out") == [] and "not made unasked" in outcome.out
+
+
+def test_a_retrained_pickle_replaces_its_earlier_conversion(repo):
+    stage(model())
+    assert picklegate("fix", "--convert", "m").code == 0
+    write_model(first=9)
+    assert export_model().code == 0
+    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
+    assert data_of(Path("out/model.safetensors")) == struct.pack("<4f", 9, 2, 3, 4)
+
+
+def test_earlier_shards_are_not_exported_beside_a_new_single_file(repo):
+    index = {"weight_map": {"w": "pytorch_model-00001-of-00001.bin"}}
+    stage(
+        {
+            "m/config.json": '{"model_type": "bert"}',
+            "m/pytorch_model-00001-of-00001.bin": weights(1),
+            "m/pytorch_model.bin.index.json": json.dumps(index),
+        }
+    )
+    assert picklegate("fix", "--convert", "m").code == 0
+    write_model(first=9)
+    assert export_model().code == 0
+    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
+
+
+def test_a_stale_conversion_is_left_out_where_the_pickle_stays():
+    write("m/net.pt", checkpoint(mapping(w=VECTOR, epoch=b"K\x01")))
+    picklegate("convert", "m/net.pt")
+    assert export_model().code == 0 and len(os.listdir("out")) == 3
+    shutil.rmtree("out")
+    write("m/net.pt", weights(9))
+    outcome = export_model()
+    assert outcome.code == 1 and "net.safetensors: it is stale" in outcome.out
+    assert os.listdir("out") == ["net.pt"]
+
+
+@pytest.mark.parametrize("others", [[], ["m/optimizer.pt"]])
+def test_unsigned_safetensors_are_exported_only_if_they_match_the_pickle(others):
+    write_model()
+    for path in others:
+        write(path, weights(0))
+    picklegate("convert", "m/pytorch_model.bin")
+    assert export_model().code == 0 and content_of("out") == content_of("m")
+    shutil.rmtree("out")
+    write_model(first=9)
+    outcome = export_model()
+    assert outcome.code == 1 and "hold different weights" in outcome.out
+    assert {"model.safetensors", "pytorch_model.bin"}.isdisjoint(os.listdir("out"))
+
+
+def test_a_damaged_file_is_named_and_the_rest_are_converted():
+    write_model()
+    write("m/cut/pytorch_model.bin", weights(1)[:-30])
+    write("m/short/config.json", '{"model_type": "bert"}')
+    write("m/short/pytorch_model.bin", torch_zip(pickled(mapping(w=VECTOR)), [b"1234"]))
+    outcome = export_model()
+    assert outcome.code == 1 and "cut/pytorch_model.bin: it cannot be read" in outcome.out
+    assert "short/pytorch_model.bin" in outcome.out and "model.safetensors" in os.listdir("out")
+
+
+def test_an_unopened_format_is_not_said_to_hold_no_pickle():
+    write_model()
+    write("m/store.h5", b"\x89HDF\r\n\x1a\n" + bytes(600))
+    outcome = export_model()
+    assert outcome.code == 0 and "store.h5" in outcome.out
+    assert "No pickle remains" not in outcome.out
+
+
+@posix_only
+def test_the_copy_is_as_private_as_the_source():
+    write_model()
+    for path in ("m/config.json", "m/pytorch_model.bin"):
+        os.chmod(path, 0o600)
+    os.chmod("m", 0o700)
+    export_model()
+    modes = {
+        path.name: path.stat().st_mode & 0o777 for path in [Path("out"), *Path("out").iterdir()]
+    }
+    assert modes == {"out": 0o700, "config.json": 0o600, "model.safetensors": 0o600}
+
+
+@posix_only
+def test_a_hub_snapshot_is_read_through_its_links_and_never_written_to():
+    snapshot = Path("hub/models--a--b/snapshots/c0ffee")
+    snapshot.mkdir(parents=True)
+    for number, path in enumerate(sorted((CASES / "diffusers-fp16").iterdir())):
+        write(f"hub/models--a--b/blobs/{number}", path.read_bytes())
+        (snapshot / path.name).symlink_to(f"../../blobs/{number}")
+    before = content_of("hub")
+    assert picklegate("convert", snapshot, "-o", "out").code == 0
+    assert len(os.listdir("out")) == 4 and not any(".bin" in name for name in os.listdir("out"))
+    for inside in ("hub/models--a--b/blobs/new", "hub/models--a--b/snapshots/new", "hub/blobs/a"):
+        assert picklegate("convert", snapshot, "-o", inside).code == 2
+    assert content_of("hub") == before

@@ -1,12 +1,13 @@
 import base64
 import json
 import os
+import pickle
 import shutil
 from pathlib import Path
 
 import pytest
 
-from picklegate.convert import conversion as job
+from picklegate.convert import source
 from picklegate.convert.advice.offers import Adviser, perform
 from picklegate.convert.read.files import Files
 from picklegate.core.blobs import Blob
@@ -20,6 +21,7 @@ from tests.support import (
     call,
     pickled,
     picklegate,
+    posix_only,
     read,
     ref,
     sample,
@@ -29,6 +31,7 @@ from tests.support import (
 )
 
 FORBIDDEN = [Finding("pickle-forbidden")]
+WEIGHTS_ONLY = [Finding("weights-only")]
 UNKNOWN = [Finding("not-allowed", name="argparse.Namespace")]
 WEIGHTS = checkpoint(mapping(w=VECTOR))
 FUNCTION = call("cloudpickle.cloudpickle._make_function")
@@ -61,7 +64,7 @@ def test_every_offer_succeeds_as_printed(findings):
         offer = consult(path, findings).offer
         if offer and not offer.in_the_way:
             printed = follow(offer)
-            assert offer.is_lossy == ("Keep it" in printed), path
+            assert offer.replaces_inputs != ("Keep it" in printed), path
             followed += 1
     assert followed > 40
 
@@ -70,15 +73,17 @@ def test_wrapped_weights_are_offered_without_their_prefix():
     shutil.copy(CASES / "soft.vae.pt", ".")
     offer = consult("soft.vae.pt").offer
     follow(offer)
-    assert "quant_conv.weight" in header_of("soft.vae.safetensors") and offer.is_lossy
+    assert "quant_conv.weight" in header_of("soft.vae.safetensors")
+    assert not offer.replaces_inputs
 
 
-@pytest.mark.parametrize("name", ["thing-seg.pt", "last.ckpt", "pyannote/pytorch_model.bin"])
+@pytest.mark.parametrize("name", ["thing-seg.pt", "pyannote/pytorch_model.bin"])
 def test_a_library_that_reads_only_its_own_pickle_gets_no_replacement(repo, name):
     stage({name: (CASES / name).read_bytes(), "pyannote/config.json": '{"model_type": "x"}'})
-    sentences, offer = consult(name)
+    sentences, offer, _ = consult(name)
     assert offer is None and "reads only its own" in sentences[0]
-    printed = picklegate("convert", name, "--key", "model" if "seg" in name else "state_dict").out
+    key = "train_args" if "seg" in name else "state_dict"
+    printed = picklegate("convert", name, "--key", key).out
     assert "needs the original" in printed
     assert "git rm" not in printed and "AutoModel" not in printed
 
@@ -89,9 +94,7 @@ def test_a_library_that_reads_only_its_own_pickle_gets_no_replacement(repo, name
         ("pytorch_model", "config", {"architectures": ["BertForMaskedLM"]}, "model", "ForMaskedLM"),
         ("pytorch_model", "config", {"architectures": ["T5Model"]}, "model", ".T5Model."),
         ("pytorch_model", "config", {"architectures": ["x;import os"]}, "model", ".AutoModel."),
-        ("pytorch_model", "trainer_state", {}, "model", "load_file"),
         ("adapter_model", "adapter_config", {}, "adapter_model", "PeftModel"),
-        ("open_clip_pytorch_model", "open_clip_config", {}, "open_clip_model", "load_file"),
     ],
 )
 def test_a_librarys_weights_get_the_name_and_the_line_that_load_them(
@@ -107,7 +110,7 @@ def test_a_librarys_weights_get_the_name_and_the_line_that_load_them(
 def test_a_name_alone_makes_no_transformers_model():
     write("pytorch_model.bin", WEIGHTS)
     offer = consult("pytorch_model.bin").offer
-    assert (offer.outputs, offer.is_drop_in) == (("pytorch_model.safetensors",), False)
+    assert (offer.outputs, offer.is_drop_in) == (("model.safetensors",), False)
     assert "from_pretrained" not in follow(offer)
 
 
@@ -131,15 +134,15 @@ def test_an_offer_steps_round_files_that_exist():
     assert Path("m.json").read_text() == "{}" and os.path.exists("m.converted.json")
     write("w.pt", WEIGHTS)
     write("w.safetensors", "someone's")
-    sentences, offer = consult("w.pt")
+    sentences, offer, _ = consult("w.pt")
     assert offer.in_the_way == ("w.safetensors",) and "which exists" in sentences[-1]
 
 
 def test_a_long_pickle_gets_advice_but_no_command_unless_asked_in_earnest(monkeypatch):
-    monkeypatch.setattr(job, "_TRIAL_OPCODES", 100)
+    monkeypatch.setattr(source, "_BRIEF_OPCODES", 100)
     write("m.pt", checkpoint(mapping(**{f"w{n}": VECTOR for n in range(500)})))
-    sentences, offer = consult("m.pt")
-    assert sentences and offer is None
+    sentences, offer, _ = consult("m.pt")
+    assert offer is None and "fix --convert" in sentences[-1]
     assert consult("m.pt", is_thorough=True).offer.outputs == ("m.safetensors",)
 
 
@@ -164,7 +167,7 @@ def test_advice_follows_the_top_level_object_alone():
 
 def test_a_librarys_object_is_not_read_a_second_time():
     contents = read(sample("pandas/frame.pkl.zip"))
-    (advice,), offer = Adviser(Files(None)).consult("m.pkl.zip", Blob(), contents, UNKNOWN)
+    (advice,), offer, _ = Adviser(Files(None)).consult("m.pkl.zip", Blob(), contents, UNKNOWN)
     assert "Parquet" in advice and offer is None
 
 
@@ -185,3 +188,138 @@ def test_advice_names_the_field_that_holds_bytecode():
 
 def test_git_commands_are_printed_only_where_they_work():
     assert "git " not in convert("m.pt", WEIGHTS).out
+
+
+NAMESPACE = bare("argparse.Namespace") + mapping(lr=b"K\x01") + b"b"
+HOOK = ref("mine.hook")
+TRANSFORMERS = '{"model_type": "bert"}'
+
+
+@pytest.mark.parametrize("state", ["optimizer.pt", "optimizer.bin"])
+def test_weights_beside_optimizer_state_are_no_drop_in(state):
+    write("pytorch_model.bin", WEIGHTS)
+    write("config.json", TRANSFORMERS)
+    assert consult("pytorch_model.bin", ()).offer.is_automatic
+    write(state, WEIGHTS)
+    assert consult("pytorch_model.bin", ()).offer is None
+    (change,) = consult("pytorch_model.bin", FORBIDDEN).offer.code_changes
+    assert "save_safetensors=True" in change
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "output", "change"),
+    [
+        ("pytorch_model", {"pretrained_cfg": {}}, "model", "timm 0.9"),
+        ("open_clip_pytorch_model", {}, "open_clip_model", "open_clip 2.32"),
+        ("pytorch_model", {"model_type": "x", "quantization_config": {}}, "model", "quantized"),
+        ("pytorch_model", {}, "model", "load_file"),
+    ],
+)
+def test_a_kind_that_is_not_proven_is_converted_only_if_it_must_be(name, config, output, change):
+    write(f"{name}.bin", WEIGHTS)
+    write("config.json", json.dumps(config))
+    write("trainer_state.json", "{}")
+    assert consult(f"{name}.bin", ()).offer is None
+    offer = consult(f"{name}.bin", FORBIDDEN).offer
+    assert offer.outputs == (f"{output}.safetensors",)
+    assert change in offer.code_changes[0]
+
+
+@pytest.mark.parametrize("findings", [FORBIDDEN, UNKNOWN, WEIGHTS_ONLY])
+@pytest.mark.parametrize("name", ["quantized/pytorch_model.bin", "setfit/model_head.pkl"])
+def test_nothing_is_offered_in_place_of_what_only_its_library_can_read(name, findings):
+    assert consult(str(CASES / name), findings).offer is None
+
+
+@pytest.mark.parametrize("to", ["safetensors", "torch"])
+def test_no_drop_is_suggested_that_loses_weights(to):
+    shutil.copy(CASES / "quantized/pytorch_model.bin", "q.bin")
+    opaque = call("mine.make", VECTOR)
+    write("m.pt", checkpoint(mapping(w=VECTOR, head=opaque)))
+    for name in ("q.bin", "m.pt"):
+        outcome = picklegate("convert", name, "--to", to)
+        assert outcome.code == 1 and "--drop" not in outcome.err
+        assert consult(name, UNKNOWN).offer is None
+
+
+def test_a_drop_is_suggested_only_if_weights_are_left():
+    assert "--drop hook" in convert("m.pt", checkpoint(mapping(w=VECTOR, hook=HOOK))).err
+    assert "--drop" not in convert("n.pt", checkpoint(mapping(epoch=b"K\x01", hook=HOOK))).err
+
+
+def test_no_key_is_offered_that_leaves_other_weights_behind():
+    write("m.pt", checkpoint(mapping(params=mapping(w=VECTOR), params_ema=mapping(w=VECTOR))))
+    offer = consult("m.pt").offer
+    assert offer.settings.key is None and offer.is_automatic
+
+
+def test_a_renamed_file_lists_each_change_of_code():
+    write("best.pt", checkpoint(mapping(w=VECTOR, args=NAMESPACE)))
+    offer = consult("best.pt", UNKNOWN).offer
+    renamed, edit = offer.code_changes
+    assert "`best.plain.pt`" in renamed and '`args["lr"]`' in edit
+    assert not offer.is_automatic
+
+
+@pytest.mark.parametrize("holder", ["argparse.Namespace", "mine.Config"])
+def test_weights_only_gets_a_rewrite_under_the_same_name(holder):
+    write("best.pt", checkpoint(mapping(w=VECTOR, args=bare(holder) + mapping(lr=b"N") + b"b")))
+    offer = consult("best.pt", WEIGHTS_ONLY).offer
+    assert offer.is_in_place and offer.is_automatic and len(offer.code_changes) == 1
+    before = Path("best.pt").read_bytes()
+    assert picklegate(*offer.words(str)).code == 0
+    assert Path("best.pt").read_bytes() == before and os.path.exists("best.plain.pt")
+
+
+@pytest.mark.parametrize("name", ["iter_2.pth", "thing-seg.pt"])
+def test_weights_only_rewrites_nothing_that_its_library_needs(name):
+    offer = consult(str(CASES / name), WEIGHTS_ONLY).offer
+    assert offer is None or not (offer.is_automatic or offer.is_in_place)
+
+
+def test_each_shard_is_rewritten_on_its_own():
+    names = [f"m-0000{n}-of-00002.pt" for n in (1, 2)]
+    write("m.pt.index.json", json.dumps({"weight_map": dict(zip("ab", names, strict=True))}))
+    for key, name in zip("ab", names, strict=True):
+        write(name, checkpoint(mapping(**{key: VECTOR})))
+    adviser = Adviser(Files(None))
+    for name in names:
+        with Files(None).open(name) as blob:
+            offer = adviser.consult(name, blob, read_contents(blob), WEIGHTS_ONLY).offer
+        assert offer.inputs == offer.outputs == (name,)
+
+
+def test_a_scripts_own_arguments_are_no_drop_in_and_convert_to_the_same_name_again():
+    fields = mapping(output_dir=b"N", per_device_train_batch_size=b"K\x08")
+    write("training_args.bin", checkpoint(bare("argparse.Namespace") + fields + b"b"))
+    assert consult("training_args.bin", ()).offer is None
+    for _ in range(2):
+        offer = consult("training_args.bin").offer
+        assert offer.outputs == ("training_args.json",) and offer.code_changes
+        follow(offer)
+
+
+@pytest.mark.parametrize(
+    ("value", "findings", "is_thorough"),
+    [([[1, 2]] * 3, (), True), ({"words": list(map(str, range(11_000)))}, FORBIDDEN, False)],
+    ids=["passing", "long"],
+)
+def test_no_conversion_is_planned_where_it_would_only_cost_time(
+    monkeypatch, value, findings, is_thorough
+):
+    write("m.pkl", pickle.dumps(value))
+    assert consult("m.pkl", FORBIDDEN, is_thorough=True).offer
+    monkeypatch.setattr("picklegate.convert.advice.trials.Conversion", None)
+    assert consult("m.pkl", findings, is_thorough=is_thorough).offer is None
+
+
+@posix_only
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_outputs_get_their_inputs_permissions(mode):
+    write("m.pt", sample("torch/state_dict.pt"))
+    os.chmod("m.pt", mode)
+    offer = consult("m.pt").offer
+    follow(offer)
+    perform(offer, Files(None), "aside")
+    outputs = [*offer.outputs, *Path("aside").iterdir()]
+    assert [os.stat(path).st_mode & 0o777 for path in outputs] == [mode] * 4

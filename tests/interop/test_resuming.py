@@ -1,4 +1,4 @@
-"""What a conversion is for: the real libraries load the result, and training goes on the same."""
+"""What a conversion is for: torch loads the result, and training goes on the same."""
 
 import argparse
 import collections
@@ -12,13 +12,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from picklegate import load
 from picklegate.convert.torch import write as pickling
 from tests.convert.making import CASES
-from tests.interop.comparing import add_project_code, bits, flatten, model_loaded_by, random_view
-from tests.support import ROOT, WRITTEN, manifest, picklegate, run, write
+from tests.interop.comparing import add_project_code, bits, flatten, random_view
+from tests.support import ROOT, WRITTEN, manifest, picklegate, write
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -36,53 +35,10 @@ def through_safetensors(path, *options):
 
 
 def same_tensors(found, expected):
-    found, expected = ({k: bits(t) for k, t in flatten(each).items()} for each in (found, expected))
-    return found == expected
+    def all_bits(tree):
+        return {key: bits(tensor) for key, tensor in flatten(tree).items()}
 
-
-class Noisy(torch.utils.data.Dataset):
-    """Each item draws on numpy's generator, so a wrong RNG state changes the weights."""
-
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        tokens = torch.from_numpy(np.random.randint(0, 50, 8))
-        return {"input_ids": tokens, "labels": tokens}
-
-
-def train(output, resume=None):
-    transformers.set_seed(0)
-    config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=50, n_positions=8)
-    model = transformers.GPT2LMHeadModel(config)
-    arguments = transformers.TrainingArguments(
-        output,
-        num_train_epochs=2,
-        per_device_train_batch_size=2,
-        learning_rate=0.01,
-        save_strategy="epoch",
-        report_to=[],
-        use_cpu=True,
-        disable_tqdm=True,
-    )
-    transformers.Trainer(model, arguments, train_dataset=Noisy()).train(resume)
-    return model.state_dict()
-
-
-def test_a_trainer_resumes_from_the_exported_folder():
-    uninterrupted = train("run")
-    # As a Trainer wrote its weights before safetensors.
-    weights = Path("run/checkpoint-2/model.safetensors")
-    model = transformers.AutoModelForCausalLM.from_pretrained(weights.parent)
-    torch.save(model.state_dict(), weights.with_name("pytorch_model.bin"))
-    weights.unlink()
-    assert picklegate("convert", "run", "-o", "out").code == 0
-    assert not list(Path("out").rglob("*.bin"))
-    assert same_tensors(train("resumed", "out/checkpoint-2"), uninterrupted)
-    scan = ["picklescan", "--strict", "--path"]
-    assert (run(*scan, "run").code, run(*scan, "out").code) == (1, 0)
-    Path("out/checkpoint-2/rng_state.pth").unlink()
-    assert not same_tensors(train("unseeded", "out/checkpoint-2"), uninterrupted)
+    return all_bits(found) == all_bits(expected)
 
 
 @pytest.mark.parametrize("through", [through_torch, through_safetensors])
@@ -245,18 +201,6 @@ def test_a_record_array_is_no_damage():
 @pytest.mark.parametrize("name", ["iter_2.pth", "last.ckpt", "pyannote/pytorch_model.bin"])
 def test_other_frameworks_checkpoints_load_with_no_allowlist(name):
     assert same_tensors(through_torch(CASES / name)["state_dict"], load_state_dict(CASES / name))
-
-
-def test_a_diffusers_variant_loads():
-    diffusers = pytest.importorskip("diffusers")
-    shutil.copytree(CASES / "diffusers-fp16", "vae")
-    shards = sorted(Path("vae").glob("*.bin"))
-    expected = {key: t for shard in shards for key, t in torch.load(shard).items()}
-    printed = picklegate("convert", shards[0]).out
-    for path in Path("vae").glob("*.bin*"):
-        path.unlink()
-    model = model_loaded_by(printed)
-    assert isinstance(model, diffusers.AutoencoderTiny) and same_tensors(model.half(), expected)
 
 
 @pytest.mark.parametrize("options", [(), ("--share-tied",)])

@@ -1,31 +1,30 @@
-"""One conversion, of a file or a set of shards: read, plan everything, then write everything."""
+"""One conversion, of a file or a set of shards: plan everything, and only then write anything."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from functools import partial
+from typing import IO, Literal, NamedTuple
 
+from picklegate import atomic
 from picklegate.convert.read import naming
-from picklegate.convert.read.checkpoint import Checkpoint, open_checkpoint
-from picklegate.convert.read.files import Files
 from picklegate.convert.read.tensors import Tensor
 from picklegate.convert.safetensors import pair
-from picklegate.convert.safetensors import write as writing
 from picklegate.convert.safetensors.split import Plan
-from picklegate.convert.torch.simplify import Rewrite
+from picklegate.convert.safetensors.write import OnBytes, Writer, json_writer, safetensors_writer
+from picklegate.convert.source import Source
+from picklegate.convert.torch.simplify import Change, Rewrite
 from picklegate.convert.torch.write import TorchFile
-from picklegate.convert.walk import Blocked, Walk, drops
-from picklegate.core.blobs import Blob
-from picklegate.core.budget import EXACT_OPCODE, Budget
-from picklegate.core.errors import ContentMissing, NotAFile, Refused, Unreadable, UserError
-from picklegate.core.records import Limits
+from picklegate.convert.walk import Blocked, Path, Walk, drops
+from picklegate.convert.weights import holds_weights
+from picklegate.core.errors import Refused, Unreadable, UserError
 
-# What a trial may read, so that advice never holds up a commit: about 6,000 tensors.
-_TRIAL_OPCODES = 200_000
-_TRIAL_LIMITS = Limits(members=6000, bytes=16 << 20)
+# A refusal names the keys of one shard. The next shard may have others.
+_MOST_ROUNDS_OF_DROPS = 4
 
 
 class Settings(NamedTuple):
+    """The options of `picklegate convert`."""
+
     to: Literal["safetensors", "torch"] = "safetensors"
     output: str | None = None
     key: str | None = None
@@ -35,228 +34,305 @@ class Settings(NamedTuple):
 
     def arguments(self) -> list[str]:
         """The words after `picklegate convert PATH`."""
-        options = [
-            ("--to", None if self.to == "safetensors" else self.to),
-            ("--key", self.key),
-            *(("--drop", key) for key in self.drop),
-            ("-o", self.output),
-        ]
         words = []
-        for option, value in options:
-            if value is not None:
-                words += [f"{option}={value}"] if value.startswith("-") else [option, value]
-        return words + ["--share-tied"] * self.share_tied + ["--force"] * self.force
-
-
-class Source:
-    """A checkpoint, or the whole set that it is a shard of. `resources` keeps them open."""
-
-    def __init__(
-        self,
-        path: str,
-        files: Files,
-        resources: ExitStack,
-        *,
-        alone: bool = False,
-        is_trial: bool = False,
-        already_open: Blob | None = None,
-    ) -> None:
-        self.files, self.resources = files, resources
-        index = None if alone else naming.find_index(path, files)
-        self.index = naming.read_index(index, files) if index else None
-        self.checkpoints: dict[str, Checkpoint] = {}
-        for each in self.index.shards if self.index else [path]:
-            with self.reading(each):
-                blob = each == path and already_open
-                blob = blob or resources.enter_context(files.open(each))
-                budget = Budget(_TRIAL_LIMITS if is_trial else Limits(), blob.size())
-                if is_trial:
-                    budget.lower_work_limit(EXACT_OPCODE * _TRIAL_OPCODES)
-                self.checkpoints[each] = open_checkpoint(blob, budget, resources)
-        self.paths = (*self.checkpoints, *([index] if index else []))
-
-    @contextmanager
-    def reading(self, path: str) -> Iterator[None]:
-        """Name the file in whatever goes wrong."""
-        try:
-            yield
-        except (Refused, Unreadable, NotAFile) as error:
-            self.files.require_unchanged(path)  # a file that is being saved looks damaged
-            lines = [f"{path}: {line}" for line in error.args]
-            if isinstance(error, Blocked):
-                raise Blocked(lines, error.drops) from None
-            raise Refused(*lines) from None
-        except ContentMissing as missing:
-            raise UserError(f"{path}: {missing}; fetch it first, with `git lfs pull`") from None
-        except (FileNotFoundError, IsADirectoryError):
-            raise UserError(f"{path}: no such file; check the path") from None
+        if self.to != "safetensors":
+            words += _option("--to", self.to)
+        if self.key is not None:
+            words += _option("--key", self.key)
+        for key in self.drop:
+            words += _option("--drop", key)
+        if self.output is not None:
+            words += _option("-o", self.output)
+        if self.share_tied:
+            words.append("--share-tied")
+        if self.force:
+            words.append("--force")
+        return words
 
 
 class Conversion:
-    """Planned on creation, with nothing written yet."""
+    """The plan for turning a source into outputs. Creating it raises `Refused` or writes nothing.
+
+    `signature` goes into the safetensors metadata, where a later run looks for it.
+    """
 
     def __init__(self, source: Source, settings: Settings, signature: str | None = None) -> None:
-        self.source, self.settings, self._signature = source, settings, signature
+        self.source = source
+        self.settings = settings
+        self._signature = signature
         self.walks: dict[str, Walk] = {}  # by input
-        self.outputs: dict[str, writing.Writer] = {}
-        self.tied: dict[str, str] = {}
-        self.names: set[str] = set()  # the globals in the outputs
-        self.byte_count = 0
-        self._plan_torch() if settings.to == "torch" else self._plan_safetensors()
-        dropped = [name for walk in self.walks.values() for name in walk.dropped]
-        for option in settings.drop:
-            if not any(drops(option, name, settings.key) for name in dropped):
-                raise UserError(
-                    f"--drop {option}: there is no such key; nested keys join with dots"
-                )
+        self.outputs: dict[str, Writer] = {}  # by path; a JSON file or an index comes last
+        self.tensors: dict[str, Tensor] = {}  # by key, for safetensors
+        self.tied: dict[str, str] = {}  # each key that repeats a tensor, with the first key
+        self.names: set[str] = set()  # the globals in a torch output
+        self.changes: dict[Change, list[Path]] = {}  # in a torch output, each with its places
+        self.byte_count = 0  # of tensor data
+        if settings.to == "torch":
+            self._plan_torch()
+        else:
+            self._plan_safetensors()
+        self._require_drops_to_match()
 
     @property
-    def is_lossy(self) -> bool:
-        """In training arguments a masked value is a secret. Elsewhere it may be data."""
-        return any(
-            walk.dropped or walk.is_partial or (walk.masked and not walk.is_settings)
-            for walk in self.walks.values()
-        )
+    def first_output(self) -> str:
+        return next(iter(self.outputs))
 
     @property
-    def rival(self) -> str | None:
-        """A single file that is there, and that a loader would take in place of the new shards."""
-        single = naming.unsharded(list(self.outputs)[-1])
-        return single if self.source.index and self.source.files.exists(single) else None
+    def last_output(self) -> str:
+        return next(reversed(self.outputs))
+
+    @property
+    def is_in_place(self) -> bool:
+        return tuple(self.outputs) == self.source.paths
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it writes safetensors that need no JSON file to be understood."""
+        return all(isinstance(walk, Plan) and walk.is_flat for walk in self.walks.values())
+
+    @property
+    def is_settings(self) -> bool:
+        """Whether the input is a Trainer's arguments, or is shaped like them."""
+        return any(walk.is_settings for walk in self.walks.values())
+
+    @property
+    def is_only_settings(self) -> bool:
+        """Whether plain `json.load` reads all that it writes."""
+        return all(isinstance(walk, Plan) and walk.is_plain_json for walk in self.walks.values())
+
+    @property
+    def is_only_tensors(self) -> bool:
+        """Whether safetensors' own `load_file` reads all that matters of what it writes."""
+        return self.is_flat and bool(self.tensors) and not self.settings.share_tied
+
+    @property
+    def keeps_all_data(self) -> bool:
+        for walk in self.walks.values():
+            # In training arguments a masked value is a secret. Elsewhere it may be data.
+            masks_data = bool(walk.masked) and not walk.is_settings
+            if walk.dropped or walk.loses_data or masks_data:
+                return False
+        return True
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether every tensor is sure to be in the outputs, whatever else is left out."""
+        return not self.drops_weights and not any(walk.loses_data for walk in self.walks.values())
+
+    @property
+    def drops_weights(self) -> bool:
+        """Whether there are weights in what `--drop` and `--key` leave out."""
+        return any(holds_weights(tuple(walk.dropped_values)) for walk in self.walks.values())
+
+    @property
+    def forgets_classes(self) -> bool:
+        """Whether an object becomes plain values, with no record of what class it had."""
+        return any(walk.forgets_classes for walk in self.walks.values())
+
+    @property
+    def needs_edits(self) -> bool:
+        """Whether a torch output holds a value that code must read in another way."""
+        loses_data = any(walk.loses_data for walk in self.walks.values())
+        return loses_data or self.forgets_classes or any(change.edit for change in self.changes)
 
     @property
     def is_equivalent(self) -> bool:
         """Whether it makes a torch file that any code reads as it does the original."""
-        return not self.is_lossy and all(
-            isinstance(walk, Rewrite) and not walk.needs_edits and not walk.masked
-            for walk in self.walks.values()
-        )
+        if self.settings.to != "torch" or self.needs_edits:
+            return False
+        return not any(walk.dropped or walk.masked for walk in self.walks.values())
 
-    def write(self, targets: Mapping[str, str], on_bytes: writing.OnBytes) -> None:
-        """Write each output to its target, and close the inputs."""
+    @property
+    def rival(self) -> str | None:
+        """An existing single file that a library would load in place of the new shards."""
+        single = naming.unsharded(self.last_output)
+        if self.source.index and self.source.files.exists(single):
+            return single
+        return None
 
-        def finish_reading() -> None:
-            self.source.files.require_unchanged(*self.source.paths)
-            self.source.resources.close()  # Windows cannot replace an open file
-
+    def write(self, locations: Mapping[str, str], on_bytes: OnBytes) -> None:
+        """Write each output to its location, with the inputs' permissions, and close the inputs."""
+        writers = {
+            locations[path]: partial(_write_one, writer, on_bytes)
+            for path, writer in self.outputs.items()
+        }
+        mode = self.source.files.shared_permissions(self.source.paths)
         self.source.checkpoints.clear()  # their memory then serves the writing
         try:
-            for target in targets.values():
-                os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
-            writers = {targets[path]: writer for path, writer in self.outputs.items()}
-            writing.write_all(writers, on_bytes, finish_reading)
+            for location in writers:
+                os.makedirs(os.path.dirname(location) or ".", exist_ok=True)
+            atomic.write_files(writers, mode=mode, before_renaming=self._finish_reading)
         except Unreadable as error:
-            finish_reading()
+            self._finish_reading()
             raise Refused(f"the tensor data cannot be read: {error}; nothing was written") from None
         except OSError as error:
-            raise UserError(
-                f"cannot write the output: {error.strerror}; nothing was written"
-            ) from None
+            raise cannot_write(error) from None
+
+    def _finish_reading(self) -> None:
+        self.source.files.require_unchanged(*self.source.paths)
+        self.source.resources.close()  # Windows cannot replace an open file
 
     def _plan_torch(self) -> None:
-        ((path, checkpoint),) = self.source.checkpoints.items()
+        path = self.source.path
         with self.source.reading(path):
-            walk = self.walks[path] = Rewrite(checkpoint, self.settings.key, self.settings.drop)
-        file, walk.tree = TorchFile(walk.tree, walk.repeated), None
-        self.names, self.byte_count = file.names, file.byte_count
+            walk = Rewrite(self.source.checkpoints[path], self.settings.key, self.settings.drop)
+        self.walks[path] = walk
+        file = TorchFile(walk.tree, walk.repeated)
+        walk.tree = None  # it is pickled now, and its memory serves the writing
+        self.changes = walk.changes
+        self.names = file.names
+        self.byte_count = file.byte_count
         self._add(naming.plain_file(path, self.settings.output), file.write)
 
     def _plan_safetensors(self) -> None:
-        index, (_, output, key, drop, *_) = self.source.index, self.settings
-        target, parts = (
-            naming.sharded(index, output)
-            if index
-            else ("", [naming.single(self.source.paths[0], output)])
-        )
+        index = self.source.index
+        if index is None:
+            self._plan_parts([naming.single(self.source.path, self.settings.output)])
+            return
+        new_index, parts = naming.sharded(index, self.settings.output)
+        plans = self._plan_parts(parts)
+        self._add(new_index, json_writer(self._index_document(index, plans)))
+
+    def _plan_parts(self, parts: list[naming.Part]) -> dict[naming.Part, Plan]:
         plans = {}
         for part in parts:
+            checkpoint = self.source.checkpoints[part.source]
             with self.source.reading(part.source):
-                plan = Plan(self.source.checkpoints[part.source], key, drop)
-            self.walks[part.source] = plans[part] = plan
+                plan = Plan(checkpoint, self.settings.key, self.settings.drop)
+            plans[part] = plan
+            self.walks[part.source] = plan
+            self.tensors |= plan.tensors
             self.tied |= _ties(plan)
         for part, plan in plans.items():
-            self._add_outputs(part, plan)
-        if index:
-            self._add(target, writing.json_writer(self._new_index(index, plans)))
+            self._add_tensors_file(part, plan)
+            self._add_json_file(part, plan)
+        return plans
 
-    def _stored(self, plan: Plan) -> dict[str, Tensor]:
-        if not self.settings.share_tied:
-            return plan.tensors
-        return {key: tensor for key, tensor in plan.tensors.items() if key not in self.tied}
+    def _add_tensors_file(self, part: naming.Part, plan: Plan) -> None:
+        tensors = self._stored_tensors(plan)
+        if not tensors:
+            return
+        is_torch = any(tensor.is_torch for tensor in tensors.values())
+        # Ties go in the metadata as safetensors' own `save_model` records them.
+        metadata = self._ties_in(plan)
+        metadata["format"] = "pt" if is_torch else "np"
+        if self._signature:
+            metadata[pair.SIGNATURE_KEY] = self._signature
+        if not plan.is_flat:
+            metadata[pair.HEADER_KEY] = pair.fingerprint(plan.document(self._aliases(plan)))
+        self.byte_count += sum(tensor.byte_count for tensor in tensors.values())
+        self._add(part.tensors_file, safetensors_writer(tensors, metadata))
 
-    def _add_outputs(self, part: naming.Part, plan: Plan) -> None:
-        tensors = self._stored(plan)
-        ties = {key: self.tied[key] for key in plan.tensors if key in self.tied}
-        aliases = ties if self.settings.share_tied else {}
-        if tensors:
-            is_torch = any(tensor.is_torch for tensor in tensors.values())
-            # Ties go in the metadata as safetensors' own `save_model` records them.
-            metadata = {**ties, "format": "pt" if is_torch else "np"}
-            if self._signature:
-                metadata[pair.SIGNATURE_KEY] = self._signature
-            if not plan.is_flat:
-                metadata[pair.HEADER_KEY] = pair.fingerprint(plan.document(aliases))
-            self.byte_count += sum(tensor.byte_count for tensor in tensors.values())
-            self._add(part.tensors_file, writing.safetensors_writer(tensors, metadata))
-        if plan.is_flat and tensors and naming.is_transformers_weights(part.source):
+    def _add_json_file(self, part: naming.Part, plan: Plan) -> None:
+        aliases = self._aliases(plan)
+        is_only_tensors = plan.is_flat and bool(self._stored_tensors(plan))
+        if is_only_tensors and naming.is_transformers_weights(part.source):
             if plan.types:
                 plan.notes.append("_metadata: left out, as transformers does not read it")
-        elif not plan.is_flat or plan.types or aliases or not tensors:
-            self._add(part.json_file, writing.json_writer(plan.document(aliases)))
+        elif plan.types or aliases or not is_only_tensors:
+            self._add(part.json_file, json_writer(plan.document(aliases)))
 
-    def _new_index(self, index: naming.Index, plans: dict[naming.Part, Plan]) -> object:
+    def _ties_in(self, plan: Plan) -> dict[str, str]:
+        return {key: self.tied[key] for key in plan.tensors if key in self.tied}
+
+    def _aliases(self, plan: Plan) -> dict[str, str]:
+        """The keys that get no data of their own, each with the key that has it."""
+        if self.settings.share_tied:
+            return self._ties_in(plan)
+        return {}
+
+    def _stored_tensors(self, plan: Plan) -> dict[str, Tensor]:
+        aliases = self._aliases(plan)
+        if not aliases:
+            return plan.tensors
+        return {key: tensor for key, tensor in plan.tensors.items() if key not in aliases}
+
+    def _index_document(self, index: naming.Index, plans: dict[naming.Part, Plan]) -> object:
         weight_map: dict[str, str] = {}
         for part, plan in plans.items():
-            listed = [key for key, shard in index.keys.items() if shard == part.source]
-            absent = [
-                key
-                for key in listed
-                if key not in plan.tensors and not any(drops(d, key, None) for d in plan.dropped)
-            ]
-            twice = [key for key in plan.tensors if key in weight_map]
-            if absent or twice:
-                problem = f"lacks `{absent[0]}`" if absent else f"repeats `{twice[0]}`"
+            problem = _mismatch(index, part, plan, weight_map)
+            if problem:
                 raise Refused(f"{part.source} {problem}, so it does not match {index.source}")
-            weight_map |= dict.fromkeys(self._stored(plan), os.path.basename(part.tensors_file))
-        metadata = index.metadata if isinstance(index.metadata, dict) else {}
-        return {"metadata": {**metadata, "total_size": self.byte_count}, "weight_map": weight_map}
+            shard_name = os.path.basename(part.tensors_file)
+            weight_map |= dict.fromkeys(self._stored_tensors(plan), shard_name)
+        metadata = {**index.metadata, "total_size": self.byte_count}
+        return {"metadata": metadata, "weight_map": weight_map}
 
-    def _add(self, path: str, writer: writing.Writer) -> None:
+    def _add(self, path: str, writer: Writer) -> None:
         if path in self.outputs:
             raise UserError(f"two outputs would be called {path}; rename one of the shards")
         self.outputs[path] = writer
 
+    def _require_drops_to_match(self) -> None:
+        dropped = [name for walk in self.walks.values() for name in walk.dropped]
+        for option in self.settings.drop:
+            if not any(drops(option, name, self.settings.key) for name in dropped):
+                raise UserError(
+                    f"--drop {option}: there is no such key; nested keys join with dots"
+                )
+
 
 def leaving_out(source: Source, settings: Settings, blocked: Blocked) -> Conversion | None:
-    """The same conversion without the keys in its way, if that works."""
-    for _ in range(4):  # each shard can have keys of its own
-        if not blocked.drops or not all(key.isprintable() for key in blocked.drops):
-            break
+    """The same conversion without the keys in its way, if that is fit to suggest.
+
+    It is not if those keys hold weights, or if no tensor data would be left.
+    """
+    for _ in range(_MOST_ROUNDS_OF_DROPS):
+        can_be_typed = all(key.isprintable() for key in blocked.drops)
+        if not blocked.drops or not can_be_typed:
+            return None
         settings = settings._replace(drop=(*settings.drop, *blocked.drops))
         try:
-            return Conversion(source, settings)
+            conversion = Conversion(source, settings)
         except Blocked as again:
             blocked = again
         except (Refused, UserError):
-            break
+            return None
+        else:
+            is_fit = conversion.byte_count > 0 and not conversion.drops_weights
+            return conversion if is_fit else None
     return None
 
 
-def is_our_json(path: str, files: Files) -> bool:
-    """Training arguments have no header, but only ours keep their private fields."""
-    document = files.read_json(path) if path.endswith(".json") else {}
-    return pair.HEADER_KEY in document or {"output_dir", "_n_gpu"} <= document.keys()
+def cannot_write(error: OSError) -> UserError:
+    return UserError(f"cannot write the output: {error.strerror}; nothing was written")
+
+
+def _write_one(writer: Writer, on_bytes: OnBytes, file: IO[bytes]) -> None:
+    writer(file, on_bytes)
+
+
+def _option(name: str, value: str) -> list[str]:
+    if value.startswith("-"):
+        return [f"{name}={value}"]  # on its own, the value would be taken for an option
+    return [name, value]
+
+
+def _mismatch(
+    index: naming.Index, part: naming.Part, plan: Plan, earlier_keys: Mapping[str, str]
+) -> str | None:
+    """How a shard's keys differ from what the index says of it."""
+    for key, shard in index.keys.items():
+        if shard != part.source or key in plan.tensors:
+            continue
+        if not any(drops(dropped, key, None) for dropped in plan.dropped):
+            return f"lacks `{key}`"
+    for key in plan.tensors:
+        if key in earlier_keys:
+            return f"repeats `{key}`"
+    return None
 
 
 def _ties(plan: Plan) -> dict[str, str]:
-    """Each key that is the very same view as an earlier one, with that one."""
-    first: dict[Tensor, str] = {}
-    views = (
-        (key, tensor._replace(requires_grad=False) if tensor.requires_grad else tensor)
-        for key, tensor in plan.tensors.items()
-    )
-    return {
-        key: first[view]
-        for key, view in views
-        if view.byte_count and first.setdefault(view, key) != key
-    }
+    """Each key that is the very same view of the same data as an earlier key, with that key."""
+    first_keys: dict[Tensor, str] = {}
+    ties = {}
+    for key, tensor in plan.tensors.items():
+        if not tensor.byte_count:
+            continue
+        # A parameter is tied to a plain tensor of the same data, too.
+        view = tensor._replace(requires_grad=False) if tensor.requires_grad else tensor
+        first_key = first_keys.setdefault(view, key)
+        if first_key != key:
+            ties[key] = first_key
+    return ties

@@ -1,168 +1,271 @@
-"""A copy of a folder that is ready to upload, with each pickle converted that can be."""
+"""`convert FOLDER`: a copy of a folder that is ready to upload, with its pickles converted.
+
+A file is converted if that needs no change of code, or if the policy refuses it as it is. The rest
+is copied, except what the policy refuses, what is damaged, and weights that may be stale.
+
+The promise is `Export.loads_as_source`: if that holds, whatever loaded the folder loads the copy
+the same. The source is never written to, and the copy appears whole or not at all.
+"""
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+import stat
+from collections.abc import Mapping, Sequence
+from typing import IO
 
-from picklegate.convert.advice.libraries import Loader
-from picklegate.convert.advice.offers import Adviser, Offer, perform
+from picklegate import atomic
+from picklegate.convert.advice.offers import Advice, Adviser, Offer, perform
+from picklegate.convert.conversion import cannot_write
+from picklegate.convert.read import naming
 from picklegate.convert.read.files import Files
 from picklegate.convert.safetensors.write import OnBytes
+from picklegate.convert.stale import Twins
 from picklegate.core.errors import Refused, UserError
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.records import Finding
-from picklegate.sources import disk
+from picklegate.sources import disk, hub_cache
 from picklegate.sources.git.repository import Repository
 from picklegate.sources.view import NOT_OPENED
 
+Findings = Mapping[str, Sequence[Finding]]  # the policy's, by path
+
 
 class Export:
-    """Lists the folder on creation. All paths start from the folder."""
+    """Lists the folder on creation, and says after `write` what became of each file.
+
+    All paths start from the folder.
+    """
 
     def __init__(self, folder: str, out: str, repository: Repository | None) -> None:
-        self._folder, self._out = os.path.realpath(folder), os.path.realpath(out)
-        if _is_within(self._out, self._folder):
-            raise UserError(f"{out} is inside {folder}, which stays untouched; choose another `-o`")
-        if os.path.lexists(out) and (not os.path.isdir(out) or os.listdir(out)):
-            raise UserError(f"{out} exists; remove it, or choose a new folder with `-o`")
+        _require_free(out, folder)
+        self._folder = os.path.realpath(folder)
+        self._out = os.path.realpath(out)
         self._files = Files(repository, self._folder)
+        self._superseded: set[str] = set()  # earlier conversions of what is converted anew
         self.paths: list[str] = []
+        self.findings: Findings = {}
         self.converted: dict[Offer, list[str]] = {}  # each with its remarks
         self.copied: list[str] = []
-        # These three give the reason for each path.
-        self.links: dict[str, str] = {}
+        # These give the reason for each path.
+        self.links: dict[str, str] = {}  # not followed
         self.left_out: dict[str, str] = {}
-        self.pickles: dict[str, str] = {}
-        for location in sorted(disk.walk(self._folder)):
-            path = os.path.relpath(location, self._folder).replace(os.sep, "/")
-            if reason := self._why_not_followed(location):
-                self.links[path] = reason
-            else:
-                self.paths.append(path)
-                self._files.watch(path)
+        self.pickles: dict[str, str] = {}  # in the copy
+        self.unopened: dict[str, str] = {}  # in the copy, and of a format that can hold pickles
+
+        self._list_the_folder()
         if self.links and not self.paths:
             raise UserError(
                 f"{folder} holds only links, which are not followed; copy it with `cp -RL`, and"
                 " convert the copy"
             )
 
-    def write(self, findings: Mapping[str, Sequence[Finding]], on_bytes: OnBytes) -> None:
-        """Fill a draft beside the output, then rename it. `findings` are the policy's."""
-        offers = self._choose(findings)
+    @property
+    def loads_as_source(self) -> bool:
+        # A link to nothing was of no use in the source either.
+        lost_links = [path for path in self.links if os.path.exists(self._files.location(path))]
+        needs_changes = any(not offer.is_drop_in for offer in self.converted)
+        return not (self.left_out or lost_links or needs_changes)
+
+    def write(self, findings: Findings, on_bytes: OnBytes) -> None:
+        """Fill a draft folder beside the output, and then rename it."""
+        self.findings = findings
+        offers = self._choose(self._consult())
         draft = f"{self._out}.{os.urandom(4).hex()}.tmp"
         try:
-            os.makedirs(draft)
+            self._make_folder(draft, "")
             for offer in offers:
                 self._convert(offer, draft, on_bytes)
-            self._copy_the_rest(findings, draft, on_bytes)
+            self._copy_the_rest(draft, on_bytes)
             self._files.require_unchanged(*self.paths)
             if os.path.isdir(self._out):
                 os.rmdir(self._out)
             os.rename(draft, self._out)
         except OSError as error:
-            raise UserError(
-                f"cannot write the output: {error.strerror}; nothing was written"
-            ) from None
+            raise cannot_write(error) from None
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def report(self, out: str) -> Iterator[str]:
-        count = sum(len(offer.inputs) for offer in self.converted)
-        yield f"Wrote {out}: {count:,} converted, {len(self.copied):,} copied"
-        for offer, remarks in self.converted.items():
-            names = ", ".join(map(os.path.basename, offer.outputs))
-            yield f"  {offer.path} -> {names}" + f"  ({offer.why})" * (not offer.is_drop_in)
-            yield from (f"      {line}" for line in remarks if not offer.is_equivalent)
-        for heading, reasons in (
-            ("Not followed:", self.links),
-            ("Left out:", self.left_out),
-            ("Pickles that remain:", self.pickles),
-        ):
-            if reasons:
-                yield from ("", heading)
-                yield from (f"  {path}: {reasons[path]}" for path in sorted(reasons))
-        if not self.pickles:
-            yield from ("", "No pickle remains.")
+    def _list_the_folder(self) -> None:
+        for location in sorted(disk.walk(self._folder)):
+            path = os.path.relpath(location, self._folder).replace(os.sep, "/")
+            reason = self._why_not_followed(location)
+            if reason:
+                self.links[path] = reason
+            else:
+                self.paths.append(path)
+                self._files.watch(path)
 
     def _why_not_followed(self, location: str) -> str | None:
         target = os.path.realpath(location)
-        if target == location:
+        if target == location or hub_cache.leads_into_own_blobs(location):
             return None
-        inside = os.path.relpath(target, self._folder).split(os.sep)
-        if not _is_within(target, self._folder) or ".git" in inside:
+        is_in_git_directory = ".git" in os.path.relpath(target, self._folder).split(os.sep)
+        if not _is_within(target, self._folder) or is_in_git_directory:
             return "a link that leaves the folder"
-        return None if os.path.isfile(target) else "a link to a folder, or to nothing"
+        if not os.path.isfile(target):
+            return "a link to a folder, or to nothing"
+        return None
 
-    def _choose(self, findings: Mapping[str, Sequence[Finding]]) -> list[Offer]:
-        adviser, listed = Adviser(self._files, is_thorough=True), set(self.paths)
-        offers: list[Offer] = []
-        taken: set[str] = set()
+    def _consult(self) -> dict[str, Advice]:
+        """Read every file, and get the advice on those that hold a pickle or are damaged."""
+        adviser = Adviser(self._files, is_thorough=True)
+        advice = {}
         for path in self.paths:
             try:
                 with self._files.open(path) as blob:
                     contents = read_contents(blob, path=path)
-                    offer = adviser.consult(path, blob, contents, findings.get(path, ())).offer
+                    if contents.has_pickle or contents.problems:
+                        findings = self.findings.get(path, ())
+                        advice[path] = adviser.consult(path, blob, contents, findings)
+                    elif contents.unopened:
+                        self.unopened[path] = contents.unopened
             except NOT_OPENED as error:
                 self.left_out[path] = getattr(error, "strerror", None) or str(error)
+        return advice
+
+    def _choose(self, advice: Mapping[str, Advice]) -> list[Offer]:
+        """Pick the offers to perform. Each pickle gets the reason to give if it stays one."""
+        twins = Twins(self.paths, self._files)
+        chosen: dict[str, Offer] = {}  # by input and by output
+        for path, (_, offer, why_kept) in advice.items():
+            self.pickles[path] = why_kept or self._usual_reason(path)
+            if offer is None or chosen.get(path) == offer:
                 continue
-            if contents.has_pickle or contents.problems:
-                self.pickles[path] = _why_kept(adviser.loaders.get(path), offer)
-            if offer and (offer.is_drop_in or findings.get(path)) and not offer.in_the_way:
-                touched = {*offer.inputs, *offer.outputs}
-                if listed.issuperset(offer.inputs) and taken.isdisjoint(touched):
-                    offers.append(offer)
-                    taken |= touched
-                elif offer not in offers and (twice := taken.intersection(offer.outputs)):
-                    self.pickles[path] = f"another file converts to {min(twice)}; rename one"
-        return offers
+            twin = twins.of(offer.path)
+            replaced = twin.paths if twin and twin.is_ours and offer.is_pickle_free else []
+            obstacle = self._obstacle(offer, replaced, chosen)
+            if obstacle:
+                self.pickles[path] = obstacle
+                continue
+            chosen |= dict.fromkeys((*offer.inputs, *offer.outputs), offer)
+            self._superseded.update(replaced)
+
+        self._leave_out_stale_weights(twins)
+        offers = dict.fromkeys(chosen.values())
+        return [offer for offer in offers if self.left_out.keys().isdisjoint(offer.inputs)]
+
+    def _usual_reason(self, path: str) -> str:
+        if self.findings.get(path):
+            return "no conversion can take its place"
+        return "converting it would change how your code loads it"
+
+    def _obstacle(
+        self, offer: Offer, replaced: Sequence[str], chosen: Mapping[str, Offer]
+    ) -> str | None:
+        """Why an offer is not performed. `replaced` are earlier conversions of the same model."""
+        if not offer.keeps_weights:
+            return "its conversion may leave out tensors, so it is not made unasked"
+        for path in offer.in_the_way:
+            if path not in replaced:
+                return f"{os.path.basename(path)} is already there"
+        for path in offer.inputs:
+            if path in self.links:
+                return f"{os.path.basename(path)} is a link that is not followed"
+        for path in offer.outputs:
+            if path in chosen:
+                return f"another file converts to {path}; rename one"
+        return None
+
+    def _leave_out_stale_weights(self, twins: Twins) -> None:
+        pickles_by_model: dict[str, list[str]] = {}
+        for path in self.pickles:
+            model = naming.find_index(path, self._files) or path
+            pickles_by_model.setdefault(model, []).append(path)
+
+        for model, pickles in pickles_by_model.items():
+            twin = twins.of(model)
+            if twin is None or self._superseded.issuperset(twin.paths):
+                continue
+            if not twins.differs(model, twin):
+                continue
+            name = os.path.basename(model)
+            if twin.is_ours:
+                reason = f"it is stale: {name} was saved again after this was converted from it"
+                self.left_out |= dict.fromkeys(twin.paths, reason)
+            else:
+                other = os.path.basename(twin.paths[-1])
+                reason = f"{name} and {other} hold different weights; remove the stale one"
+                self.left_out |= dict.fromkeys((*twin.paths, *pickles, model), reason)
 
     def _convert(self, offer: Offer, draft: str, on_bytes: OnBytes) -> None:
-        folder = os.path.join(draft, os.path.dirname(offer.path))
+        folder = self._make_folder(draft, os.path.dirname(offer.path))
         try:
             self.converted[offer] = perform(offer, self._files, folder, on_bytes)
         except Refused as refusal:
-            self.left_out |= dict.fromkeys(offer.inputs, refusal.args[0])
+            reason = refusal.args[0].removesuffix("; nothing was written")
+            self.left_out |= dict.fromkeys(offer.inputs, reason)
             return
-        reasons = [self.pickles.pop(path, "") for path in offer.inputs]
+        why_kept = self.pickles.get(offer.path)
+        for path in offer.inputs:
+            self.pickles.pop(path, None)
         if not offer.is_pickle_free:
-            reason = reasons[0] if offer.is_drop_in else "a torch file"
-            self.pickles[offer.outputs[0]] = f"{reason}; rewritten to load with weights_only=True"
+            reason = "rewritten to load with weights_only=True"
+            if offer.is_drop_in and not self.findings.get(offer.path):
+                reason = f"{why_kept}; {reason}"
+            self.pickles[offer.outputs[0]] = reason
 
-    def _copy_the_rest(
-        self, findings: Mapping[str, Sequence[Finding]], draft: str, on_bytes: OnBytes
-    ) -> None:
-        done = {path for offer in self.converted for path in (*offer.inputs, *offer.outputs)}
+    def _copy_the_rest(self, draft: str, on_bytes: OnBytes) -> None:
+        done = set(self._superseded)
+        for offer in self.converted:
+            done.update(offer.inputs, offer.outputs)
         for path in self.paths:
             if path in done:
                 continue
-            if refusals := findings.get(path):
-                rule, name = refusals[0].rule, refusals[0].name
-                cause = f"the policy refuses it ({rule}: {name or refusals[0].detail})"
-                self.left_out.setdefault(
-                    path, ", and ".join(filter(None, (cause, self.pickles.get(path))))
-                )
-            if path in self.left_out:
-                self.pickles.pop(path, None)
-            else:
-                self._copy(path, os.path.join(draft, path), on_bytes)
+            if self.findings.get(path):
+                self.left_out.setdefault(path, self._why_refused(path))
+            if path not in self.left_out:
+                self._copy(path, draft, on_bytes)
+        for path in self.left_out:
+            self.pickles.pop(path, None)
+            self.unopened.pop(path, None)
 
-    def _copy(self, path: str, target: str, on_bytes: OnBytes) -> None:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        with self._files.open(path) as blob, open(target, "xb") as file:
-            for chunk in blob.chunks():
-                on_bytes(file.write(chunk))
-            file.flush()
-            os.fsync(file.fileno())
-        shutil.copymode(self._files.location(path), target)
+    def _why_refused(self, path: str) -> str:
+        finding = self.findings[path][0]
+        if finding.rule == "unreadable":
+            return f"it cannot be read: {finding.detail}"
+        reason = f"the policy refuses it ({finding.rule}"
+        if finding.name or finding.detail:
+            reason += f": {finding.name or finding.detail}"
+        reason += ")"
+        if path in self.pickles:
+            reason += f", and {self.pickles[path]}"
+        return reason
+
+    def _copy(self, path: str, draft: str, on_bytes: OnBytes) -> None:
+        def write(file: IO[bytes]) -> None:
+            with self._files.open(path) as blob:
+                for chunk in blob.chunks():
+                    on_bytes(file.write(chunk))
+
+        self._make_folder(draft, os.path.dirname(path))
+        mode = self._files.shared_permissions([path])
+        atomic.write_files({os.path.join(draft, path): write}, mode=mode)
         self.copied.append(path)
 
+    def _make_folder(self, draft: str, path: str) -> str:
+        """Make a folder of the copy, no more open to other users than the source's is."""
+        location = os.path.join(draft, path)
+        if not os.path.isdir(location):
+            if path:
+                self._make_folder(draft, os.path.dirname(path))
+            mode = atomic.permissions_of(self._files.location(path))
+            os.makedirs(location, mode | stat.S_IRWXU)
+        return location
 
-def _why_kept(loader: Loader | None, offer: Offer | None) -> str:
-    if offer and offer.in_the_way:
-        return f"{os.path.basename(offer.in_the_way[0])} is already there"
-    if offer and not offer.is_drop_in:
-        return "converting it would change how your code loads it"
-    return (loader and loader.why_kept) or "no conversion stands in for it"
+
+def _require_free(out: str, folder: str) -> None:
+    real_out = os.path.realpath(out)
+    if _is_within(real_out, os.path.realpath(folder)):
+        raise UserError(f"{out} is inside {folder}, which stays untouched; choose another `-o`")
+    cached_repository = hub_cache.repository_folder(folder)
+    if cached_repository:
+        shared_blobs = os.path.join(os.path.dirname(cached_repository), "blobs")
+        if hub_cache.repository_folder(out) or _is_within(real_out, shared_blobs):
+            raise UserError(
+                f"{out} is in the Hub's cache, which stays untouched; choose another `-o`"
+            )
+    if os.path.lexists(out) and (not os.path.isdir(out) or os.listdir(out)):
+        raise UserError(f"{out} exists; remove it, or choose a new folder with `-o`")
 
 
 def _is_within(location: str, folder: str) -> bool:

@@ -1,30 +1,44 @@
-"""Consult the table of loaders about one file, and try the conversion before offering it."""
+"""What to do about one file: some sentences of advice, and perhaps an offer to convert it.
+
+`check`, `inspect`, `fix --convert` and `convert FOLDER` all ask an `Adviser`, so they agree. It
+takes three steps, each with a module of its own:
+
+    libraries   What reads this kind of file?
+    trials      Which conversion can be planned without a refusal, and clears the findings?
+    fit         Can the inputs then go, and what code must change?
+
+Take `best.pt`, holding `{"model": state_dict, "args": Namespace(lr=0.1)}`, with a finding for
+`argparse.Namespace`. No library claims it, so the user's own code reads it. A plain torch file can
+be planned, and does not name `Namespace`. So the offer is `convert best.pt --to torch`, with two
+changes of code: load `best.plain.pt`, and write `args["lr"]`. It is not automatic, since an entry
+in the policy would clear the finding too. Under `weights-only` no entry would, so there the offer
+is automatic, and keeps the name `best.pt`.
+
+What always holds:
+- An offer has been planned in full, so only damaged tensor data can make it fail.
+- An automatic offer leaves out no data. No offer uses `--drop` or `--key` on weights.
+- Advice costs about what the check does. A file that the policy passes is read again only if its
+  name promises a drop-in, and an adviser that is not thorough gives up on a long pickle.
+"""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
-from picklegate.convert.advice import bytecode, summary
-from picklegate.convert.advice import libraries as loaders
-from picklegate.convert.advice.libraries import TORCH_FORMATS, Loader, Subject
-from picklegate.convert.conversion import Conversion, Settings, Source, is_our_json, leaving_out
-from picklegate.convert.masking import mask
+from picklegate.convert.advice import bytecode, hints, libraries, summary
+from picklegate.convert.advice.earlier import is_our_json
+from picklegate.convert.advice.fit import Fit, fit_of
+from picklegate.convert.advice.kinds import Library, Reads, Subject
+from picklegate.convert.advice.trials import Demand, Trials, demand_of, may_have_drop_in
+from picklegate.convert.conversion import Conversion, Settings
 from picklegate.convert.read import naming
 from picklegate.convert.read.files import Files
 from picklegate.convert.safetensors.write import OnBytes
-from picklegate.convert.torch.simplify import Rewrite
-from picklegate.convert.walk import Blocked
+from picklegate.convert.source import Source, TooLong
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import Refused, UserError
-from picklegate.core.names import canonical
 from picklegate.core.records import Contents, Finding
-
-_MOST_FIELDS = 6
-_IN_MAIN = (
-    "A name in `__main__` means whichever script is running, so the file loads only from the one"
-    " that saved it. Move the class into a module, import it, and save again."
-)
 
 
 class Offer(NamedTuple):
@@ -34,14 +48,16 @@ class Offer(NamedTuple):
     settings: Settings
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]  # beside the inputs
-    in_the_way: tuple[str, ...]  # outputs that exist and may be someone's own: the command refuses
+    in_the_way: tuple[str, ...]  # files that exist and may be someone's own: `convert` refuses
+    keeps_weights: bool  # every tensor is in the outputs, whatever else is not
     replaces_inputs: bool  # the inputs can go, once the `code_changes` are made
-    code_changes: tuple[str, ...]  # what the user must change in the code that loads the file
-    is_automatic: bool  # `fix --convert` makes this conversion
-    why: str
+    code_changes: tuple[str, ...]  # clauses, such as "load `best.plain.pt` in its place"
+    is_automatic: bool  # `fix --convert` makes it: it needs no thought, or there is no choice
+    why: str  # a few words on what it achieves
 
     @property
     def is_drop_in(self) -> bool:
+        """Whether the outputs take the inputs' place with no change to any code."""
         return self.replaces_inputs and not self.code_changes
 
     @property
@@ -49,99 +65,123 @@ class Offer(NamedTuple):
         return self.outputs == self.inputs
 
     @property
-    def is_lossy(self) -> bool:
-        return not self.replaces_inputs
-
-    @property
-    def is_equivalent(self) -> bool:
-        return not self.is_pickle_free and self.is_drop_in
-
-    @property
     def is_pickle_free(self) -> bool:
         return self.settings.to != "torch"
 
     def words(self, spell: Callable[[str], str]) -> list[str]:
-        """The words after `picklegate`. `spell` turns a path into an argument."""
+        """The command's words after `picklegate`. `spell` turns a path into an argument."""
         settings = self.settings
         if self.is_in_place and not self.is_drop_in:
-            settings = Settings("torch")
-        output = settings.output and spell(settings.output)
-        return ["convert", spell(self.path), *settings._replace(output=output).arguments()]
+            settings = Settings("torch")  # `convert` keeps no original, so it writes a copy
+        if settings.output:
+            settings = settings._replace(output=spell(settings.output))
+        return ["convert", spell(self.path), *settings.arguments()]
 
 
 class Advice(NamedTuple):
     sentences: tuple[str, ...] = ()
     offer: Offer | None = None
+    why_kept: str = ""  # why such a file stays a pickle, if it is not converted
+
+
+class _Examined(NamedTuple):
+    """A file's library, and its values if they were worth reading and could be read."""
+
+    library: Library
+    source: Source | None = None
+    is_too_long: bool = False
 
 
 class Adviser:
     """Unless `is_thorough`, it gives up on a long pickle, and then offers no conversion."""
 
     def __init__(self, files: Files, *, is_thorough: bool = False) -> None:
-        self._files, self._is_thorough = files, is_thorough
-        self.loaders: dict[str, Loader] = {}  # of the files that were looked into
-        self._sets: dict[object, Advice] = {}  # all the shards of a model share one trial
+        self._files = files
+        self._is_thorough = is_thorough
+        # By index and demand. All the shards of a model share one trial.
+        self._sets: dict[tuple[str, Demand], Advice] = {}
 
     def consult(
         self, path: str, blob: Blob, contents: Contents, findings: Sequence[Finding] = ()
     ) -> Advice:
-        """What to do about a file. A conversion is offered only if it clears the findings."""
-        if not contents.has_pickle:
+        """What to do about a file. Without findings, only a drop-in is offered."""
+        if not contents.has_pickle and not contents.problems:
             return Advice()
+        demand = demand_of(findings)
         index = naming.find_index(path, self._files)
-        key = index, frozenset((each.rule, each.name) for each in findings)
-        known = self._sets.get(key) if index else None
-        if known and (known.offer is None or path in known.offer.inputs):
-            return known
-        with ExitStack() as resources:
-            loader, source = self._open(path, blob, contents, resources, bool(findings))
-            value = source.checkpoints[path].value if source else None
-            offer = _best(loader, source, contents, findings) if source else None
-            sentences = tuple(_sentences(loader, value, blob, contents, offer))
-        advice = Advice(sentences, offer)
-        self.loaders[path] = loader
-        if index:
-            self._sets[key] = advice
+        if index is None:
+            return self._advise(path, blob, contents, demand)
+        advice = self._sets.get((index, demand))
+        if advice is None or not _holds_for_shard(advice, path, demand):
+            advice = self._advise(path, blob, contents, demand)
+            self._sets[index, demand] = advice
         return advice
 
     def plain_copy(self, path: str, blob: Blob, contents: Contents) -> Offer | None:
-        """The `--to torch` conversion of one file, where its loader has any use for that."""
+        """The `--to torch` conversion of one file, where its library has any use for that."""
+        library = self._identify_unread(path, contents)
+        if contents.problems or not library.takes_plain:
+            return None
+        demand = demand_of(())
         with ExitStack() as resources:
-            loader, source = self._open(path, blob, contents, resources, True, alone=True)
-            if source is None or not loader.takes_plain:
+            library, source, _ = self._examine(path, blob, contents, resources, alone=True)
+            if source is None:
                 return None
-            in_place = loader.reads == "torch" and _best(loader, source, contents, ())
-            conversion = None if in_place else _attempt(source, Settings("torch"))
-            return _offer(conversion, loader) if conversion else in_place or None
+            conversion = Trials(source, path, library, contents, demand).plain_torch_file()
+            if conversion is None:
+                return None
+            return _offer(conversion, library, demand)
 
-    def _open(
+    def _advise(self, path: str, blob: Blob, contents: Contents, demand: Demand) -> Advice:
+        examined = _Examined(self._identify_unread(path, contents))
+        value = None
+        offer = None
+        with ExitStack() as resources:
+            if _is_worth_reading(examined.library, contents, demand):
+                examined = self._examine(path, blob, contents, resources)
+            library, source, is_too_long = examined
+            if source:
+                value = source.checkpoints[path].value
+            if source and not is_too_long:
+                conversion = Trials(source, path, library, contents, demand).best()
+                if conversion:
+                    offer = _offer(conversion, library, demand)
+            sentences = [
+                *hints.about_the_file(library, contents, demand),
+                *hints.about_bytecode(library, value, blob, contents),
+            ]
+        if is_too_long and demand.leaves_no_choice and library.reads is not Reads.OWN_PICKLE:
+            sentences.append(hints.TOO_LONG)
+        if offer and offer.in_the_way:
+            sentences.append(hints.about_file_in_the_way(offer.in_the_way[0], offer.outputs))
+        return Advice(tuple(sentences), offer, library.why_kept)
+
+    def _identify_unread(self, path: str, contents: Contents) -> Library:
+        subject = Subject(path, self._files, contents.top or "", None, contents.format)
+        return libraries.identify(subject)
+
+    def _examine(
         self,
         path: str,
         blob: Blob,
         contents: Contents,
         resources: ExitStack,
-        is_wanted: bool,
+        *,
         alone: bool = False,
-    ) -> tuple[Loader, Source | None]:
-        top = contents.top or ""
-        subject = Subject(path, self._files, top, None, contents.format)
-        loader = loaders.identify(subject)
-        if contents.problems or (loader.reads == "itself" and not _has_bytecode(contents)):
-            return loader, None
-        is_trial = not (self._is_thorough and (is_wanted or loader.is_drop_in))
-        with suppress(Refused, UserError, OSError):
+    ) -> _Examined:
+        is_brief = not self._is_thorough
+        try:
             source = Source(
-                path, self._files, resources, alone=alone, is_trial=is_trial, already_open=blob
+                path, self._files, resources, alone=alone, is_brief=is_brief, already_open=blob
             )
-            if path in source.checkpoints:
-                return identify(source, path, contents.format), source
-        return loader, None
-
-
-def identify(source: Source, path: str, format_name: str | None = None) -> Loader:
-    value = source.checkpoints[path].value
-    top = getattr(value, "kind", "")
-    return loaders.identify(Subject(path, source.files, top, value, format_name))
+        except TooLong:
+            return _Examined(self._identify_unread(path, contents), is_too_long=is_brief)
+        except (Refused, UserError, OSError):
+            return _Examined(self._identify_unread(path, contents))
+        if path not in source.checkpoints:  # it is named like a shard, but the index omits it
+            return _Examined(self._identify_unread(path, contents))
+        library = libraries.identify_in(source, path, contents.format)
+        return _Examined(library, source, is_too_long=is_brief and source.has_many_values())
 
 
 def perform(
@@ -151,149 +191,73 @@ def perform(
     on_bytes: OnBytes = lambda count: None,
     signature: str | None = None,
 ) -> list[str]:
-    """Write the outputs into a folder, under their base names. Returns what to tell the user."""
+    """Write the outputs into a folder, under their base names.
+
+    Returns how they differ from the inputs, apart from what the offer's `code_changes` say.
+    """
     with ExitStack() as resources:
         source = Source(offer.path, files, resources, alone=not offer.is_pickle_free)
         conversion = Conversion(source, offer.settings, signature)
         if tuple(conversion.outputs) != offer.outputs:
             raise UserError(f"{offer.path} changed while it was being read; run this again")
-        targets = {path: os.path.join(folder, os.path.basename(path)) for path in offer.outputs}
-        conversion.write(targets, on_bytes)
-    return list(summary.remarks(conversion))
+        locations = {path: os.path.join(folder, os.path.basename(path)) for path in offer.outputs}
+        conversion.write(locations, on_bytes)
+    return list(summary.remarks(conversion, with_edits=False))
 
 
-def _best(
-    loader: Loader, source: Source, contents: Contents, findings: Sequence[Finding]
-) -> Offer | None:
-    is_forbidden = any(each.rule == "pickle-forbidden" for each in findings)
-    refused = {canonical(each.name, python2=True) for each in findings if each.name}
-    rules = {each.rule for each in findings}
-    is_forced = bool(rules & {"pickle-forbidden", "denied", "weights-only"})
-    if "weights-only" in rules and not is_forbidden and not loader.is_drop_in and not source.index:
-        conversion = _attempt(source, Settings("torch", source.paths[0], force=True))
-        if conversion and loader.takes_plain and not conversion.is_lossy:
-            return _offer(conversion, loader, is_forced)
-    for settings in _candidates(loader, source, contents, bool(findings) and not is_forbidden):
-        conversion = _attempt(source, settings)
-        if conversion is None:
-            continue
-        if settings.to == "torch":
-            is_wanted = not is_forbidden and refused.isdisjoint(conversion.names)
-            if loader.reads == "torch":
-                named = {each.canonical for each in contents.sightings}
-                is_wanted &= conversion.is_equivalent and not named <= conversion.names
-        else:
-            is_settings = any(walk.is_settings for walk in conversion.walks.values())
-            has_weights = any(path.endswith(".safetensors") for path in conversion.outputs)
-            is_wanted = has_weights or is_settings or (is_forbidden and not conversion.is_lossy)
-        if is_wanted:
-            return _offer(conversion, loader, is_forced)
-    return None
+def _is_worth_reading(library: Library, contents: Contents, demand: Demand) -> bool:
+    if contents.problems:
+        return False
+    if not demand.is_refused:
+        return may_have_drop_in(library, contents)
+    # Nothing is offered for a library's own pickle, but its value shows where the bytecode is.
+    return library.reads is not Reads.OWN_PICKLE or bytecode.is_in(contents)
 
 
-def _candidates(
-    loader: Loader, source: Source, contents: Contents, may_stay_pickle: bool
-) -> Iterator[Settings]:
-    path, checkpoint = next(iter(source.checkpoints.items()))
-    output = loader.output and naming.beside(path, loader.output)
-    if loader.reads == "torch":
-        if contents.format in TORCH_FORMATS and not source.index:
-            yield Settings("torch", output, force=True)
-    elif loader.is_drop_in or (source.index and loader.reads == "any"):
-        yield Settings(output=output)
-    elif loader.reads == "any":
-        subject = Subject(path, source.files, value=checkpoint.value)
-        if may_stay_pickle and contents.format in TORCH_FORMATS and subject.fields:
-            yield Settings("torch")
-        # Only transformers' own weights are renamed `model`.
-        if naming.is_transformers_weights(path):
-            output = naming.beside(path, naming.stem(path) + ".safetensors")
-        resumes = any("optim" in key for key, item in subject.fields.items() if item is not None)
-        yield Settings(output=output, key=None if resumes else loader.key)
+def _holds_for_shard(advice: Advice, path: str, demand: Demand) -> bool:
+    """Whether the advice on one shard holds for another. A rewrite in place is of one alone."""
+    if advice.offer:
+        return path in advice.offer.inputs
+    return not demand.needs_weights_only
 
 
-def _attempt(source: Source, settings: Settings) -> Conversion | None:
-    try:
-        conversion = Conversion(source, settings)
-    except Blocked as blocked:
-        trimmed = leaving_out(source, settings, blocked)
-        return trimmed if trimmed and trimmed.byte_count else None
-    except (Refused, UserError):
-        return None
-    files, path = source.files, source.paths[0]
-    other = naming.beside(path, naming.stem(path) + ".converted.safetensors")
-    theirs = [
-        each
-        for each in conversion.outputs
-        if each.endswith(".json") and files.exists(each) and not is_our_json(each, files)
-    ]
-    if theirs and not source.index and settings.output != other:
-        return _attempt(source, settings._replace(output=other))
-    return conversion
-
-
-def _offer(conversion: Conversion, loader: Loader, is_forced: bool = False) -> Offer:
-    source, settings, outputs = conversion.source, conversion.settings, tuple(conversion.outputs)
-    existing = [each for each in outputs if source.files.exists(each) and not settings.force]
+def _offer(conversion: Conversion, library: Library, demand: Demand) -> Offer:
+    source = conversion.source
+    settings = conversion.settings
+    existing = [path for path in conversion.outputs if source.files.exists(path)]
     # An earlier conversion's JSON vouches for the safetensors file beside it.
-    if not source.index and any(is_our_json(each, source.files) for each in existing):
-        settings, existing = settings._replace(force=True), []
-    walks = conversion.walks.values()
-    is_drop_in = loaders.is_read_by(loader, conversion)
-    if is_drop_in:
-        why = loader.why
-    elif settings.to == "torch":
-        needs_edits = any(isinstance(walk, Rewrite) and walk.needs_edits for walk in walks)
-        why = "it loads with `weights_only=True`"
-        why += ", but code that reads it must change" * needs_edits
-    elif not conversion.byte_count:
-        why = "JSON runs no code, but code that reads the file must change"
-    else:
-        why = "safetensors runs no code, but the line that loads the file must change"
-    path = source.index.source if source.index else source.paths[0]
-    changes = []
-    if not is_drop_in:
-        if outputs != source.paths:
-            changes.append(f"load `{os.path.basename(outputs[0])}` in its place")
-        for walk in walks:
-            changes += walk.edits.values() if isinstance(walk, Rewrite) else ()
-    replaces_inputs = loaders.stands_in(loader, conversion)
+    if not source.index and any(is_our_json(path, source.files) for path in existing):
+        settings = settings._replace(force=True)
+    in_the_way = []
+    if not settings.force:
+        in_the_way += existing
+    if conversion.rival:
+        in_the_way.append(conversion.rival)
+
+    fit = fit_of(conversion, library)
     return Offer(
-        path,
-        settings,
-        source.paths,
-        outputs,
-        in_the_way=(*existing, *filter(None, [conversion.rival])),
-        replaces_inputs=replaces_inputs,
-        code_changes=tuple(changes),
-        is_automatic=replaces_inputs and (is_drop_in or is_forced),
-        why=why,
+        path=source.path,
+        settings=settings,
+        inputs=source.paths,
+        outputs=tuple(conversion.outputs),
+        in_the_way=tuple(in_the_way),
+        keeps_weights=conversion.keeps_weights,
+        replaces_inputs=fit.replaces_inputs,
+        code_changes=fit.code_changes,
+        is_automatic=fit.is_drop_in or (fit.replaces_inputs and demand.leaves_no_choice),
+        why=_why(conversion, library, fit),
     )
 
 
-def _has_bytecode(contents: Contents) -> bool:
-    return any(bytecode.BY_VALUE.search(each.dotted) for each in contents.sightings)
-
-
-def _sentences(
-    loader: Loader, value: object, blob: Blob, contents: Contents, offer: Offer | None
-) -> Iterator[str]:
-    if loader.advice:
-        yield loader.advice
-    if _has_bytecode(contents):
-        is_sb3 = contents.format == "sb3-zip"
-        fields = bytecode.fields_in_sb3(blob) if is_sb3 else bytecode.fields_in_value(value)
-        listed = ", ".join(f"`{mask(each)}`" for each in list(dict.fromkeys(fields))[:_MOST_FIELDS])
-        if listed:
-            yield f"The bytecode is in {listed}."
-        if loader.bytecode:
-            yield loader.bytecode
-    if any(each.module == "__main__" for each in contents.sightings):
-        yield _IN_MAIN
-    if offer and offer.in_the_way and offer.in_the_way[0] not in offer.outputs:
-        yield f"Loaders take {os.path.basename(offer.in_the_way[0])} in place of these shards."
-    elif offer and offer.in_the_way:
-        yield (
-            f"Its conversion would be called {os.path.basename(offer.in_the_way[0])}, which exists."
-            " If that is an earlier one, `picklegate convert` replaces it when given `--force`."
-        )
+def _why(conversion: Conversion, library: Library, fit: Fit) -> str:
+    if conversion.settings.to == "torch":
+        if fit.is_drop_in and library.reads is Reads.TORCH_OF_SAME_NAME and library.why_drop_in:
+            return library.why_drop_in
+        if conversion.is_equivalent:
+            return "it loads with `weights_only=True`"
+        return "it loads with `weights_only=True`, but code that reads it must change"
+    if fit.is_drop_in:
+        return library.why_drop_in
+    if not conversion.tensors:
+        return "JSON runs no code, but code that reads the file must change"
+    return "safetensors runs no code, but the line that loads the file must change"

@@ -1,14 +1,21 @@
 """Each library's own way to store its objects without a pickle."""
 
-_SKOPS = "needs no pickle: use skops (`skops.io.dump`)"
+KERAS_MODEL = 'A Keras model needs no pickle: `model.save("model.keras")`, in Keras 2.13 or later.'
+# Keras pickles a model as a call of one of these, under the name of the model's own class.
+_KERAS_LOADERS = ("._unpickle_model", ".pickle_utils.deserialize_model_from_bytecode")
+
+_SKOPS = (
+    "needs no pickle: use `skops.io.dump`. `skops.io.load` asks you to trust some types by name,"
+    " such as a forest's `Tree`."
+)
 # By how the name of an object's class starts.
 _ROUTES = {
     ("xgboost.",): "An XGBoost model needs no pickle: `model.save_model('model.json')`.",
     ("lightgbm.basic.",): "A LightGBM booster needs no pickle: `booster.save_model('model.txt')`.",
     ("lightgbm.",): "A LightGBM model needs no pickle: `model.booster_.save_model('model.txt')`.",
     ("catboost.",): "A CatBoost model needs no pickle: `model.save_model('model.cbm')`.",
-    ("sklearn.",): f"A scikit-learn model {_SKOPS} or ONNX.",
-    ("imblearn.",): f"An imbalanced-learn estimator {_SKOPS}.",
+    ("sklearn.",): f"A scikit-learn model {_SKOPS} For inference alone, there is also ONNX.",
+    ("imblearn.",): f"An imbalanced-learn estimator {_SKOPS}",
     ("prophet.", "fbprophet."): (
         "A Prophet model needs no pickle: `prophet.serialize.model_to_json(model)`, which"
         " `model_from_json` reads."
@@ -53,4 +60,14 @@ _ROUTES = {
 
 
 def route_for(name: str) -> str | None:
-    return next((route for starts, route in _ROUTES.items() if name.startswith(starts)), None)
+    """The advice for an object, given the global that made it."""
+    if is_keras_model(name):
+        return KERAS_MODEL
+    for starts, route in _ROUTES.items():
+        if name.startswith(starts):
+            return route
+    return None
+
+
+def is_keras_model(name: str) -> bool:
+    return name.endswith(_KERAS_LOADERS)

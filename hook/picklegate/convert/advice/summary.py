@@ -1,96 +1,117 @@
 """What to tell the user about a finished conversion."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from picklegate.convert.advice.libraries import Loader, is_read_by, stands_in
+from picklegate.convert.advice import places
+from picklegate.convert.advice.fit import HOW_TO_INSTALL, is_found_by, is_usable
+from picklegate.convert.advice.kinds import Library, Reads
 from picklegate.convert.conversion import Conversion, Settings
-from picklegate.convert.safetensors.split import Plan
-from picklegate.convert.torch.simplify import Rewrite
-from picklegate.convert.walk import Path
-
-_MOST_NAMED = 8
 
 
-def remarks(conversion: Conversion) -> Iterator[str]:
-    """Each way in which the outputs differ from the inputs."""
-    is_shared = conversion.settings.share_tied
-    stored = (
-        "stored once" if is_shared else "each has a copy; `convert FILE --share-tied` stores one"
-    )
-    for key, first in conversion.tied.items():
-        yield f"tied: {key} is the same tensor as {first} ({stored})"
+def remarks(conversion: Conversion, *, with_edits: bool) -> Iterator[str]:
+    """Each way in which the outputs differ from the inputs.
+
+    Without `with_edits`, the changes that code must follow are left for the caller to list.
+    """
+    stored = "each has a copy; `convert FILE --share-tied` stores one"
+    if conversion.settings.share_tied:
+        stored = "stored once"
+    for key, first_key in conversion.tied.items():
+        yield f"tied: {key} is the same tensor as {first_key} ({stored})"
+
     for path, walk in conversion.walks.items():
-        yield from (f"left out: {name}" for name in walk.dropped)
-        yield from (f"masked, as it may be a secret: {name}" for name in walk.masked)
+        for name in walk.dropped:
+            yield f"left out: {name}"
+        for name in walk.masked:
+            yield f"masked, as it may be a secret: {name}"
         if walk.masked:
             yield f"warning: {path} still holds it; if that was shared, revoke the secret"
-        yield from (f"note: {note}" for note in walk.notes)
-        if isinstance(walk, Rewrite):
-            for (was, became), places in walk.changes.items():
-                yield f"changed: {_folded(places)}: {was} -> {became}"
-                if edit := walk.edits.get((was, became)):
-                    yield f"    in your code: {edit}"
+        for note in walk.notes:
+            yield f"note: {note}"
+
+    for change, paths in conversion.changes.items():
+        if change.edit is None:
+            yield f"changed: {places.describe(change, paths)} (no code must change)"
+        elif with_edits:
+            yield f"changed: {places.describe(change, paths)}"
+            yield f"    in your code: {change.edit}"
 
 
-def _folded(places: Sequence[Path]) -> str:
-    """Numbered places become one, with `*`, and neighbours share their parent's name."""
-    alike: dict[Path, set[Path]] = {}
-    for place in places:
-        alike.setdefault(tuple("*" if key.isdigit() else key for key in place), set()).add(place)
-    leaves: dict[Path, list[str]] = {}
-    for pattern, found in alike.items():
-        place = pattern if len(found) > 1 else found.pop()
-        leaves.setdefault(place[:-1], []).append(place[-1] if place else "the whole file")
-    return _few(
-        [
-            ".".join((*parent, f"{{{_few(names)}}}" if parent and names[1:] else _few(names)))
-            for parent, names in leaves.items()
-        ]
-    )
-
-
-def _few(names: list[str]) -> str:
-    rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + rest
-
-
-def how_to_load(conversion: Conversion, loader: Loader) -> Iterator[str]:
-    first, walk = next(iter(conversion.outputs)), next(iter(conversion.walks.values()))
-    is_drop_in = is_read_by(loader, conversion)
-    if isinstance(walk, Rewrite) and walk.needs_edits:
-        yield "Code that reads it must change, as noted above."
-    elif isinstance(walk, Rewrite) and not conversion.is_lossy:
-        yield "Code that reads it needs no change."
-    if conversion.rival:
-        yield f"warning: loaders take {conversion.rival} in place of the shards; move it away."
-    if loader.caveat and not stands_in(loader, conversion):
-        yield f"warning: {loader.caveat}."
-    if isinstance(walk, Plan) and loader.key and not conversion.settings.key:
-        option = " ".join(Settings(key=loader.key).arguments())
-        yield f"Keys start with `{loader.key}.`; for `load_state_dict`, convert with `{option}`."
+def how_to_load(conversion: Conversion, library: Library) -> Iterator[str]:
+    yield from _cautions(conversion, library)
     yield "Load it with:"
-    yield from (f"    {line}" for line in _python(conversion, loader if is_drop_in else None))
-    if is_drop_in and loader.loading:
-        folders = (os.path.dirname(path) for path in (first, conversion.source.paths[0]))
-        if len(set(map(os.path.realpath, folders))) > 1:
-            yield "That needs the model's config in the same folder."
+    is_loaded_by_library = bool(library.loading) and is_found_by(conversion, library)
+    if is_loaded_by_library:
+        python = _python_for_library(conversion, library)
+    else:
+        python = _python_for_own_code(conversion)
+    for line in python:
+        yield f"    {line}"
+
+    if is_loaded_by_library and not _is_beside_its_input(conversion):
+        yield "That needs the model's config in the same folder."
 
 
-def _python(conversion: Conversion, loader: Loader | None) -> list[str]:
-    first, walk = next(iter(conversion.outputs)), next(iter(conversion.walks.values()))
-    if loader and loader.loading:
-        call = loader.loading.format(repr(os.path.dirname(first) or "."))
-        return [f"import {call.partition('.')[0]}", f"model = {call}"]
-    if not isinstance(walk, Plan):
+def _cautions(conversion: Conversion, library: Library) -> Iterator[str]:
+    is_torch = conversion.settings.to == "torch"
+    if conversion.is_equivalent:
+        yield "Code that reads it needs no change."
+    elif is_torch and conversion.needs_edits:
+        yield "Code that reads it must change, as noted above."
+
+    if conversion.rival:
+        yield f"warning: libraries load {conversion.rival} in place of the shards; move it away."
+    if not is_usable(conversion, library):
+        warning = library.needs_original or f"{library.why_kept}, so keep the original"
+        yield f"warning: {warning}."
+    elif is_found_by(conversion, library) or library.reads is Reads.TORCH:
+        change = library.code_change(conversion)
+        if change:
+            yield f"One more step: {change}."
+
+    if library.weights_key and not is_torch and not conversion.settings.key:
+        option = " ".join(Settings(key=library.weights_key).arguments())
+        yield (
+            f"Keys start with `{library.weights_key}.`; for `load_state_dict`, convert with"
+            f" `{option}`."
+        )
+    if _needs_picklegate(conversion):
+        yield f"Loading needs picklegate: {HOW_TO_INSTALL}."
+
+
+def _needs_picklegate(conversion: Conversion) -> bool:
+    is_torch = conversion.settings.to == "torch"
+    return not (is_torch or conversion.is_only_settings or conversion.is_only_tensors)
+
+
+def _python_for_library(conversion: Conversion, library: Library) -> list[str]:
+    folder = os.path.dirname(conversion.first_output) or "."
+    call = library.loading.format(repr(folder))
+    package = call.partition(".")[0]
+    return [f"import {package}", f"model = {call}"]
+
+
+def _python_for_own_code(conversion: Conversion) -> list[str]:
+    first = conversion.first_output
+    if conversion.settings.to == "torch":
         return ["import torch", f"checkpoint = torch.load({first!r}, weights_only=True)"]
-    if walk.is_settings:
-        path = list(conversion.outputs)[-1]
-        return ["import json", f"settings = json.load(open({path!r}))"]
-    is_torch = not walk.tensors or any(each.is_torch for each in walk.tensors.values())
-    if walk.is_flat and walk.tensors and not conversion.settings.share_tied:
-        parts = (f"load_file({p!r})" for p in conversion.outputs if p.endswith(".safetensors"))
-        library = "torch" if is_torch else "numpy"
-        return [f"from safetensors.{library} import load_file", f"tensors = {' | '.join(parts)}"]
-    framework = "" if is_torch else ', framework="np"'
-    return ["import picklegate", f"checkpoint = picklegate.load({first!r}{framework})"]
+    if conversion.is_only_settings:
+        return ["import json", f"settings = json.load(open({first!r}))"]
+
+    tensors = conversion.tensors.values()
+    is_numpy = bool(tensors) and not any(tensor.is_torch for tensor in tensors)
+    if conversion.is_only_tensors:
+        paths = [path for path in conversion.outputs if path.endswith(".safetensors")]
+        merged = " | ".join(f"load_file({path!r})" for path in paths)
+        module = "safetensors.numpy" if is_numpy else "safetensors.torch"
+        return [f"from {module} import load_file", f"tensors = {merged}"]
+    if is_numpy:
+        return ["import picklegate", f'checkpoint = picklegate.load({first!r}, framework="np")']
+    return ["import picklegate", f"checkpoint = picklegate.load({first!r})"]
+
+
+def _is_beside_its_input(conversion: Conversion) -> bool:
+    output_folder = os.path.dirname(conversion.first_output)
+    input_folder = os.path.dirname(conversion.source.path)
+    return os.path.realpath(output_folder) == os.path.realpath(input_folder)

@@ -2,9 +2,11 @@
 
 import json
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+from picklegate import atomic
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import UserError
 from picklegate.sources import disk, pointers
@@ -15,15 +17,22 @@ _LARGEST_TEXT = 64 << 20
 
 
 class Files:
-    """Paths start from `root`. What a recorded `view` lacks is looked for on disk."""
+    """Opens a checkpoint and its neighbours, and notices if one is saved anew meanwhile.
+
+    Paths start from `root`. If `view` is git's index or a commit, a file comes from there, and
+    one that git does not have comes from the disk.
+    """
 
     def __init__(
         self, repository: Repository | None, root: str = "", view: View | None = None
     ) -> None:
-        self._repository, self._root, self._view = repository, root, view
+        self._repository = repository
+        self._root = root
+        self._view = view
         self._stamps: dict[str, object] = {}
 
     def location(self, path: str) -> str:
+        """Where a path is on the disk."""
         return os.path.join(self._root, path)
 
     def exists(self, path: str) -> bool:
@@ -48,13 +57,30 @@ class Files:
 
     def read_json(self, path: str) -> dict[str, Any]:
         """A JSON object, which is empty if the file is anything else."""
-        try:
-            document = json.loads(self.read(path))
-        except (ValueError, RecursionError):
+        document = self._parse(path)
+        if not isinstance(document, dict):
             return {}
-        return document if isinstance(document, dict) else {}
+        return document
+
+    def read_json_objects(self, path: str) -> list[dict[str, Any]]:
+        """The objects in a JSON list, of which there are none if the file is anything else."""
+        document = self._parse(path)
+        if not isinstance(document, list):
+            return []
+        return [item for item in document if isinstance(item, dict)]
+
+    def shared_permissions(self, paths: Iterable[str]) -> int | None:
+        """The permissions that all of these files have, or None if they are not on the disk."""
+        shared = 0o777
+        try:
+            for path in paths:
+                shared &= atomic.permissions_of(self.location(path))
+        except OSError:
+            return None
+        return shared
 
     def watch(self, path: str) -> None:
+        """Note how a file is now, for `require_unchanged`. Opening it does this too."""
         self._stamps.setdefault(path, self._stamp(path))
 
     def require_unchanged(self, *paths: str) -> None:
@@ -66,6 +92,12 @@ class Files:
                     " Run this again once it has been saved"
                 )
 
+    def _parse(self, path: str) -> object:
+        try:
+            return json.loads(self.read(path))
+        except (ValueError, RecursionError):
+            return None
+
     def _stamp(self, path: str) -> object:
         try:
             status = os.stat(self.location(path))
@@ -75,4 +107,7 @@ class Files:
 
     @cached_property
     def _recorded(self) -> set[str]:
-        return set(self._view.tracked() if self._view and self._view.is_recorded else ())
+        """The paths that come from git."""
+        if self._view and self._view.is_recorded:
+            return set(self._view.tracked())
+        return set()

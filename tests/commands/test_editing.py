@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from picklegate.report.wording import ABOUT_PRESETS
 from tests.support import (
     BAD,
     GOOD,
@@ -91,7 +92,7 @@ def test_allow_updates_an_entry_in_place():
         (["--preset", "huggingfase"], "did you mean `huggingface`"),
         (["a.B", "--expires", "2001-01-01"], "in the past"),
         (["--preset", "sklearn", "--path", "a"], "applies everywhere"),
-        ([], "name a global"),
+        ([], "give a name"),
     ],
 )
 def test_allow_refuses_and_writes_nothing(arguments, message):
@@ -222,3 +223,60 @@ def test_commands_run_as_printed_from_a_subfolder(repo, monkeypatch, name):
 def test_presets_lists_them_and_their_names():
     assert "huggingface" in picklegate("presets").out
     assert "accelerate.state.PartialState (state only)" in picklegate("presets", "huggingface").out
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_prune_keeps_what_the_committed_version_of_an_edited_file_needs(repo, is_hidden):
+    commit({"m.pkl": naming("a.Committed"), FILE.name: "allow: [a.Committed, a.Edited, a.Gone]\n"})
+    if is_hidden:
+        git("update-index", "--assume-unchanged", "m.pkl")
+    write("m.pkl", naming("a.Edited"))
+    assert picklegate("prune").code == 0
+    assert FILE.read_text() == "allow: [a.Committed, a.Edited]\n"
+
+
+def test_init_fix_and_prune_honour_the_configured_base_policy(repo):
+    write("../base.yaml", "allow: [a.Shared]\ndeny: [a.Denied]\nexclude: [cut.pt]\n")
+    git("config", "picklegate.basePolicy", str(repo.parent / "base.yaml"))
+    stage({"shared.pkl": naming("a.Shared"), "denied.pkl": naming("a.Denied")})
+    stage({"cut.pt": sample("torch/cut_short.pt")})
+    assert "denied.pkl" in picklegate("init").out and picklegate("fix").code == 1
+    assert "a." not in FILE.read_text()
+
+    # A clone without the setting still needs the entry that repeats the base's.
+    policy("allow: [a.Shared, a.Gone]\n")
+    assert picklegate("prune").code == 0
+    assert FILE.read_text() == "allow: [a.Shared]\n"
+
+
+@pytest.mark.parametrize(
+    ("samples", "is_offered"),
+    [
+        (["torch/state_dict.pt"], True),
+        (["torch/state_dict.pt", "trainer/tf4_numpy1/checkpoint-2/rng_state.pth"], False),
+        (["torch/state_dict.pt", "nopickle/lfs_pointer.bin"], False),
+        ([], False),
+    ],
+)
+def test_init_offers_weights_only_where_every_torch_file_meets_it(repo, samples, is_offered):
+    stage({"other.pkl": GOOD, **{name: sample(name) for name in samples}})
+    assert ("weights-only" in picklegate("init").out) == is_offered
+    if is_offered:
+        policy(FILE.read_text().replace("# weights-only:", "weights-only:"))
+        assert check().code == 0
+        stage({"rng_state.pth": sample("trainer/tf4_numpy1/checkpoint-2/rng_state.pth")})
+        assert check().failed == ["rng_state.pth"]
+
+
+@pytest.mark.parametrize("command", ["init", "fix"])
+def test_adding_a_preset_says_what_a_preset_trusts(repo, command):
+    stage({"training_args.bin": sample("hub/sft/training_args.bin")})
+    said = " ".join(picklegate(command).out.split())
+    assert ABOUT_PRESETS in said and "only stores" not in said
+
+
+def test_fix_mentions_an_expired_entry_and_does_not_replace_it(repo):
+    expired = "allow: [{global: a.B, expires: 2001-01-01}]\n"
+    stage({"m.pkl": naming("a.B"), FILE.name: expired})
+    outcome = picklegate("fix")
+    assert (outcome.code, FILE.read_text()) == (1, expired) and "2001-01-01" in outcome.out

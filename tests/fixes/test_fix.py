@@ -1,6 +1,5 @@
 """`picklegate fix`, in real repositories."""
 
-import errno
 import json
 import os
 import pickle
@@ -10,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from picklegate.fixes.apply import transaction
-from tests.convert.making import checkpoint, header_of, mapping, tensor
+from picklegate.fixes.suggest.advice import about_called_names
+from tests.convert.making import header_of
+from tests.fixes.apply.runs import save_model
 from tests.support import (
     BAD,
     COMMAND,
@@ -99,11 +99,14 @@ def test_fix_alone_takes_a_refused_run_to_one_that_stays_accepted(hooked):
 @needs_lfs
 def test_fix_convert_alone_does_too_and_again_after_retraining(hooked):
     train(500, 1000)
+    save_model(1)
     assert "picklegate fix --convert\n" in hooked().err
-    outcome = picklegate("fix", "--convert")
-    assert outcome.code == hooked().code == hooked().code == 0
+    assert picklegate("fix", "--convert").code == hooked().code == hooked().code == 0
     tracked = git("ls-files", "run/checkpoint-500").split()
-    assert not POLICY.exists() and not [path for path in tracked if path.endswith(".bin")]
+    assert (
+        "presets" not in POLICY.read_text()
+        and "run/checkpoint-500/training_args.bin" not in tracked
+    )
     assert "model.safetensors" in git("lfs", "ls-files") and ".json" not in git("lfs", "ls-files")
     before = git("show", "HEAD:run/checkpoint-500/training_args.json")
 
@@ -112,9 +115,6 @@ def test_fix_convert_alone_does_too_and_again_after_retraining(hooked):
     assert picklegate("fix", "--convert").code == hooked().code == 0
     assert git("show", "HEAD:run/checkpoint-500/training_args.json") != before
     assert git("status", "--short") == ""
-
-    assert shell(next(line for line in outcome.out.splitlines() if " cp " in line)).code == 0
-    assert Path("run/checkpoint-1000/training_args.bin").read_bytes() == ARGUMENTS
 
 
 @pytest.mark.parametrize("options", [[], ["--convert"]], ids=["plain", "convert"])
@@ -152,7 +152,7 @@ def test_it_fixes_the_rest_and_admits_nothing_unfit(repo):
     outcome = picklegate("fix", "--verbose")
     assert (outcome.code, check("--staged").failed) == (1, sorted(unfit))
     assert all(name in outcome.out for name in unfit)
-    assert outcome.out.split("what they do:")[1].split()[:2] == ["pkg.make", "Loading"]
+    assert about_called_names(["pkg.make"]) in " ".join(outcome.out.split())
     text = POLICY.read_text()
     assert text.count("global:") == 2 and "trust" not in text and "presets" not in text
 
@@ -172,59 +172,6 @@ def test_it_refuses_when_staged_and_working_copies_differ(repo, options, edited)
     assert (outcome.code, everything()) == (1, before) and "copies differ" in outcome.err
 
 
-@pytest.mark.parametrize(
-    "failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")], ids=["ctrl-c", "full"]
-)
-def test_a_failure_at_any_step_leaves_everything_as_it_was(repo, monkeypatch, failure):
-    train(1)
-    write("own.pkl", naming("pkg.Net"))
-    policy("version: 1\n")
-    git("add", "-A")
-    before, real = everything(), transaction.Transaction._on_failure
-    for fatal in range(1000):
-        steps = iter(range(1000))
-
-        def failing(self, step, fatal=fatal, steps=steps):
-            real(self, step)
-            if next(steps) == fatal:
-                raise failure
-
-        monkeypatch.setattr(transaction.Transaction, "_on_failure", failing)
-        outcome = picklegate("fix", "--convert")
-        if outcome.code == 0:
-            break
-        assert outcome.code in (2, 130) and everything() == before, fatal
-    assert fatal > 10
-
-
-def test_it_never_overwrites_what_is_not_its_own(repo):
-    train(1)
-    git("add", "-A")
-    picklegate("fix", "--convert")
-    edited = Path("run/checkpoint-1/model.safetensors")
-    edited.write_bytes(b"mine")
-    train(1, 2)
-    write("run/checkpoint-2/model.safetensors", b"also mine")
-    git("add", "-A")
-    outcome = picklegate("fix", "--convert")
-    assert outcome.out.count("model.safetensors is in the way") == 2
-    assert (edited.read_bytes(), Path("run/checkpoint-2/pytorch_model.bin").exists()) == (
-        b"mine",
-        True,
-    )
-
-
-def save_model(weights, shards=1):
-    write("m/config.json", '{"model_type": "bert"}')
-    parts = {key: checkpoint(mapping(**{key: tensor((weights,), (1,))})) for key in "abc"[:shards]}
-    if shards == 1:
-        return write("m/pytorch_model.bin", parts["a"])
-    names = {key: f"pytorch_model-0000{n}-of-0000{shards}.bin" for n, key in enumerate(parts, 1)}
-    for key, name in names.items():
-        write(f"m/{name}", parts[key])
-    return write("m/pytorch_model.bin.index.json", json.dumps({"weight_map": names}))
-
-
 def swap():
     """Run the command, and return the length of each tensor that the commit then holds."""
     outcome = picklegate("fix", "--convert")
@@ -233,20 +180,6 @@ def swap():
     assert git("status", "--short") == "" and not list(Path("m").glob("*.bin*"))
     headers = map(header_of, sorted(Path("m").glob("*.safetensors")))
     return [each["shape"][0] for header in headers for each in header.values() if "shape" in each]
-
-
-@pytest.mark.parametrize("is_a_clone", [False, True])
-@pytest.mark.parametrize(("before", "after"), [(1, 1), (1, 2), (2, 1), (2, 2), (3, 2)])
-def test_no_earlier_weights_outlive_retraining(repo, before, after, is_a_clone):
-    save_model(1, before)
-    git("add", "-A")
-    assert swap() == [1] * before
-    save_model(2, after)
-    if is_a_clone:
-        shutil.rmtree(".git/picklegate")
-        git("add", "-A")
-    assert swap() == [2] * after
-    assert Path("m/model.safetensors.index.json").exists() == (after > 1)
 
 
 def test_it_knows_its_outputs_on_each_branch(repo):
@@ -278,7 +211,7 @@ def test_someones_own_single_file_stands_in_the_way_of_shards(repo):
     git("add", "-A")
     assert "m/model.safetensors is in the way" in picklegate("fix", "--convert").out
     converted = picklegate("convert", "m/pytorch_model.bin.index.json")
-    assert "loaders take m/model.safetensors in place of the shards" in converted.out
+    assert "libraries load m/model.safetensors in place of the shards" in converted.out
 
 
 def test_a_masked_word_is_a_loss(repo):

@@ -1,33 +1,52 @@
-"""`picklegate fix`"""
+"""`picklegate fix`: convert what can be converted, and add what the rest need to the policy."""
 
 import argparse
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from picklegate.commands import check, editing
+from picklegate.commands import checking, editing, options
 from picklegate.commands.parser import Parser, say
 from picklegate.commands.progress import progress
-from picklegate.core.errors import Refused, UserError
+from picklegate.convert.read.files import Files
+from picklegate.core.errors import UserError
 from picklegate.core.policy.match import Policies
-from picklegate.escape import shell_line
-from picklegate.fixes.apply.swap import ATTRIBUTES, Swapper
-from picklegate.fixes.apply.transaction import transaction
+from picklegate.fixes.apply import attributes, recording, summary, swap, undo, unstaged
+from picklegate.fixes.apply.index import Index
+from picklegate.fixes.apply.originals import Originals
+from picklegate.fixes.apply.plan import Plan, Planner
+from picklegate.fixes.apply.transaction import Transaction, transaction
 from picklegate.fixes.shell import Shell
 from picklegate.fixes.suggest.examiner import Examiner
-from picklegate.fixes.suggest.fixer import Fixer, describe_swap
-from picklegate.gate import policy_choice, scope
+from picklegate.fixes.suggest.fixer import Fixer
+from picklegate.gate import base_policy, policy_choice, scope
 from picklegate.gate.check import check_by
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.policy_editing import render
-from picklegate.policy_editing.file import PolicyFile
-from picklegate.report.wording import counted
-from picklegate.results import Options
+from picklegate.report.style import COMPLETE
+from picklegate.results import Options, Report
 from picklegate.sources.disk import is_inside
+from picklegate.sources.git.repository import Repository
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
+    args = _parse(parser, arguments)
+    with Project(args.policy) as project, editing.taking_turns(project):
+        repository = project.repository
+        if repository is None:
+            if args.convert or args.undo is not None:
+                raise UserError(
+                    "`fix --convert` swaps files in git, and this is not a repository;"
+                    " `picklegate convert FOLDER -o OUT` makes a converted copy"
+                )
+            return _Fixing(project, args).outside_git()
+        _finish_stopped_run(repository, is_dry_run=args.dry_run)
+        if args.undo is not None:
+            return _undo(project, repository, args.undo, is_dry_run=args.dry_run)
+        return _Fixing(project, args).in_git(repository)
+
+
+def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "paths", nargs="*", metavar="PATH", help="default: what is staged, or else --all"
     )
@@ -35,135 +54,239 @@ def main(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument(
         "--convert", action="store_true", help="first replace the pickles that nothing needs"
     )
+    parser.add_argument("--undo", metavar="RUN", help="put back what one `fix --convert` changed")
     parser.add_argument("--dry-run", action="store_true", help="say what it would do")
     parser.add_policy_option()
-    check.add_shared_options(parser)
+    options.add_base_policy(parser)
+    options.add_fetch(parser)
+    options.add_allow_missing(parser)
+    options.add_verbose(parser)
     args = parser.parse(arguments)
     if args.paths and args.all:
         parser.error("paths cannot be combined with --all")
-    with Project(args.policy) as project, editing.open_policy(project) as file:
-        if args.convert and project.repository is None:
-            raise UserError(
-                "`fix --convert` swaps files in git, and this is not a repository;"
-                " `picklegate convert FOLDER -o OUT` makes a converted copy"
+    if args.undo is not None and (args.paths or args.all or args.convert):
+        parser.error("--undo cannot be combined with paths, --all or --convert")
+    return args
+
+
+def _finish_stopped_run(repository: Repository, *, is_dry_run: bool) -> None:
+    with transaction(Index(repository)) as stopped:
+        if is_dry_run and stopped.is_half_done:
+            raise UserError("an earlier `fix` was stopped; run this without --dry-run to finish it")
+        lines = stopped.finish_stopped_run()
+    if lines:
+        say(*lines, "")
+
+
+def _commit(pending: Transaction, lines: Sequence[str], last_lines: Sequence[str] = ()) -> None:
+    """Make the changes, and print `lines`. The caller prints `last_lines`, if it gets that far."""
+    try:
+        pending.commit([*lines, *last_lines])
+    except KeyboardInterrupt:
+        if pending.is_committed:  # Ctrl-C had to wait, so the user must still hear what was done
+            say(*lines, *last_lines)
+        raise
+    say(*lines)
+
+
+def _undo(project: Project, repository: Repository, run_name: str, *, is_dry_run: bool) -> int:
+    originals = Originals(repository)
+    run = originals.read_run(run_name)
+    index = Index(repository)
+    with transaction(index) as pending:
+        undoing = undo.plan_undo(run, pending)
+        paths = [changed.path for changed in undoing.files]
+        settings = [run.policy_path] if undoing.edited_policy else []
+        # A file that is gone from the disk was moved out of the way, as a refusal may have asked.
+        present = [path for path in paths if os.path.lexists(project.location(path))]
+        unstaged.refuse_unstaged_edits(
+            index, Shell(project), checkpoints=present, settings=settings
+        )
+        lines = list(summary.undone(undoing, is_dry_run=is_dry_run))
+        if is_dry_run:
+            say(*lines)
+        else:
+            undo.draft_undo(undoing, originals, pending)
+            _commit(pending, lines)
+    return 0
+
+
+class _Fixing:
+    """One run of `fix`. The policy is edited in memory, and written with everything else."""
+
+    def __init__(self, project: Project, args: argparse.Namespace) -> None:
+        self._project = project
+        self._args = args
+        self._shell = Shell(project)
+        self._file = editing.read_policy(project)
+        self._base = base_policy.find(project, args.base_policy)
+        self._access = options.access(args, allow_missing=args.allow_missing)
+        project.grant(self._access)
+        # A staged change to the policy can widen the scope to every tracked file.
+        gate_options = Options(base=self._base, access=self._access)
+        _, self._scope, _ = policy_choice.settle(project, self._scope_asked_for(), gate_options)
+        self._plan = Plan()
+        self._remarks: list[str] = []
+        self._patterns: dict[str, list[str]] = {}
+        self._examiner = Examiner(project, self._scope.view)
+
+    def outside_git(self) -> int:
+        report = self._check(self._scope)
+        fixer = self._admit(report)
+        if self._file.changes and not self._args.dry_run:
+            self._file.save()
+        say(*self._summary(fixer, stages_policy=False))
+        return self._conclude(report)
+
+    def in_git(self, repository: Repository) -> int:
+        index = Index(repository)
+        policy_path = self._project.path_of(self._file.location)
+        with transaction(index) as pending:
+            pending.watch(policy_path)
+            if self._args.convert:
+                self._convert(pending, policy_path)
+            report = self._check(self._scope._replace(paths=self._paths_not_swapped()))
+            fixer = self._admit(report)
+            unstaged.refuse_unstaged_edits(
+                index, self._shell, checkpoints=fixer.admitted, settings=[policy_path]
             )
-        return _fix(project, file, args)
+            stages_policy = self._stages_policy(index, policy_path)
+            writes_policy = stages_policy or bool(self._file.changes)
+            if writes_policy:
+                unstaged.refuse_hidden_edits(index, self._shell, [policy_path])
 
+            lines = self._summary(fixer, stages_policy=stages_policy)
+            lines += summary.warnings(self._plan, swap.dangling_links(self._plan, pending))
+            if self._args.dry_run or not (writes_policy or self._plan.swaps):
+                say(*lines)
+            else:
+                if writes_policy:
+                    pending.write(policy_path, self._file.encoded())
+                if self._plan.swaps:
+                    lines += self._keep_originals(pending, policy_path)
+                _commit(pending, lines, self._last_lines())
+        return self._conclude(report)
 
-def _fix(project: Project, file: PolicyFile, args: argparse.Namespace) -> int:
-    options = Options(base_policy=args.base_policy, access=check.access(args))
-    project.grant(options.access)
-    settled, chosen, _ = policy_choice.settle(project, _scope(project, args), options)
-    policies = Policies(file.policy, settled.base)
-    swapper = Swapper(project) if args.convert else None
-    if swapper:
-        swapper.plan(
-            [*chosen.paths, *(() if args.paths else swapper.earlier.saved_again())], policies
+    @property
+    def _policies(self) -> Policies:
+        return Policies(self._file.policy, self._base)
+
+    def _scope_asked_for(self) -> Scope:
+        if self._args.paths:
+            return scope.named(self._project, self._args.paths)
+        if not self._args.all:
+            staged = scope.staged(self._project)
+            if staged.changed:
+                return staged
+        return scope.tracked(self._project)
+
+    def _convert(self, pending: Transaction, policy_path: str) -> None:
+        """Plan the swaps, write their drafts, and record them in the policy."""
+        index = pending.index
+        files = Files(index.repository, self._project.root)
+        planner = Planner(self._project, index, files, self._policies)
+        self._plan = planner.plan(self._scope.paths, looks_further=not self._args.paths)
+
+        # Refuse now, and not after minutes of converting.
+        changes_attributes = any(each.needs_lfs for each in self._plan.swaps)
+        attributes_files = [attributes.FILE_NAME] if changes_attributes else []
+        unstaged.refuse_hidden_edits(index, self._shell, attributes_files)
+        unstaged.refuse_unstaged_edits(
+            index,
+            self._shell,
+            checkpoints=self._plan.paths(),
+            settings=[policy_path, *attributes_files],
         )
-    swapped = swapper.paths() if swapper else []
-    rest = chosen._replace(paths=sorted(set(chosen.paths).difference(swapped)))
+        if self._plan.swaps and not self._args.dry_run:
+            with progress("converting") as on_bytes:
+                self._remarks = swap.draft_swaps(self._plan, files, pending, on_bytes)
+        self._patterns = recording.patterns_to_add(self._project, self._file.policy, self._plan)
+        for key, patterns in self._patterns.items():
+            self._file.add_all(key, patterns)
 
-    examiner = Examiner(project, chosen.view)
-    report = check_by(project, rest, policies, options.access, examiner.on_read)
-    fixer = examiner.fixer(report)
-    file.add_all("presets", fixer.presets)
-    file.add_all("allow", fixer.entries)
-    source = file.policy.source
-    stages_policy = bool(project.repository) and is_inside(source) and file.policy.text is not None
-    stages_policy &= bool(file.changes) or project.is_untracked(source)
-    _refuse_unstaged_edits(project, [*swapped, *fixer.admitted], source)
+    def _paths_not_swapped(self) -> list[str]:
+        return sorted(set(self._scope.paths).difference(self._plan.paths()))
 
-    remarks: list[str] = []
-    if not args.dry_run and project.repository and (swapped or stages_policy):
-        with transaction(project.repository) as change, progress("converting") as on_bytes:
-            remarks += swapper.apply(change, on_bytes) if swapper and swapped else ()
-            if file.changes:
-                change.will_edit(project.location(source))
-                file.save()
-            change.stage([*swapped, *[source] * stages_policy])
-    elif not args.dry_run and file.changes:
-        file.save()
+    def _check(self, files: Scope) -> Report:
+        return check_by(self._project, files, self._policies, self._access, self._examiner.on_read)
 
-    say(*_swaps_made(project, swapper, args.dry_run, remarks))
-    has_more = bool(swapped or (swapper and swapper.passed_over))
-    say(*_additions(fixer, source, stages_policy, args.dry_run, has_more))
-    if not args.dry_run and swapped:
-        rest = rest._replace(paths=[*rest.paths, *_found(rest, swapped)])
-    if args.dry_run:
-        say(f"Afterwards, the check would say{' of the other files' if swapped else ''}:")
-    after = Policies(file.policy, settled.base)
-    report = check_by(project, rest, after, options.access, examiner.on_read)
-    return check.show(examiner.with_fixes(report, check.operands(project, chosen, args)), args)
+    def _admit(self, report: Report) -> Fixer:
+        """Add the presets and entries that the failing files need."""
+        left_alone = self._plan.left_alone()
+        files = tuple(file for file in report.files if file.path not in left_alone)
+        fixer = self._examiner.fixer(report._replace(files=files))
+        self._file.add_all("presets", fixer.presets)
+        self._file.add_all("allow", fixer.entries)
+        return fixer
 
+    def _stages_policy(self, index: Index, path: str) -> bool:
+        """An untracked policy is staged even if it has not changed, or it would not count."""
+        if self._file.policy.text is None or not is_inside(path):
+            return False
+        if path in index.entries:
+            return bool(self._file.changes)
+        return not index.ignored([path])
 
-def _scope(project: Project, args: argparse.Namespace) -> Scope:
-    if args.paths:
-        return scope.named(project, args.paths)
-    staged = None if args.all else scope.staged(project)
-    return staged if staged and staged.changed else scope.tracked(project)
+    def _keep_originals(self, pending: Transaction, policy_path: str) -> list[str]:
+        """Have the transaction keep what it replaces. Returns the lines that give the way back."""
+        originals = Originals(pending.index.repository)
+        run_name = originals.keep(pending, policy_path, self._patterns)
+        folder = self._shell.argument(self._project.path_of(originals.folder))
+        command = self._shell.picklegate("fix", "--undo", run_name)
+        return summary.way_back(folder, originals.size(), command)
 
+    def _summary(self, fixer: Fixer, *, stages_policy: bool) -> list[str]:
+        is_dry_run = self._args.dry_run
+        added = []
+        for key, patterns in self._patterns.items():
+            added += [f"{key}:", *render.block(patterns)]
+        added += render.additions(fixer.presets, fixer.entries)
+        lines = [
+            *summary.conversions(self._plan, self._remarks, is_dry_run=is_dry_run),
+            *summary.policy_additions(
+                self._file.policy.source, added, is_staged=stages_policy, is_dry_run=is_dry_run
+            ),
+            *summary.what_patterns_do(self._patterns),
+        ]
+        for caution in fixer.cautions:
+            lines += COMPLETE.prose(caution)
+        return lines or ["Nothing was changed."]
 
-def _found(chosen: Scope, paths: Sequence[str]) -> list[str]:
-    """In batches that a command line can hold."""
-    batches = (paths[start : start + 100] for start in range(0, len(paths), 100))
-    return [path for batch in batches for path in chosen.view.find(batch)]
-
-
-def _refuse_unstaged_edits(project: Project, paths: Sequence[str], policy: str) -> None:
-    """What is staged is what will be committed, and what is on disk is what would be changed."""
-    if project.repository is None:
-        return
-    # Unlike `git diff`, this does not write to the index.
-    status = project.repository.run("--no-optional-locks", "status", "-z", "-uno", "--no-renames")
-    edited = {row[3:]: row[0] != " " for row in status.split("\0") if row[1:2].strip()}
-    # After a refused `commit -a` a checkpoint is edited, and has no staged change to be lost.
-    differing = [
-        path
-        for path in dict.fromkeys((*paths, policy))
-        if path in edited and (edited[path] or path in (policy, ATTRIBUTES))
-    ]
-    if differing:
-        command = Shell(project).git("add", path=differing[0])
-        raise Refused(
-            *(f"{path}: its staged and working copies differ" for path in differing[:10]),
-            f"nothing was changed; undo the edits, or stage them: {command}",
+    def _conclude(self, report: Report) -> int:
+        """Print what `check` says now, and then what is left for the user to do."""
+        say("")
+        if self._args.dry_run and self._plan.swaps:
+            say("Afterwards, the check would say of the other files:")
+        elif self._args.dry_run:
+            say("Afterwards, the check would say:")
+        if self._file.changes or self._plan.swaps:
+            files = self._scope_afterwards()
+            self._examiner = Examiner(self._project, files.view)
+            report = self._check(files)
+        operands = checking.fix_operands(
+            self._scope, paths=self._args.paths, base_policy=self._args.base_policy
         )
+        report = self._examiner.with_fixes(report, operands)
+        exit_code = checking.print_report(report, verbose=self._args.verbose)
+        say(*self._last_lines())
+        return 1 if self._plan.failures else exit_code
 
+    def _scope_afterwards(self) -> Scope:
+        paths = self._paths_not_swapped()
+        if self._args.dry_run or not self._plan.swaps:
+            return self._scope._replace(paths=paths)
+        # A view remembers what git has told it, so the changed index needs a new one.
+        view = self._scope.view
+        if self._args.paths:
+            view = self._project.disk_view()
+        elif view.is_recorded:
+            view = self._project.git_view()
+        else:
+            view = scope.tracked(self._project).view
+        view.tracked()
+        outputs = [path for each in self._plan.swaps for path in each.offer.outputs]
+        return self._scope._replace(view=view, paths=[*paths, *outputs])
 
-def _swaps_made(
-    project: Project, swapper: Swapper | None, is_dry: bool, remarks: list[str]
-) -> Iterator[str]:
-    if swapper is None:
-        return
-    yield from (f"warning: {each}" for each in swapper.passed_over)
-    if swapper.swaps:
-        yield "Would convert and stage:" if is_dry else "Converted and staged:"
-    for what, count in Counter(describe_swap(swap.offer) for swap in swapper.swaps).items():
-        yield f"    {what} ({counted(count, 'file')})"
-    yield from (f"    {remark}" for remark in dict.fromkeys(remarks))
-    if swapper.originals:
-        yield "Run this again whenever they are saved anew, or the conversions go stale."
-        shell = Shell(project)
-        folder = shell.argument(project.path_of(swapper.originals))
-        yield "The originals were moved into the git directory. To get them back:"
-        yield "    " + shell_line(["cp", "-R", os.path.join(folder, "."), shell.argument(".")])
-
-
-def _additions(
-    fixer: Fixer, source: str, is_staged: bool, is_dry: bool, has_more: bool
-) -> Iterator[str]:
-    if lines := render.additions(fixer.presets, fixer.entries):
-        then = (", and stage it" if is_dry else ", and staged it") if is_staged else ""
-        yield f"{'Would add' if is_dry else 'Added'} to {source}{then}:"
-        yield from (f"    {line}" for line in lines)
-    elif is_staged:
-        yield f"Would stage {source}." if is_dry else f"Staged {source}."
-    elif not has_more:
-        yield "There was nothing for `fix` to change."
-    if fixer.called:
-        yield "Loading calls these, with arguments from the file, so be sure of what they do:"
-        yield from (f"    {name}" for name in sorted(fixer.called))
-    if len(fixer.entries) > len(fixer.called):
-        which = "the other names" if fixer.called else "these names"
-        yield f"Loading only stores {which}, or creates them and fills in their data."
-    yield ""
+    def _last_lines(self) -> list[str]:
+        lines = [*summary.failures(self._plan), *summary.code_changes(self._plan)]
+        return ["", *lines] if lines else []

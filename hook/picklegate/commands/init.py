@@ -1,25 +1,37 @@
-"""`picklegate init`"""
+"""`picklegate init`: write a first policy from what the repository holds."""
 
+from collections.abc import Sequence
 from datetime import date, timedelta
 
-from picklegate.commands import check, editing
+from picklegate.commands import checking, editing, options
 from picklegate.commands.installation import snippets
 from picklegate.commands.parser import Parser, say
 from picklegate.core.errors import UserError
+from picklegate.core.exemption import Treatment
 from picklegate.core.policy import catalog, load
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Trust
+from picklegate.core.records import Limits
+from picklegate.core.weights_only import rule
+from picklegate.core.weights_only.layout import is_torch_file
 from picklegate.fixes.shell import Shell
 from picklegate.fixes.suggest.examiner import Examiner
 from picklegate.fixes.suggest.fixer import Fixer
-from picklegate.gate import scope
+from picklegate.gate import base_policy, scope
 from picklegate.gate.check import check_by
 from picklegate.gate.project import Project
+from picklegate.gate.runner import Opened
 from picklegate.policy_editing import render
 from picklegate.policy_editing.patterns import literal_pattern
-from picklegate.results import Options
+from picklegate.report.style import COMPLETE
+from picklegate.results import Options, Report
 
 _BASELINE_DAYS = 90
+_WEIGHTS_ONLY_OFFER = (
+    "# Every torch file here loads with `torch.load(weights_only=True)`.",
+    "# To keep it so, uncomment the next line.",
+    '# weights-only: ["**"]',
+)
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -29,52 +41,95 @@ def main(parser: Parser, arguments: list[str]) -> int:
         help=f"trust the dangerous and unreadable files as they are, for {_BASELINE_DAYS} days",
     )
     parser.add_policy_option()
-    check.add_fetch_options(parser)
+    options.add_base_policy(parser)
+    options.add_fetch(parser)
     args = parser.parse(arguments)
+    access = options.access(args)
     with Project(args.policy) as project, editing.open_policy(project) as file:
-        path, files = file.policy.source, scope.working_files(project)
+        path = file.policy.source
         if file.policy.text is not None:
             raise UserError(f"{path} exists and was left alone; `picklegate fix` adds to it")
-        examiner = Examiner(project, files.view)
-        report = check_by(
-            project, files, Policies(file.policy), check.access(args), examiner.on_read
-        )
-        expires = date.today() + timedelta(_BASELINE_DAYS)
-        trusts = [
-            Trust(literal_pattern(name), evidence.sha256, "Baseline; not reviewed.", expires)
-            for name, evidence in examiner.evidence.items()
-            if args.baseline and evidence.sha256
-        ]
-        content = _first_policy(examiner.fixer(report), trusts)
-        file.policy = load.parse(content, path)
-        file.save()
-        say(f"Wrote {path}. Review it: each entry lets loading import that name.", "")
-        say(*content.splitlines(), "")
+        base = base_policy.find(project, args.base_policy)
+        files = scope.working_files(project)
+        policies = Policies(file.policy, base)
+        survey = _Survey(Examiner(project, files.view), policies.limits)
+        report = check_by(project, files, policies, access, survey.on_read)
 
-        remaining = check.check_with_fixes(
-            project, files, Options(access=check.access(args)), ["."]
-        )
+        fixer = survey.examiner.fixer(report)
+        trusts = _baseline(survey.examiner) if args.baseline else []
+        lines = _first_policy(fixer, trusts)
+        if survey.all_meet_weights_only(report):
+            lines += ["", *_WEIGHTS_ONLY_OFFER]
+        file.policy = load.parse("\n".join(lines) + "\n", path)
+        file.save()
+        say(f"Wrote {path}. Review it before you commit it:", "", *lines, "")
+        for caution in fixer.cautions:
+            say(*COMPLETE.prose(caution), "")
+
+        operands = checking.fix_operands(files, paths=["."], base_policy=args.base_policy)
+        gate_options = Options(base=base, access=access)
+        remaining = checking.check_with_fixes(project, files, gate_options, operands)
         if remaining.failed:
-            check.show(remaining._replace(notices=()), args)
+            checking.print_report(remaining._replace(notices=()))
             say("")
-        if stage := Shell(project).git("add", path=path):
-            say(f"Stage the policy, so that it counts in a commit: {stage}", "")
+        staging = Shell(project).git("add", path=path)
+        if staging:
+            say(f"Stage the policy, so that it counts in a commit: {staging}", "")
         say(*snippets().splitlines())
     return 0
 
 
-def _first_policy(fixer: Fixer, trusts: list[Trust]) -> str:
-    lines = [
+class _Survey:
+    """Looks at each file while it is open: what would fix it, and whether torch would load it."""
+
+    def __init__(self, examiner: Examiner, limits: Limits) -> None:
+        self.examiner = examiner
+        self._limits = limits
+        self._has_torch_file = False
+        self._has_objection = False
+
+    def on_read(self, opened: Opened) -> None:
+        self.examiner.on_read(opened)
+        self._has_torch_file |= is_torch_file(opened.contents)
+        if not self._has_objection:
+            under_the_key = Treatment("nothing", "weights-only")
+            findings = rule.findings(
+                opened.blob, opened.contents, opened.result.path, under_the_key, self._limits
+            )
+            self._has_objection |= bool(findings)
+
+    def all_meet_weights_only(self, report: Report) -> bool:
+        """A file that could not be read may be a torch file that does not."""
+        has_unread = bool(editing.unread_files(report))
+        return self._has_torch_file and not self._has_objection and not has_unread
+
+
+def _baseline(examiner: Examiner) -> list[Trust]:
+    """A `trust` entry for each file that nothing else can admit. Only those have been hashed."""
+    expires = date.today() + timedelta(days=_BASELINE_DAYS)
+    return [
+        Trust(literal_pattern(path), evidence.sha256, "Baseline; not reviewed.", expires)
+        for path, evidence in examiner.evidence.items()
+        if evidence.sha256
+    ]
+
+
+def _first_policy(fixer: Fixer, trusts: list[Trust]) -> list[str]:
+    return [
         "# Which names the pickles in this repository may import when they are loaded.",
         f"# The presets {', '.join(catalog.DEFAULTS)} are on by default; all else is denied.",
         "version: 1",
+        *_section(
+            "presets", sorted(fixer.presets), "`picklegate presets NAME` lists what each allows."
+        ),
+        *_section("allow", fixer.entries, "Names that no preset has, and where they may occur."),
+        *_section(
+            "trust", trusts, "Accepted as they were, unreviewed. Fix them before they expire."
+        ),
     ]
-    sections = {
-        "presets": ("`picklegate presets NAME` lists what each allows.", sorted(fixer.presets)),
-        "allow": ("Names that no preset has, each only where it was found.", fixer.entries),
-        "trust": ("Accepted as they were, unreviewed. Fix them before these expire.", trusts),
-    }
-    for key, (comment, items) in sections.items():
-        if items:
-            lines += ["", f"# {comment}", f"{key}:", *render.block(items)]  # type: ignore[arg-type]
-    return "\n".join(lines) + "\n"
+
+
+def _section(key: str, items: Sequence[render.Item], comment: str) -> list[str]:
+    if not items:
+        return []
+    return ["", f"# {comment}", f"{key}:", *render.block(items)]

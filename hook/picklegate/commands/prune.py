@@ -1,60 +1,92 @@
-"""`picklegate prune`"""
+"""`picklegate prune`: remove the entries that have expired, or that no file needs."""
 
-from picklegate.commands import check, editing
+from picklegate.commands import editing, options
 from picklegate.commands.parser import Parser
 from picklegate.core.errors import Refused
 from picklegate.core.policy.match import Policies
-from picklegate.core.policy.model import Entry, Trust, days_left
-from picklegate.gate import scope
+from picklegate.core.policy.model import Entry, Policy, Trust, days_left
+from picklegate.fixes.apply.index import Index
+from picklegate.gate import base_policy, scope
 from picklegate.gate.check import check_by
 from picklegate.gate.project import Project
-from picklegate.results import Access
+from picklegate.gate.scope import Scope
+from picklegate.policy_editing.file import items_of
+from picklegate.results import Access, Report
+
+Needed = set[Entry | Trust]
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
     parser.add_policy_option()
-    check.add_fetch_options(parser)
+    options.add_base_policy(parser)
+    options.add_fetch(parser)
     args = parser.parse(arguments)
     with Project(args.policy) as project, editing.open_policy(project) as file:
-        policy = file.policy
-        files = scope.working_files(project)
-        scopes = [files]
-        if project.repository:
-            scopes.append(scope.staged(project))
-
-        needed: set[Entry | Trust] = set()
-        for each in scopes:
-            report = check_by(project, each, Policies(policy), check.access(args))
-            results = report.files
-            unread = [
-                f"{result.path}: {finding.detail}"
-                for result in results
-                for finding in result.findings
-                if finding.rule in ("unreadable", "content-missing")
-            ]
-            # A DVC output that is not here only warns.
-            absent = {result.path for result in results if result.fetch}
-            unread += [f"{n.path}: {n.message}" for n in report.notices if n.path in absent]
-            if unread:
-                raise Refused(
-                    *unread,
-                    "nothing was removed, since these files may need any entry;"
-                    " repair, fetch (`--fetch`), trust or exclude them first",
-                )
-            needed.update(*(result.needs for result in results))
-        if project.repository and not needed.issuperset((*policy.allow, *policy.trust)):
-            # Files that git ignores may still be checked, before an upload.
-            ignored = files._replace(paths=project.repository.untracked("--ignored"))
-            results = check_by(project, ignored, Policies(policy), Access()).files
-            needed.update(*(result.needs for result in results))
-
-        unneeded = {
-            key: [
-                position
-                for position, entry in enumerate(getattr(policy, key))
-                if days_left(entry) < 0 or (key != "deny" and entry not in needed)
-            ]
-            for key in ("allow", "trust", "deny")
-        }
-        file.remove({key: positions for key, positions in unneeded.items() if positions})
+        policies = Policies(file.policy, base_policy.find(project, args.base_policy))
+        needed = _needed_entries(project, policies, options.access(args))
+        file.remove(
+            {key: _unneeded(file.policy, key, needed) for key in ("allow", "trust", "deny")}
+        )
         return editing.finish(project, file)
+
+
+def _needed_entries(project: Project, policies: Policies, access: Access) -> Needed:
+    """The entries that let some file pass, be it on disk, in the index or ignored by git."""
+    on_disk = scope.working_files(project)
+    scopes = [on_disk]
+    if project.repository:
+        scopes.append(_recorded_otherwise(project, Index(project.repository)))
+
+    needed: Needed = set()
+    for files in scopes:
+        report = check_by(project, files, policies, access)
+        _require_all_read(report)
+        needed |= _needs(report)
+        if policies.base.text is not None:
+            # Another clone may lack the base policy, and then needs the entries that it repeats.
+            needed |= _needs(check_by(project, files, Policies(policies.own), access))
+
+    all_are_needed = needed.issuperset((*policies.own.allow, *policies.own.trust))
+    if project.repository and not all_are_needed:
+        # Files that git ignores may still be checked, before an upload.
+        ignored = on_disk._replace(paths=project.repository.untracked("--ignored"))
+        needed |= _needs(check_by(project, ignored, Policies(policies.own), Access()))
+    return needed
+
+
+def _recorded_otherwise(project: Project, index: Index) -> Scope:
+    """The index's versions of the files that may not be the same on disk."""
+    view = project.git_view()
+    paths = [
+        path
+        for path in view.tracked()
+        if index.has_staged_changes(path)
+        or index.has_unstaged_changes(path)
+        or index.hides_changes(path)
+    ]
+    return scope.staged(project)._replace(view=view, paths=paths)
+
+
+def _needs(report: Report) -> Needed:
+    return {entry for file in report.files for entry in file.needs}
+
+
+def _require_all_read(report: Report) -> None:
+    unread = editing.unread_files(report)
+    if unread:
+        raise Refused(
+            *unread,
+            "nothing was removed, since these files may need any entry;"
+            " repair, fetch (`--fetch`), trust or exclude them first",
+        )
+
+
+def _unneeded(policy: Policy, key: str, needed: Needed) -> list[int]:
+    """The positions of the entries to remove. A `deny` entry stays until it expires."""
+    positions = []
+    for position, entry in enumerate(items_of(policy, key)):
+        has_expired = days_left(entry) < 0
+        is_unused = key != "deny" and entry not in needed
+        if has_expired or is_unused:
+            positions.append(position)
+    return positions

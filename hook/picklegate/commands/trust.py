@@ -1,4 +1,4 @@
-"""`picklegate trust`"""
+"""`picklegate trust`: accept one exact file, whatever it holds."""
 
 import os
 
@@ -8,6 +8,7 @@ from picklegate.core.errors import UserError
 from picklegate.core.policy.load import parse_sha256
 from picklegate.core.policy.model import Trust
 from picklegate.gate.project import Project
+from picklegate.policy_editing.file import PolicyFile, unplaced
 from picklegate.policy_editing.patterns import literal_pattern
 
 
@@ -23,26 +24,42 @@ def main(parser: Parser, arguments: list[str]) -> int:
     )
     parser.add_policy_option()
     args = parser.parse(arguments)
-    if not args.reason.strip():
+    reason = args.reason.strip()
+    if not reason:
         parser.error("--reason is empty")
 
     with Project(args.policy) as project, editing.open_policy(project) as file:
-        path, view = project.path_of(args.path), project.disk_view()
-        # `pre-commit run` prints paths from the root, whichever folder it was started in.
-        if not os.path.lexists(project.location(path)) and os.path.lexists(
-            project.location(args.path)
-        ):
-            path = project.path_of(project.location(args.path))
+        path = _path_meant_by(project, args.path)
+        view = project.disk_view()
         sha256 = args.sha256 or view.recorded_sha256(path) or view.sha256(path)
         if sha256 is None:
             raise UserError(f"{args.path}: not a file that can be read; check the path")
-        entry = Trust(literal_pattern(path), sha256, args.reason.strip(), args.expires)
-
-        spellings = (path, entry.path, "/" + entry.path)
-        earlier = [n for n, old in enumerate(file.policy.trust) if old.path in spellings]
-        file.remove({"trust": earlier[1:]})
-        if not earlier:
-            file.add("trust", entry)
-        elif (old := file.policy.trust[earlier[0]])[1:4] != entry[1:4]:
-            file.replace("trust", earlier[0], entry._replace(path=old.path))
+        _set_entry(file, path, Trust(literal_pattern(path), sha256, reason, args.expires))
         return editing.finish(project, file)
+
+
+def _path_meant_by(project: Project, argument: str) -> str:
+    """A path from the current folder, or else from the root, as `pre-commit run` prints them."""
+    from_here = project.path_of(argument)
+    if os.path.lexists(project.location(from_here)):
+        return from_here
+    if os.path.lexists(project.location(argument)):
+        return project.path_of(project.location(argument))
+    return from_here
+
+
+def _set_entry(file: PolicyFile, path: str, entry: Trust) -> None:
+    """Make this the path's only entry, in the place of its first earlier one."""
+    spellings = (path, entry.path, "/" + entry.path)
+    positions = [
+        position for position, old in enumerate(file.policy.trust) if old.path in spellings
+    ]
+    if not positions:
+        file.add("trust", entry)
+        return
+    first, *others = positions
+    file.remove({"trust": others})
+    old = file.policy.trust[first]
+    new = entry._replace(path=old.path)
+    if unplaced(old) != new:
+        file.replace("trust", first, new)

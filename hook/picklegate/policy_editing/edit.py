@@ -1,196 +1,236 @@
-"""Change a policy's text in place, so that its comments, order, indentation and line ends stay."""
+"""Changing a policy's text in place, so that its comments, order, indentation and line ends stay.
+
+Each function takes the whole text and returns it edited. YAML allows more than is handled here,
+such as anchors, so `PolicyFile` parses every result and keeps it only if it means what it should.
+
+Where there are several edits they are made from the end of the text backwards. The positions of
+the nodes that are still to be edited then stay right.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from yaml import MappingNode, Node, ScalarNode, SequenceNode
+from yaml import MappingNode, Node, SequenceNode
 
 from picklegate.core.policy import syntax
 from picklegate.policy_editing import render
+from picklegate.policy_editing.layout import (
+    LINE_END,
+    Layout,
+    Setting,
+    end_of,
+    end_of_last_child,
+    is_flow,
+    line_after,
+    line_start,
+    settings_in,
+    start_of,
+    trimmed_end_of,
+)
 from picklegate.policy_editing.render import Item
 from picklegate.remedies import Paste
 
-_LINE_END = re.compile(r"\r\n|\r|\n")
+_END_OF_DOCUMENT = re.compile(r"^\.\.\.\s*$", re.MULTILINE)
+_COMMA_AFTER = re.compile(r"\s*, *")
+_COMMA_BEFORE = re.compile(r", *\Z")
+# The other fields say which entry it is, so a replacement has the same ones.
+_FIELDS_THAT_CHANGE = ("sha256", "reason", "expires")
 
 
 def add_items(text: str, key: str, items: Sequence[Item]) -> str:
-    layout = _Layout(text)
-    key_node, value = layout.find(key)
-    listed = ", ".join(map(render.flow, items))
-    if key_node is None or value is None:
-        if layout.root and layout.root.flow_style:
-            return _append_flow(text, layout.root, f"{key}: [{listed}]")
-        end = re.search(r"^\.\.\.\s*$", text, re.MULTILINE)
-        return layout.insert_lines(end.start() if end else len(text), layout.new_key(key, items))
-    if isinstance(value, SequenceNode) and value.flow_style:
-        return _append_flow(text, value, listed)
+    """Add items at the end of a key's list, and the key itself if it is missing."""
+    layout = Layout(text)
+    setting = layout.find(key)
+    if setting is None:
+        return _add_key(layout, key, items)
+    value = setting.value
+    if isinstance(value, SequenceNode) and is_flow(value):
+        return _append_in_flow(text, value, _joined(items))
     if layout.takes_block_items(value):
-        after = max(key_node.end_mark.index, _last_index(value))
-        return layout.insert_lines(layout.line_after(after), layout.block(value, items))
-    # One value stood for a list.
-    start, end_index = value.start_mark.index, _last_index(value)
-    if isinstance(value, MappingNode) and not value.flow_style:
-        body = text[start:end_index].rstrip()
-        as_item = "- " + _LINE_END.sub(r"\g<0>  ", body)
-        return add_items(text[:start] + as_item + text[start + len(body) :], key, items)
-    kept = "" if syntax.is_empty(value) else text[start:end_index] + ", "
-    space = "" if text[start - 1] == " " else " "
-    return f"{text[:start]}{space}[{kept}{listed}]{text[end_index:]}"
+        end = max(end_of(setting.key), end_of(value))
+        return _insert_lines(text, line_after(text, end), layout.lines_for_items(items, like=value))
+    # What is left is a lone value, which a policy takes for a list of one.
+    if isinstance(value, MappingNode) and not is_flow(value):
+        return add_items(_as_block_item(text, value), key, items)
+    return _as_flow_list(text, value, items)
+
+
+def _add_key(layout: Layout, key: str, items: Sequence[Item]) -> str:
+    text = layout.text
+    if layout.root and layout.is_one_flow_mapping:
+        return _append_in_flow(text, layout.root, f"{key}: [{_joined(items)}]")
+    end_marker = _END_OF_DOCUMENT.search(text)
+    end = end_marker.start() if end_marker else len(text)
+    return _insert_lines(text, end, layout.lines_for_new_key(key, items))
+
+
+def _as_block_item(text: str, mapping: Node) -> str:
+    """Put a dash before a block mapping, and indent its other lines to match."""
+    start = start_of(mapping)
+    end = trimmed_end_of(text, mapping)
+    indented = LINE_END.sub(r"\g<0>  ", text[start:end])
+    return f"{text[:start]}- {indented}{text[end:]}"
+
+
+def _as_flow_list(text: str, value: Node, items: Sequence[Item]) -> str:
+    """Turn `allow: x.Y` into `allow: [x.Y, a.B]`, or `allow: ~` into `allow: [a.B]`."""
+    start = start_of(value)
+    end = end_of(value)
+    listed = _joined(items)
+    if not syntax.is_empty(value):
+        listed = f"{text[start:end]}, {listed}"
+    before = text[:start]
+    if not before.endswith(" "):
+        before += " "
+    return f"{before}[{listed}]{text[end:]}"
+
+
+def _append_in_flow(text: str, container: Node, addition: str) -> str:
+    if not container.value:
+        closing_bracket = end_of(container) - 1
+        return text[:closing_bracket] + addition + text[closing_bracket:]
+    end = end_of_last_child(container)
+    separator = ", "
+    if text[end - 1] == ":":  # after a key with no value, the colon still needs its space
+        separator = " , "
+    return text[:end] + separator + addition + text[end:]
 
 
 def remove_items(text: str, positions: Mapping[str, Sequence[int]]) -> str:
-    layout = _Layout(text)
-    doomed = []
+    """Remove the items at these positions under each key. The keys stay."""
+    layout = Layout(text)
+    containers: dict[Node, Node] = {}  # by item
     for key, chosen in positions.items():
-        value = layout.find(key)[1]
+        value = _value_of(layout, key)
         items = syntax.items(value)
-        doomed += [(value, items[position]) for position in chosen]
-    # From the end, so that the marks of the others still hold.
-    for value, item in sorted(doomed, key=lambda pair: -pair[1].start_mark.index):
-        layout.text = _without_item(layout, value, item)
-    return layout.text
-
-
-def _without_item(layout: "_Layout", value: Node | None, item: Node) -> str:
-    text = layout.text
-    start, end = item.start_mark.index, _last_index(item)
-    if not isinstance(value, SequenceNode):
-        return text[:start].rstrip(" ") + text[end:]
-    if not value.flow_style:
-        return _without_lines(layout, text, text.rindex("-", 0, start), len(text[:end].rstrip()))
-    if comma := re.compile(r"\s*, *").match(text, end):
-        end = comma.end()
-    elif comma := re.search(r", *\Z", text[:start]):
-        start = comma.start()
-    line_start, next_line = layout.line_start(start), layout.line_after(end)
-    if not (text[line_start:start] + text[end:next_line]).strip():
-        start, end = line_start, next_line
-    return text[:start] + text[end:]
-
-
-def replace_item(text: str, key: str, position: int, item: Item) -> str:
-    """Rewrite one field at a time, so that the comments beside the others stay."""
-    layout = _Layout(text)
-    container = layout.find(key)[1]
-    node, data = syntax.items(container)[position], render.as_data(item)
-    start, end = node.start_mark.index, _last_index(node)
-    if not isinstance(node, MappingNode) or node.flow_style or isinstance(data, str):
-        return text[:start] + render.flow(item) + text[end:]
-    old = {name.value: (name, value) for name, value in node.value}
-    added = [f"{name}: {render.flow_value(data[name])}" for name in data if name not in old]
-    indented = [" " * node.start_mark.column + line for line in added]
-    text = layout.insert_lines(layout.line_after(end), indented) if added else text
-    for name, (name_node, value) in reversed(old.items()):
-        first, last = name_node.start_mark.index, len(text[: _last_index(value)].rstrip())
-        if name not in data:
-            text = (
-                text[:first] + text[last:]
-                if first == start
-                else _without_lines(layout, text, first, last)
-            )
-        elif name in ("sha256", "reason", "expires") and value.value != str(data[name]):
-            text = f"{text[:first]}{name}: {render.flow_value(data[name])}{text[last:]}"
+        containers |= {items[position]: value for position in chosen}
+    for item in sorted(containers, key=start_of, reverse=True):
+        text = _without_item(text, containers[item], item)
     return text
 
 
-def _without_lines(layout: "_Layout", text: str, first: int, last: int) -> str:
-    end = _LINE_END.search(text, last)
-    return text[: layout.line_start(first)] + text[end.end() if end else len(text) :]
+def _without_item(text: str, container: Node, item: Node) -> str:
+    start = start_of(item)
+    end = end_of(item)
+    if not isinstance(container, SequenceNode):  # a lone value
+        return text[:start].rstrip(" ") + text[end:]
+    if is_flow(container):
+        return _without_flow_item(text, start, end)
+    dash = text.rindex("-", 0, start)
+    return _without_lines(text, dash, trimmed_end_of(text, item))
+
+
+def _without_flow_item(text: str, start: int, end: int) -> str:
+    """Remove the item with one comma, and its line too if nothing else is on that."""
+    comma_after = _COMMA_AFTER.match(text, end)
+    comma_before = _COMMA_BEFORE.search(text[:start])
+    if comma_after:
+        end = comma_after.end()
+    elif comma_before:
+        start = comma_before.start()
+    this_line = line_start(text, start)
+    next_line = line_after(text, end)
+    rest_of_line = text[this_line:start] + text[end:next_line]
+    if rest_of_line.strip():
+        return text[:start] + text[end:]
+    return text[:this_line] + text[next_line:]
+
+
+def replace_item(text: str, key: str, position: int, item: Item) -> str:
+    """Put an item in another's place. In a block mapping, the comments beside its fields stay."""
+    node = syntax.items(_value_of(Layout(text), key))[position]
+    fields = render.as_data(item)
+    if not isinstance(node, MappingNode) or is_flow(node) or isinstance(fields, str):
+        return text[: start_of(node)] + render.flow(item) + text[end_of(node) :]
+
+    old_fields = settings_in(node)
+    new_fields = {name: value for name, value in fields.items() if name not in old_fields}
+    if new_fields:
+        indent = " " * node.start_mark.column
+        lines = [indent + line for line in render.pairs(new_fields)]
+        text = _insert_lines(text, line_after(text, end_of(node)), lines)
+    for name, old in reversed(old_fields.items()):
+        start = start_of(old.key)
+        end = trimmed_end_of(text, old.value)
+        is_on_the_dashs_line = start == start_of(node)
+        if name not in fields and is_on_the_dashs_line:
+            text = text[:start] + text[end:]
+        elif name not in fields:
+            text = _without_lines(text, start, end)
+        elif name in _FIELDS_THAT_CHANGE and old.value.value != str(fields[name]):
+            text = f"{text[:start]}{name}: {render.flow_value(fields[name])}{text[end:]}"
+    return text
 
 
 def pastes(text: str, source: str, additions: Mapping[str, Sequence[Item]]) -> Iterator[Paste]:
-    """The same additions, as lines to paste. Later lines come first, so numbers hold."""
-    layout = _Layout(text)
-    if layout.root and layout.root.flow_style:
+    """What `add_items` would do, as lines for the user to paste.
+
+    The lowest come first, so that pasting them leaves the others' line numbers right.
+    """
+    layout = Layout(text)
+    if layout.is_one_flow_mapping:
         for key, items in additions.items():
             text = add_items(text, key, items)
         yield Paste(f"in place of all of {source}", tuple(text.splitlines()))
         return
-    found = {key: layout.find(key) for key in additions}
-    new = [key for key in additions if found[key][0] is None]
-    if new:
-        lines = [line for key in new for line in layout.new_key(key, additions[key])]
-        yield Paste(f"at the end of {source}", tuple(lines))
-    present = [(key, node, value) for key, (node, value) in found.items() if node and value]
-    for key, node, value in sorted(present, key=lambda each: -each[1].start_mark.line):
-        first = node.start_mark.line + 1
-        if layout.takes_block_items(value):
-            lines = layout.block(value, additions[key])
-            yield Paste(f"under line {first} of {source} (`{key}:`)", tuple(lines))
-            continue
-        start, end = layout.line_start(node.start_mark.index), layout.line_after(_last_index(value))
-        edited = add_items(text, key, additions[key])
-        last = first + len(text[start:end].splitlines()) - 1
-        span = f"line {first}" if last == first else f"lines {first} to {last}"
-        lines = edited[start : len(edited) - len(text) + end].splitlines()
-        yield Paste(f"in place of {span} of {source}", tuple(lines))
+
+    new_lines = []
+    present = []
+    for key, items in additions.items():
+        setting = layout.find(key)
+        if setting:
+            present.append(setting)
+        else:
+            new_lines += layout.lines_for_new_key(key, items)
+    if new_lines:
+        yield Paste(f"at the end of {source}", tuple(new_lines))
+    for setting in sorted(present, key=lambda setting: start_of(setting.key), reverse=True):
+        yield _paste_into(layout, source, setting, additions[setting.key.value])
 
 
-class _Layout:
-    """Where things are in a policy's text, and the style that it is written in."""
+def _paste_into(layout: Layout, source: str, setting: Setting, items: Sequence[Item]) -> Paste:
+    key = setting.key.value
+    first_line = syntax.line_of(setting.key)
+    if layout.takes_block_items(setting.value):
+        lines = layout.lines_for_items(items, like=setting.value)
+        return Paste(f"under line {first_line} of {source} (`{key}:`)", tuple(lines))
 
-    def __init__(self, text: str) -> None:
-        self.text = text
-        root = syntax.compose(text, "the policy")
-        self.root = root if isinstance(root, MappingNode) else None
-        self.pairs: list[tuple[Node, Node]] = self.root.value if self.root else []
-        self.column = self.pairs[0][0].start_mark.column if self.pairs else 0
-
-    def find(self, key: str) -> tuple[Node | None, Node | None]:
-        return next((pair for pair in self.pairs if pair[0].value == key), (None, None))
-
-    def takes_block_items(self, value: Node) -> bool:
-        if isinstance(value, SequenceNode):
-            return not value.flow_style
-        return value.value == "" and not (self.root and self.root.flow_style)
-
-    def new_key(self, key: str, items: Sequence[Item]) -> list[str]:
-        return [" " * self.column + f"{key}:", *self.block(None, items)]
-
-    def block(self, value: Node | None, items: Sequence[Item]) -> list[str]:
-        """Items indented like this list's, or else like any other's."""
-        for example in (value, *(other for _, other in self.pairs)):
-            if isinstance(example, SequenceNode) and not example.flow_style:
-                line = self.text[self.line_start(example.value[0].start_mark.index) :]
-                if dash := re.match(r"( *)(- +)", line):
-                    return render.block(items, len(dash[1]), len(dash[2]))
-        return render.block(items, self.column + 2)
-
-    def line_start(self, index: int) -> int:
-        return max(self.text.rfind("\n", 0, index), self.text.rfind("\r", 0, index)) + 1
-
-    def line_after(self, index: int) -> int:
-        if self.text[index - 1 : index] in "\r\n":  # a block scalar takes its line end along
-            return index
-        end = _LINE_END.search(self.text, index)
-        return end.end() if end else len(self.text)
-
-    def insert_lines(self, index: int, lines: list[str]) -> str:
-        first_end = _LINE_END.search(self.text)
-        newline = first_end[0] if first_end else "\n"
-        before = self.text[:index]
-        if before and before[-1] not in "\r\n":
-            before += newline
-        return before + "".join(line + newline for line in lines) + self.text[index:]
+    # No lines can simply be added, so the key's own lines are replaced.
+    text = layout.text
+    start = line_start(text, start_of(setting.key))
+    end = line_after(text, end_of(setting.value))
+    edited = add_items(text, key, items)
+    edited_end = end + len(edited) - len(text)
+    last_line = first_line + len(text[start:end].splitlines()) - 1
+    span = f"line {first_line}"
+    if last_line > first_line:
+        span = f"lines {first_line} to {last_line}"
+    return Paste(f"in place of {span} of {source}", tuple(edited[start:edited_end].splitlines()))
 
 
-def _append_flow(text: str, container: Node, addition: str) -> str:
-    if not container.value:
-        index = container.end_mark.index - 1
-        return text[:index] + addition + text[index:]
-    index = max(map(_last_index, _children(container)))
-    separator = " , " if text[index - 1] == ":" else ", "
-    return text[:index] + separator + addition + text[index:]
+def _value_of(layout: Layout, key: str) -> Node:
+    setting = layout.find(key)
+    if setting is None:
+        raise KeyError(key)
+    return setting.value
 
 
-def _children(node: Node) -> list[Node]:
-    if isinstance(node, MappingNode):
-        return [part for pair in node.value for part in pair]
-    return list(node.value)
+def _joined(items: Sequence[Item]) -> str:
+    return ", ".join(map(render.flow, items))
 
 
-def _last_index(node: Node) -> int:
-    """Where a node's own text ends. A block's end mark runs on over the comments after it."""
-    if isinstance(node, ScalarNode) or getattr(node, "flow_style", False):
-        return int(node.end_mark.index)
-    return max(map(_last_index, _children(node)))
+def _insert_lines(text: str, index: int, lines: Sequence[str]) -> str:
+    """Insert whole lines, ended as the text's first line is."""
+    first_line_end = LINE_END.search(text)
+    newline = first_line_end[0] if first_line_end else "\n"
+    before = text[:index]
+    if before and not before.endswith(("\r", "\n")):
+        before += newline
+    return before + "".join(line + newline for line in lines) + text[index:]
+
+
+def _without_lines(text: str, start: int, end: int) -> str:
+    """Remove every line that the text from `start` to `end` lies on."""
+    line_end = LINE_END.search(text, end)
+    rest = text[line_end.end() :] if line_end else ""
+    return text[: line_start(text, start)] + rest

@@ -3,99 +3,124 @@
 import codecs
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from picklegate import atomic
 from picklegate.core.errors import UserError
 from picklegate.core.policy import load
-from picklegate.core.policy.model import Policy
+from picklegate.core.policy.model import Entry, Policy, Trust
 from picklegate.policy_editing import edit, render
 from picklegate.policy_editing.render import Item
 
+_NEW_POLICY = "version: 1\n"
+
+
+def items_of(policy: Policy, key: str) -> tuple[Any, ...]:
+    """The list under a key, given as the file spells it: `allow` or `no-pickle`."""
+    items: tuple[Any, ...] = getattr(policy, _field_for(key))
+    return items
+
+
+def with_items(policy: Policy, key: str, items: Sequence[Item]) -> Policy:
+    """The same policy, with another list under one key."""
+    fields: dict[str, Any] = {_field_for(key): tuple(items)}
+    return policy._replace(**fields)
+
 
 class PolicyFile:
-    def __init__(self, location: str, source: str) -> None:
-        self._location = os.path.realpath(location)
-        try:
-            with open(self._location, "rb") as file:
-                data = file.read()
-        except FileNotFoundError:
-            data = None
-        self._original = data or b""
-        self.policy = Policy(source) if data is None else load.load(data, source)
-        self.changes: list[str] = []
+    """Edits change `policy` and its text, and are described in `changes`, until `save` writes."""
 
-    @property
-    def _text(self) -> str:
-        return "version: 1\n" if self.policy.text is None else self.policy.text
+    def __init__(self, location: str, source: str) -> None:
+        self.location = os.path.realpath(location)
+        self.changes: list[str] = []
+        try:
+            with open(self.location, "rb") as file:
+                self._original = file.read()
+        except FileNotFoundError:
+            self._original = b""
+            self.policy = Policy(source)
+        else:
+            self.policy = load.load(self._original, source)
 
     def add(self, key: str, item: Item) -> None:
         self.add_all(key, [item])
 
     def add_all(self, key: str, items: Sequence[Item]) -> None:
-        if items:
-            expected = {key: [*getattr(self.policy, key), *items]}
-            self._adopt(edit.add_items(self._text, key, items), expected)
-            self.changes += [f"added to {key}: {render.flow(item)}" for item in items]
+        if not items:
+            return
+        expected = [*items_of(self.policy, key), *items]
+        self._adopt(edit.add_items(self._text, key, items), {key: expected})
+        self.changes += [f"added to {key}: {render.flow(item)}" for item in items]
 
     def remove(self, positions: Mapping[str, Sequence[int]]) -> None:
-        expected, changes = {}, []
+        """Remove the items at these positions, counted from 0, under each key."""
+        positions = {key: chosen for key, chosen in positions.items() if chosen}
+        if not positions:
+            return
+        expected = {}
+        changes = []
         for key, chosen in positions.items():
-            items = dict(enumerate(getattr(self.policy, key)))
-            changes += [f"removed from {key}: {render.flow(items.pop(each))}" for each in chosen]
-            expected[key] = list(items.values())
-        if changes:
-            self._adopt(edit.remove_items(self._text, positions), expected)
-            self.changes += changes
+            items = items_of(self.policy, key)
+            expected[key] = [item for position, item in enumerate(items) if position not in chosen]
+            changes += [f"removed from {key}: {render.flow(items[each])}" for each in chosen]
+        self._adopt(edit.remove_items(self._text, positions), expected)
+        self.changes += changes
 
     def replace(self, key: str, position: int, item: Item) -> None:
-        expected = list(getattr(self.policy, key))
-        old, expected[position] = expected[position], item
+        expected = list(items_of(self.policy, key))
+        old = expected[position]
+        expected[position] = item
         self._adopt(edit.replace_item(self._text, key, position, item), {key: expected})
         self.changes.append(f"replaced in {key}: {render.flow(old)} with {render.flow(item)}")
 
-    def _adopt(self, text: str, lists: Mapping[str, list[Item]]) -> None:
-        """Take an edit only if it changed what was meant, and nothing else."""
-        expected = self.policy._replace(**{key: tuple(lists[key]) for key in lists})  # type: ignore[arg-type]
+    def encoded(self) -> bytes:
+        """The policy's text, in the encoding that the file had."""
+        encoding = json.detect_encoding(self._original)
+        # Python writes these two in the machine's byte order, whichever one it read.
+        if self._original.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+            return ("\ufeff" + self._text).encode(encoding + "-be")
+        return self._text.encode(encoding)
+
+    def save(self) -> None:
+        atomic.write_bytes(self.location, self.encoded())
+
+    @property
+    def _text(self) -> str:
+        if self.policy.text is None:
+            return _NEW_POLICY
+        return self.policy.text
+
+    def _adopt(self, text: str, lists: Mapping[str, Sequence[Item]]) -> None:
+        """Take an edited text only if it changes these lists as meant, and nothing else."""
+        expected = self.policy
+        for key, items in lists.items():
+            expected = with_items(expected, key, items)
         try:
             edited = load.parse(text, self.policy.source)
         except UserError:
             edited = None
         if edited is None or _meaning(edited) != _meaning(expected):
+            keys = ", ".join(f"`{key}`" for key in lists)
             raise UserError(
-                f"cannot edit `{'`, `'.join(lists)}` in {self.policy.source} without changing"
-                " something else (YAML anchors can cause this); nothing was written,"
-                " so edit it by hand"
+                f"cannot edit {keys} in {self.policy.source} without changing something else"
+                " (YAML anchors can cause this); nothing was written, so edit it by hand"
             )
         self.policy = edited
 
-    def save(self) -> None:
-        data = _encoded_like(self._original, self._text)
-        descriptor, scratch = tempfile.mkstemp(dir=os.path.dirname(self._location), suffix=".tmp")
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(descriptor)
-            if os.path.exists(self._location):
-                shutil.copymode(self._location, scratch)
-            else:
-                os.chmod(scratch, 0o644)
-            os.replace(scratch, self._location)
-        except BaseException:
-            os.unlink(scratch)
-            raise
+
+def _field_for(key: str) -> str:
+    return key.replace("-", "_")
 
 
-def _meaning(policy: Policy) -> object:
-    entries = [[item[:4] for item in each] for each in (policy.allow, policy.deny, policy.trust)]
-    return policy._replace(text=None, allow=(), deny=(), trust=()), entries
+def _meaning(policy: Policy) -> Policy:
+    """A policy without its text, or the lines that its entries stand on."""
+    meaning = policy._replace(text=None)
+    for key in ("allow", "deny", "trust"):
+        meaning = with_items(meaning, key, [unplaced(entry) for entry in items_of(policy, key)])
+    return meaning
 
 
-def _encoded_like(original: bytes, text: str) -> bytes:
-    encoding = json.detect_encoding(original)
-    # Python writes these two in the machine's byte order, whichever one it read.
-    if original.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
-        return ("\ufeff" + text).encode(encoding + "-be")
-    return text.encode(encoding)
+def unplaced(entry: Entry | Trust) -> Entry | Trust:
+    """What an entry says, wherever it stands."""
+    return entry._replace(source="", line=0)

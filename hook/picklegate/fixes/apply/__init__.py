@@ -1,1 +1,1 @@
-"""`fix --convert`: putting conversions in the place of pickles, and keeping the originals."""
+"""Changing the work tree and the index for `fix`, and putting them back for `fix --undo`."""

@@ -1,77 +1,89 @@
-"""Which files `fix --convert` wrote before, and so may replace.
+"""What earlier conversions have left in the repository, in whichever clone they were made."""
 
-A model is known by its unsharded name, since retraining can shard it or join its shards.
-"""
-
-import json
-import os
 import posixpath
-from collections.abc import Iterable
-from contextlib import suppress
+from functools import cached_property
 
+from picklegate.convert.advice import earlier as marks
+from picklegate.convert.advice.offers import Offer
 from picklegate.convert.read import naming
 from picklegate.convert.read.files import Files
-from picklegate.convert.safetensors import pair
 from picklegate.core.errors import Refused
-from picklegate.fixes.apply.transaction import Transaction
-from picklegate.sources.disk_view import DiskView
-from picklegate.sources.view import NOT_OPENED
-
-_LARGEST_HEADER = 100_000_000  # safetensors' own limit
+from picklegate.fixes.apply.index import Index
 
 
 class Earlier:
-    def __init__(self, git_dir: str, files: Files, disk: DiskView) -> None:
-        self._files, self._disk = files, disk
-        self._location = os.path.join(git_dir, "picklegate", "outputs.json")
-        # By model and output, every hash that it was written with: each branch has its own.
-        self._hashes: dict[str, dict[str, list[str]]] = Files(None).read_json(self._location)
+    def __init__(self, index: Index, files: Files) -> None:
+        self._index = index
+        self._files = files
 
-    def saved_again(self) -> list[str]:
-        """The pickles, or their indexes, that were swapped before and are back."""
-        one_in_each_folder = {posixpath.dirname(model): model for model in self._hashes}.values()
-        found = (path for model in one_in_each_folder for path in self._neighbours(model))
-        return [path for path in found if self.outputs(path)]
+    @cached_property
+    def converted_pickles(self) -> dict[str, str]:
+        """The pickles whose conversions are tracked, each with one of those.
 
-    def outputs(self, source: str) -> dict[str, list[str]]:
-        return self._hashes.get(naming.unsharded(source), {})
+        A sharded model goes by its name as a single file. The policy lists these pickles too,
+        unless an earlier release converted them.
+        """
+        found = {}
+        for path in self._index.entries:
+            source = self._source_of(path)
+            if source:
+                found[source] = path
+        return found
 
-    def unchanged(self, source: str) -> list[str]:
-        """Its outputs that are just as this clone wrote them."""
-        written = self.outputs(source)
-        return [path for path in written if self._disk.sha256(path) in written[path]]
+    def conversion_of(self, path: str) -> str | None:
+        """A tracked file that was converted from an earlier version of this pickle or shard."""
+        model = naming.find_index(path, self._files) or path
+        return self.converted_pickles.get(naming.unsharded(model))
 
-    def signed(self, source: str) -> list[str]:
-        """Its outputs that say so themselves, as they must in another clone, and their index."""
-        beside, signature = self._neighbours(source), pair.signature(naming.unsharded(source))
-        signed = [p for p in beside if p.endswith(".safetensors") and self._signer(p) == signature]
-        indexes = ((path, set(self.shards(path))) for path in beside if naming.is_index(path))
-        return signed + [path for path, shards in indexes if shards and shards <= set(signed)]
+    def outdated_by(self, offer: Offer) -> list[str]:
+        """The files that a conversion overwrites, or that a loader could take in its place."""
+        if offer.is_in_place:
+            return []
+        candidates = [*offer.outputs, *offer.in_the_way]
+        if offer.is_pickle_free:
+            candidates += self._other_layouts(offer)
+            candidates += marks.signed_outputs(offer.path, self._files)
+            candidates += self._companions(candidates)
+        return [path for path in dict.fromkeys(candidates) if self._files.exists(path)]
 
-    def shards(self, index: str) -> list[str]:
-        with suppress(Refused):
-            return naming.read_index(index, self._files).shards
-        return []
+    def unmarked(self, offer: Offer, outdated: list[str]) -> list[str]:
+        """Those of the files that do not say that they are conversions of this model."""
+        if not outdated:
+            return []
+        signed = marks.signed_outputs(offer.path, self._files)
+        unsigned = [path for path in outdated if path not in signed]
+        our_json = [path for path in unsigned if marks.is_our_json(path, self._files)]
+        vouched_for = [path.removesuffix(".json") + ".safetensors" for path in our_json]
+        return [path for path in unsigned if path not in (*our_json, *vouched_for)]
 
-    def add(self, source: str, outputs: Iterable[str]) -> None:
-        for path in outputs:
-            hashes = self._hashes.setdefault(naming.unsharded(source), {}).setdefault(path, [])
-            hashes[:] = dict.fromkeys([*hashes, self._disk.sha256(path) or ""])
+    def is_from_another_model(self, path: str, offer: Offer) -> bool:
+        source = self._source_of(path)
+        return source is not None and source != naming.unsharded(offer.path)
 
-    def save(self, change: Transaction) -> None:
-        change.will_edit(self._location)
-        with open(self._location, "w", encoding="utf-8") as file:
-            json.dump(self._hashes, file)
-
-    def _neighbours(self, path: str) -> list[str]:
-        with suppress(OSError):
-            names = os.listdir(self._files.location(posixpath.dirname(path)))
-            return [naming.beside(path, name) for name in sorted(names)]
-        return []
-
-    def _signer(self, path: str) -> object:
-        malformed = (ValueError, LookupError, TypeError, RecursionError)
-        with suppress(*NOT_OPENED, *malformed), self._files.open(path) as blob:
-            size = min(int.from_bytes(blob.read_at(0, 8), "little"), _LARGEST_HEADER)
-            return json.loads(blob.read_at(8, size))["__metadata__"][pair.SIGNATURE_KEY]
+    def _source_of(self, path: str) -> str | None:
+        if path.endswith(".safetensors"):
+            return marks.model_signed_in(path, self._files)
+        is_arguments = posixpath.basename(path) == "training_args.json"
+        if is_arguments and marks.is_our_json(path, self._files):
+            return naming.beside(path, "training_args.bin")
         return None
+
+    def _other_layouts(self, offer: Offer) -> list[str]:
+        """The same model as one file, and as shards. Retraining can change which it is."""
+        single = naming.unsharded(offer.outputs[-1])
+        if not single.endswith(".safetensors"):
+            return []
+        stem, variant = posixpath.splitext(single.removesuffix(".safetensors"))
+        paths = [single]
+        for index in (f"{single}.index.json", f"{stem}.safetensors.index{variant}.json"):
+            try:
+                paths += [index, *naming.read_index(index, self._files).shards]
+            except Refused:
+                continue
+        return paths
+
+    def _companions(self, paths: list[str]) -> list[str]:
+        """The JSON files that were written with these safetensors files."""
+        tensor_files = [path for path in paths if path.endswith(".safetensors")]
+        beside = [path.removesuffix(".safetensors") + ".json" for path in tensor_files]
+        return [path for path in beside if marks.is_our_json(path, self._files)]

@@ -1,0 +1,158 @@
+"""What `fix` needs to know from git about the files that it changes, and how it stages them."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+from picklegate.core.errors import UserError
+from picklegate.sources.git.repository import SYMLINK, Recorded, Repository
+
+# The entry that each path is to have in the index. None takes the path out.
+Staging = Mapping[str, Recorded | None]
+
+_REGULAR = "100644"
+_EXECUTABLE = "100755"
+_PATHS_PER_COMMAND = 100  # few enough for any system's command line
+# One row of `git ls-files --stage -v`: a tag, the mode, the object, the merge stage and the path.
+_INDEX_ROW = re.compile(r"(\S) (\d+) (\w+) \d\t([^\0]+)")
+
+
+class Index:
+    """Git's index, as it was when first asked. Nothing here changes it."""
+
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
+
+    @cached_property
+    def location(self) -> str:
+        answer = self.repository.run("rev-parse", "--git-path", "index")
+        return os.path.join(self.repository.root, answer.removesuffix("\n"))
+
+    @cached_property
+    def entries(self) -> dict[str, Recorded]:
+        return {path: Recorded(mode, object_id) for _, mode, object_id, path in self._rows}
+
+    def links(self) -> list[str]:
+        return [path for path, entry in self.entries.items() if entry.mode == SYMLINK]
+
+    def staged_entry(self, path: str) -> Recorded | None:
+        """What a commit would record for a path, which is nothing after `git add -N`."""
+        if self._status.get(path) == " A":
+            return None
+        return self.entries.get(path)
+
+    def content_of(self, path: str) -> bytes:
+        """What is staged for a small file, which is empty if it is not tracked."""
+        if path not in self.entries:
+            return b""
+        return os.fsencode(self.repository.run("cat-file", "blob", self.entries[path].id))
+
+    def has_staged_changes(self, path: str) -> bool:
+        return self._status.get(path, "  ")[0] != " "
+
+    def has_unstaged_changes(self, path: str) -> bool:
+        return self._status.get(path, "  ")[1] != " "
+
+    def is_as_committed(self, path: str) -> bool:
+        return path in self.entries and path not in self._status
+
+    def hides_changes(self, path: str) -> bool:
+        """Whether the file is marked skip-worktree or assume-unchanged."""
+        return path in self._marked
+
+    def ignored(self, paths: Iterable[str]) -> set[str]:
+        """Those of the paths that git ignores. It never ignores a tracked file."""
+        # The `./` keeps a leading colon from being read as pathspec magic.
+        asked = [f"./{path}" for path in paths if path not in self.entries]
+        if not asked:
+            return set()
+        command = ("--no-literal-pathspecs", "check-ignore", "--no-index", "--stdin", "-z")
+        done = self.repository.attempt(*command, stdin=_nul_separated(asked))
+        if done.returncode == 1:  # none of them is ignored
+            return set()
+        listing = self.repository.output_of("check-ignore", done)
+        return {path.removeprefix("./") for path in listing.split("\0") if path}
+
+    def untracked_beside_tracked(self) -> list[str]:
+        """The untracked files, ignored or not, in the folders that hold a tracked one."""
+        listing = self.repository.run("ls-files", "--others", "--directory", "-z")
+        return [path for path in listing.split("\0") if path and not path.endswith("/")]
+
+    def attributes(self, paths: Sequence[str], names: Sequence[str]) -> dict[str, dict[str, str]]:
+        """For each path, the named attributes: `set`, `unset`, `unspecified` or a value."""
+        found: dict[str, dict[str, str]] = {path: {} for path in paths}
+        command = ("check-attr", "--stdin", "-z", *names)
+        listing = self.repository.run(*command, stdin=_nul_separated(paths))
+        for path, name, value in re.findall(r"([^\0]*)\0([^\0]*)\0([^\0]*)\0", listing):
+            found[path][name] = value
+        return found
+
+    def store(self, paths: Sequence[str]) -> list[str]:
+        """Put files into git's objects, through filters such as Git LFS. Returns their ids."""
+        object_ids = []
+        for start in range(0, len(paths), _PATHS_PER_COMMAND):
+            batch = paths[start : start + _PATHS_PER_COMMAND]
+            try:
+                object_ids += self.repository.run("hash-object", "-w", "--", *batch).split()
+            except UserError as error:
+                raise UserError(f"{error}; nothing was changed") from None
+        return object_ids
+
+    def has_object(self, object_id: str) -> bool:
+        return self.repository.ask("cat-file", "-e", object_id) is not None
+
+    def mode_for(self, path: str, *, is_executable: bool) -> str:
+        """The mode that `git add` would record for a regular file."""
+        if self._trusts_permissions:
+            return _EXECUTABLE if is_executable else _REGULAR
+        entry = self.entries.get(path)
+        return entry.mode if entry else _REGULAR
+
+    def write_copy(self, location: str, staging: Staging) -> None:
+        """Write a copy of the present index, with these changes."""
+        if os.path.exists(self.location):
+            # Git compares the index's time with its entries' to notice edits of the same second.
+            shutil.copy2(self.location, location)
+        rows = []
+        for path, entry in staging.items():
+            if entry:
+                rows.append(f"{entry.mode} {entry.id}\t{path}")
+            else:
+                rows.append(f"0 {self._no_object}\t{path}")
+        done = self.repository.attempt(
+            *("update-index", "-z", "--index-info"),
+            stdin=_nul_separated(rows),
+            environment={"GIT_INDEX_FILE": location},
+        )
+        if done.returncode:
+            raise UserError(f"git cannot stage the result: {os.fsdecode(done.stderr).strip()}")
+
+    @cached_property
+    def _rows(self) -> list[tuple[str, str, str, str]]:
+        return _INDEX_ROW.findall(self.repository.run("ls-files", "--stage", "-v", "-z"))
+
+    @cached_property
+    def _marked(self) -> set[str]:
+        return {path for tag, _, _, path in self._rows if tag == "S" or tag.islower()}
+
+    @cached_property
+    def _status(self) -> dict[str, str]:
+        """The two letters of `git status --short` for each tracked file that has changed."""
+        # Unlike `git diff`, this does not write to the index.
+        listing = self.repository.run("--no-optional-locks", "status", "-z", "-uno", "--no-renames")
+        return {row[3:]: row[:2] for row in listing.split("\0") if row}
+
+    @cached_property
+    def _trusts_permissions(self) -> bool:
+        return self.repository.ask("config", "--type=bool", "core.fileMode") != "false"
+
+    @cached_property
+    def _no_object(self) -> str:
+        """An id of zeros, as long as this repository's ids are."""
+        return "0" * len(self.repository.run("hash-object", "--stdin").strip())
+
+
+def _nul_separated(lines: Iterable[str]) -> bytes:
+    return b"".join(os.fsencode(line) + b"\0" for line in lines)

@@ -1,0 +1,75 @@
+"""`fix --undo`: putting the work tree, the index and the policy back as a run found them."""
+
+from typing import NamedTuple
+
+from picklegate import atomic
+from picklegate.core.errors import Refused, UserError
+from picklegate.fixes.apply import attributes
+from picklegate.fixes.apply.originals import ChangedFile, Originals, Run, copier, sha256_of
+from picklegate.fixes.apply.transaction import Transaction
+from picklegate.policy_editing.file import PolicyFile, items_of
+
+
+class Undoing(NamedTuple):
+    """How each file of a run is to be put back."""
+
+    files: list[ChangedFile]  # these become exactly what they were
+    edited_policy: PolicyFile | None  # edited since the run, so it only loses the run's patterns
+
+
+def plan_undo(run: Run, pending: Transaction) -> Undoing:
+    """Nothing is overwritten or deleted but what the run itself wrote, so nothing is lost."""
+    files = []
+    edited_policy = None
+    for changed in run.files:
+        pending.watch(changed.path)
+        present = sha256_of(pending.location(changed.path))
+        if present in (changed.sha256_after, changed.sha256_before, None):
+            files.append(changed)
+        elif changed.path == run.policy_path:
+            edited_policy = _without_patterns(run, pending)
+        elif changed.path != attributes.FILE_NAME:  # a spare line there does no harm
+            raise Refused(
+                f"{changed.path} has changed since that run, so nothing was put back;"
+                " undo any later run first, or move the file away"
+            )
+    return Undoing(files, edited_policy)
+
+
+def draft_undo(undoing: Undoing, originals: Originals, pending: Transaction) -> None:
+    for changed in undoing.files:
+        _draft_file(changed, originals, pending)
+        entry = changed.entry_before
+        # Git prunes what was staged and never committed. Then the restored file is staged anew.
+        if entry is None or pending.index.has_object(entry.id):
+            pending.stage_as(changed.path, entry)
+    policy = undoing.edited_policy
+    if policy and policy.changes:
+        pending.write(policy.policy.source, policy.encoded())
+
+
+def _draft_file(changed: ChangedFile, originals: Originals, pending: Transaction) -> None:
+    if changed.sha256_before is None:
+        pending.delete(changed.path)
+        return
+    if changed.sha256_before == changed.sha256_after:
+        return  # the run wrote it again just as it was, and kept no copy
+    kept = originals.location_of(changed.sha256_before)
+    if sha256_of(kept) != changed.sha256_before:
+        raise UserError(
+            f"the kept copy of {changed.path} is missing or damaged, so nothing was put back;"
+            f" it should be {kept}"
+        )
+    written = pending.name_beside(changed.path)
+    atomic.write_files({written: copier(kept)}, mode=changed.permissions_before)
+    pending.replace(changed.path, written)
+
+
+def _without_patterns(run: Run, pending: Transaction) -> PolicyFile:
+    file = PolicyFile(pending.location(run.policy_path), run.policy_path)
+    positions = {}
+    for key, added in run.patterns.items():
+        listed = items_of(file.policy, key)
+        positions[key] = [position for position, pattern in enumerate(listed) if pattern in added]
+    file.remove(positions)
+    return file

@@ -6,6 +6,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import functools
 import importlib.util
 import io
 import os
@@ -235,6 +236,7 @@ def refused_leaves():
         *(collections.defaultdict(list), collections.defaultdict(int, a=1)),
         with_attribute(torch.ones(1), np.int64(1)),
         torch.nn.ReLU(),
+        functools.partial(torch.nn.LayerNorm, eps=0.1),
         torch.__version__,
     ]
 

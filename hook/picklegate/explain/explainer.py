@@ -8,7 +8,7 @@ from picklegate.convert.read.files import Files
 from picklegate.core.blobs import Blob
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.formats.scan import Place
-from picklegate.core.judge import Verdict, decide
+from picklegate.core.judge import Verdict, verdicts
 from picklegate.core.policy.match import Policies
 from picklegate.core.records import Contents
 from picklegate.core.sightings import Sighting
@@ -74,14 +74,14 @@ class Explainer:
         listing = _PickleListing(decompile=decompile)
         contents = read_contents(blob, limits, path=path, observer=listing.add)
 
-        sightings = sorted(contents.sightings, key=lambda each: each.dotted)
-        verdicts = tuple((each, decide(each, path, self._policies)) for each in sightings)
+        judged = verdicts(contents, path, self._policies)
+        by_name = tuple(sorted(judged, key=lambda pair: pair[0].dotted))
 
         answer = ask(blob, contents, path, limits)
         plain_copy = None
         if answer and answer.verdict != "loads":
             plain_copy = self._plain_copy(path, blob, contents)
-        return Explanation(contents.format, tuple(listing.pickles), verdicts, answer, plain_copy)
+        return Explanation(contents.format, tuple(listing.pickles), by_name, answer, plain_copy)
 
     def _plain_copy(self, path: str, blob: Blob, contents: Contents) -> PlainCopy | None:
         offer = self._adviser.plain_copy(path, blob, contents)

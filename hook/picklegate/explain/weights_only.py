@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import Irregular
-from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, LOAD_TYPE
+from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, PARTIALS
 from picklegate.core.records import Contents, Limits
 from picklegate.core.sightings import Sighting
 from picklegate.core.uses import danger_of
@@ -17,8 +17,8 @@ from picklegate.core.weights_only.assess import Assessment, assess
 from picklegate.core.weights_only.layout import is_torch_file
 from picklegate.explain import snippet
 
-# The gate follows what these fetch or load. On torch's allowlist, nothing would.
-_UNBOUNDED = (GETATTR, LOAD_TYPE, LOAD_FROM_BYTES, "functools.partial")
+# These pass the gate because it follows what they fetch, load or call. Torch would not.
+_UNBOUNDED = (GETATTR, LOAD_TYPE, LOAD_FROM_BYTES, *PARTIALS)
 
 
 class Answer(NamedTuple):

@@ -117,12 +117,15 @@ def _objections_to_opcodes(survey: Survey) -> Iterator[Objection]:
 
 
 def _is_used_unusually(sighting: Sighting) -> bool:
-    """Whether one of torch's own globals is used in a way that only the values can tell is fine."""
+    """Whether one of torch's own globals is used in a way that the loader may refuse.
+
+    The values then decide: an old tensor that is given state loads, and a `torch.device` does not.
+    """
     if sighting.canonical not in allowlist.BUILT_IN:
         return False
     usual = {"held", "stored"}
     if sighting.canonical not in allowlist.CONSTANTS:
         usual.add("called")
     if sighting.canonical == "collections.OrderedDict":
-        usual.update(["filled", "given-items", "given-state"])
+        usual.update(["given-items", "given-state"])
     return not sighting.uses <= usual

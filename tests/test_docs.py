@@ -89,7 +89,7 @@ def test_json_examples_have_the_real_fields():
     assert shape(json.loads(blocks("json", "commands.md")[0])) == shape(check(".").json)
     write("m.pt", sample("torch/no_tensors.pt"))
     picklegate("convert", "m.pt")
-    shown = json.loads(blocks("json", "conversion.md")[0])["$picklegate"]
+    shown = json.loads(blocks("json", "converted-files.md")[0])["$picklegate"]
     assert shown.keys() == json.loads(Path("m.json").read_text())["$picklegate"].keys()
 
 

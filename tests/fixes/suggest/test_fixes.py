@@ -5,6 +5,7 @@ import yaml
 
 from tests.support import (
     BAD,
+    ROOT,
     check,
     naming,
     pickled,
@@ -36,7 +37,8 @@ def test_fixes_come_best_first():
 
 def test_conversion_is_offered_only_where_it_works_and_can_be_read_back():
     assert "convert" not in kinds("forest.sav", sample("sklearn/random_forest.sav"))[0]
-    assert "convert" not in kinds("last.ckpt", sample("lightning/omegaconf.ckpt"))[0]
+    yolo = (ROOT / "tests/data/cases/reports/thing-seg.pt").read_bytes()
+    assert "convert" not in kinds("best.pt", yolo)[0]
     policy("no-pickle: ['*']")
     assert kinds("model.pt", sample("torch/state_dict.pt")) == [["convert", "remove"]]
     assert kinds("sparse.pt", sample("torch/sparse.pt")) == [["remove"]]

@@ -83,7 +83,3 @@ def _can_swap(offer: Offer | None, findings: Sequence[Finding], files: Files) ->
     if is_forced or not offer.in_the_way:
         return True
     return set(offer.in_the_way) <= set(signed_outputs(offer.path, files))
-
-
-def is_swap(offer: Offer, findings: Sequence[Finding]) -> bool:
-    return offer.is_automatic

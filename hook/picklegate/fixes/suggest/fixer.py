@@ -48,7 +48,7 @@ class Fixer:
         self._presets: dict[str, None] = {}
         self._paths_by_name: dict[str, dict[str, None]] = {}
         self._swaps: dict[str, Offer] = {}  # by path; the shards of a model share one
-        self.called: set[str] = set()  # those names in `entries` that loading calls
+        self._called: set[str] = set()  # those names in `entries` that loading calls
         self.admitted: list[str] = []
 
         self._files = []
@@ -73,8 +73,8 @@ class Fixer:
             cautions.append(ABOUT_PRESETS)
         if TORCHSCRIPT_CLASSES in self._paths_by_name:
             cautions.append(advice.TORCHSCRIPT_ENTRY)
-        if self.called:
-            cautions.append(advice.about_called_names(sorted(self.called)))
+        if self._called:
+            cautions.append(advice.about_called_names(sorted(self._called)))
         return cautions
 
     def report(self, operands: Sequence[str]) -> Report:
@@ -118,7 +118,7 @@ class Fixer:
                 paths = self._paths_by_name.setdefault(admission.entry.name, {})
                 paths.update(dict.fromkeys(admission.entry.paths))
                 if evidence.is_called(finding):
-                    self.called.add(admission.entry.name)
+                    self._called.add(admission.entry.name)
 
     def _remedy(self, operands: Sequence[str]) -> Remedy | None:
         if not self.admitted:
@@ -155,7 +155,7 @@ class Fixer:
     def _swaps_offered(self, operands: Sequence[str]) -> Swaps | None:
         if not self._swaps:
             return None
-        kinds = Counter((describe_swap(offer), offer.why) for offer in self._swaps.values())
+        kinds = Counter((_describe_swap(offer), offer.why) for offer in self._swaps.values())
         lines = []
         for (what, why), count in kinds.most_common():
             lines.append(f"{what} ({counted(count, 'file')}; {why})")
@@ -178,7 +178,7 @@ def _describe_additions(presets: Sequence[str], entries: Sequence[Entry]) -> str
     return ", and ".join(parts)
 
 
-def describe_swap(offer: Offer) -> str:
+def _describe_swap(offer: Offer) -> str:
     """Name a conversion without its folder, as in `training_args.bin -> training_args.json`."""
     source = posixpath.basename(offer.path)
     outputs = [posixpath.basename(path) for path in offer.outputs]

@@ -7,6 +7,7 @@ import pytest
 from tests.support import (
     GUARD,
     GUARDS,
+    ROOT,
     WRITTEN,
     check,
     manifest,
@@ -19,6 +20,7 @@ from tests.support import (
 
 ROWS = manifest(WRITTEN)
 PICKLES = [row for row in ROWS if row["kind"] == "pickle"]
+CRAFTED = ROOT / "tests/data/cases/crafted"
 by_path = {"ids": lambda row: row["path"]}
 
 
@@ -37,6 +39,13 @@ def test_no_guard_gets_through(row):
     (file,) = check(GUARDS / row["path"]).json["files"]
     assert file["status"] == "fail"
     assert "canary_pkg.touch" in file["globals"]
+
+
+@pytest.mark.parametrize("row", manifest(CRAFTED / "files"), **by_path)
+def test_no_crafted_file_gets_through(row):
+    policy((CRAFTED / "policy.yaml").read_bytes())
+    write(row["path"], (CRAFTED / "files" / row["path"]).read_bytes())
+    assert check(row["path"]).failed == [row["path"]]
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,7 @@ class Scan:
         self.observer = observer
         self.place = Place()  # the last one entered, to say where a limit was hit
         self.pickles_found = 0  # a run of pickles counts once
+        self.globals_found = 0  # also counts those that were found before
         self.nested_forms_read: set[bytes] = set()  # see streams/nested.py
         self.unopened: str | None = None
         self.has_converted_line_ends = False
@@ -102,6 +103,7 @@ class Scan:
 
     def add(self, sighting: Sighting) -> None:
         """Record a global. Of those that are used alike, the first stands for all."""
+        self.globals_found += 1
         wherever_it_is = sighting._replace(member=None, offset=0)
         self._sightings.setdefault(wherever_it_is, sighting)
         if len(self._sightings) > MAX_GLOBALS:

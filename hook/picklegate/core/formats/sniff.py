@@ -11,6 +11,7 @@ from picklegate.core.opcodes.table import FIRST_BYTES, OPCODES
 
 HEAD_SIZE = 1024
 NPY_MAGIC = b"\x93NUMPY"
+IMPORTING_OPCODES = (b"c", b"i")  # GLOBAL and INST, which a module's name follows as a line of text
 
 _CHECKPOINT_SUFFIXES = (
     *(".pt", ".pth", ".ckpt", ".bin"),
@@ -32,6 +33,8 @@ _LARGEST_SAFETENSORS_HEADER = 1 << 27
 # Text that opens like GLOBAL, UNICODE or PERSID and has no opcode after that, such as three lines
 # of which the first starts with "class".
 _TEXT_OPENING = re.compile(rb"(c.*\n|[VP]).*\n[^%s]" % re.escape(bytes(OPCODES)))
+# A byte that is no text, or a line such as `.x`, which is how a STOP with more after it looks.
+_NOT_IN_PATH_LISTS = re.compile(rb"[\0-\x08\x0e-\x1f\xf8-\xff]|\n\.\w")
 
 _TAR_BLOCK = 512
 _TAR_CHECKSUM = slice(148, 156)
@@ -46,6 +49,16 @@ def has_checkpoint_suffix(path: str) -> bool:
     if name.endswith(_WRAPPING_SUFFIXES):
         name = name.rpartition(".")[0]
     return name.endswith(_CHECKPOINT_SUFFIXES)
+
+
+def is_meant_for_loading(head: bytes, path: str) -> bool:
+    """Whether a file's name says that someone will unpickle it, whatever it holds.
+
+    `.pth` is also the suffix of Python's own lists of paths. One that starts with `configs` and
+    `src` spells a global, and is an ordinary file all the same.
+    """
+    is_path_list = path.endswith(".pth") and not _NOT_IN_PATH_LISTS.search(head)
+    return has_checkpoint_suffix(path) and not is_path_list
 
 
 def is_named_zip(path: str) -> bool:
@@ -72,9 +85,10 @@ def may_hold_pickle(head: bytes, path: str) -> bool:
 
 
 def _may_start_pickle(head: bytes, path: str) -> bool:
-    if head[0] not in FIRST_BYTES:
-        return False
-    return not _TEXT_OPENING.match(head) or has_checkpoint_suffix(path)
+    if head[0] in FIRST_BYTES and not _TEXT_OPENING.match(head):
+        return True
+    # Text that imports a module and then fails counts only where someone will load it.
+    return head.startswith(IMPORTING_OPCODES) and is_meant_for_loading(head, path)
 
 
 def unopened_format(head: bytes) -> str | None:

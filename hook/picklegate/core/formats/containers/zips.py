@@ -6,8 +6,6 @@ from picklegate.core.blobs import Blob, Sequential, Window
 from picklegate.core.budget import MEMBER
 from picklegate.core.errors import Damaged
 from picklegate.core.formats.containers import layouts, torchscript, zipdir
-from picklegate.core.formats.containers.layouts import recognise as recognise
-from picklegate.core.formats.containers.layouts import torch_root as torch_root
 from picklegate.core.formats.scan import Expect, Place, Scan
 
 

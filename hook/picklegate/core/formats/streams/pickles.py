@@ -1,13 +1,41 @@
-"""Every way that a run of pickles loads, and what is recorded of each."""
+"""Read a run of pickles in each way that a loader might, and report what they name.
 
-import re
-from collections.abc import Iterator
+Why three ways? The same bytes mean different things to different loaders, and we do not know which
+one a file will meet. Each way has an ordinary file that needs it:
+
+"fresh-memo"
+    `pickle.load` called once for each pickle, as torch, numpy and joblib also do. It suits nearly
+    every file, such as a log that grew by one `pickle.dump` for each epoch. Like joblib, it steps
+    over the raw arrays that joblib writes between opcodes.
+
+"kept-memo"
+    One `Unpickler`, asked again and again. A log that one `Pickler` object wrote needs this: its
+    second pickle takes `collections` from the memo of the first. It is tried only if a later pickle
+    uses the memo.
+
+"arrays-as-opcodes"
+    `pickle.load` on joblib's file, which is often called `model.pkl`. It takes the first array's
+    bytes for opcodes. In an ordinary file it soon fails; in a crafted one the array is a program.
+    It is tried only if there is an array.
+
+Of the first two, the one that gets further is the main reading: the one that the writer meant. All
+that it records is reported. The others are side readings. Their failing is no finding, since they
+fail on ordinary files, but what they import and call before that is.
+
+Contract: every global that one of these loaders could import is reported, except as
+`_has_wrong_memo` explains. docs/loaders.md says what that leaves open.
+"""
+
+from typing import NamedTuple
 
 from picklegate.core.blobs import Blob, Window
-from picklegate.core.budget import MAX_NAME_LENGTH
+from picklegate.core.budget import MAX_NAME_LENGTH, Budget
 from picklegate.core.danger import known_danger
+from picklegate.core.formats import sniff
 from picklegate.core.formats.scan import Expect, Place, Scan
-from picklegate.core.formats.streams.reading import Reading, is_well_formed, read
+from picklegate.core.formats.streams import text
+from picklegate.core.formats.streams.reading import Reading, Run, read
+from picklegate.core.opcodes.joblib import FirstArray
 from picklegate.core.opcodes.values import Global
 from picklegate.core.uses import depends_on_use
 
@@ -17,87 +45,149 @@ LINE_ENDS = (
 )
 
 
+class _Readings(NamedTuple):
+    main: Reading
+    sides: list[Reading]
+    first_array: FirstArray | None  # joblib's
+
+    def all(self) -> list[Reading]:
+        return [self.main, *self.sides]
+
+
 def read_pickles(scan: Scan, blob: Blob, start: int, place: Place, expect: Expect) -> int:
-    """Record the pickles from `start` on. Returns where the sound ones end."""
-    usual = read(blob, start, scan.budget, expect, "usual")
-    readings = [usual]
-    if usual.memo_matters:
-        kept = read(blob, start, scan.budget, expect, "kept-memo")
-        readings.insert(0 if kept.end > usual.end else 1, kept)
-    if usual.machine.first_array:
-        readings.append(read(blob, start, scan.budget, expect, "no-arrays"))
-    main = readings[0]
-    if any(reading.is_pickle() for reading in readings):
-        _record_outcome(scan, main, start, place)
-        for reading in readings:
-            if reading.damage and reading.may_have_gone_on():
-                scan.damaged(reading.damage, place, reading.machine.offset)
-        _record_names(scan, readings, usual.machine.first_array or (-1, False), place)
-        for offset in main.storage_starts:
-            # One `pickle.load` too many would take the tensor data for a sixth pickle.
-            scan.read(Window(blob, offset), place.inside("bytes", f"bytes@{offset}"), "raw")
-    for reading in readings:
+    """Report the pickles from `start` on, if there are any. Returns where the sound ones end."""
+    head = blob.read_at(start, sniff.HEAD_SIZE)
+    run = Run(blob, start, expect, sniff.is_meant_for_loading(head, place.file_name))
+    readings = _read_in_each_way(run, scan.budget)
+    if any(reading.is_pickle() for reading in readings.all()):
+        _report(scan, run, readings, place)
+    for reading in readings.all():
         if reading.limit:
             scan.place = place
             raise reading.limit
-    return main.end
+    return readings.main.end
 
 
-def _record_outcome(scan: Scan, main: Reading, start: int, place: Place) -> None:
+def _read_in_each_way(run: Run, budget: Budget) -> _Readings:
+    fresh = read(run, "fresh-memo", budget)
+    main = fresh
+    sides = []
+    if fresh.memo_matters:
+        kept = read(run, "kept-memo", budget)
+        if kept.end > fresh.end:
+            main = kept
+            sides.append(fresh)
+        else:
+            sides.append(kept)
+    first_array = fresh.machine.first_array
+    if first_array:
+        sides.append(read(run, "arrays-as-opcodes", budget))
+    return _Readings(main, sides, first_array)
+
+
+def _report(scan: Scan, run: Run, readings: _Readings, place: Place) -> None:
+    main = readings.main
     scan.found_pickle(place, main.kind(), main.top)
+    if scan.observer:
+        for start, end in main.extents:
+            scan.observer(place, run.blob, start, end)
+
     if main.record.has_overlong_name:
         scan.unreadable(f"a name is past the length limit of {MAX_NAME_LENGTH} characters", place)
-    head = main.blob.read_at(start, 512)
-    if head[:1] != b"\x80" and b"\r\n" in head and not re.search(rb"(?<!\r)\n", head):
-        scan.has_converted_line_ends = True
-        # Nothing can be imported by these names, but a loader would import their packages.
-        named = main.record.globals
-        main.record.globals = {key: each for key, each in named.items() if "\r" not in each.dotted}
-        if main.damage or len(main.record.globals) < len(named):
-            scan.problem("unreadable", LINE_ENDS, place, cause="line-ends")
+    named = list(main.record.globals.values())
+    if text.has_converted_line_ends(run.blob, run.start):
+        named = _report_line_ends(scan, main, place)
     elif main.damage:
         scan.damaged(main.damage, place, main.machine.offset)
-    if scan.observer:
-        for begin, end in main.extents:
-            scan.observer(place, main.blob, begin, end)
+    for reading in readings.all():
+        if reading.damage and reading.may_have_missed_names():
+            scan.damaged(reading.damage, place, reading.machine.offset)
+
+    for found in named:
+        scan.add(main.record.sighting(found, place.member))
+    for offset, oddity in main.record.oddities.items():
+        scan.odd_use(oddity, place, offset)
+    for side in readings.sides:
+        _report_side_reading(scan, side, named, readings.first_array, place)
+
+    _read_nested_files(scan, readings, place)
+    for offset in main.storage_starts:
+        # One `pickle.load` too many would take a legacy file's tensor data for a sixth pickle.
+        scan.read(Window(run.blob, offset), place.at_offset(offset), "raw")
 
 
-def _record_names(
-    scan: Scan, readings: list[Reading], first_array: tuple[int, bool], place: Place
+def _report_line_ends(scan: Scan, main: Reading, place: Place) -> list[Global]:
+    """Report a text pickle in CRLF once, and return the globals that are still worth listing.
+
+    A name such as `collections\\r.OrderedDict\\r` would only confuse. It still fails the file,
+    since a loader would import the packages in it.
+    """
+    scan.has_converted_line_ends = True
+    intact = [found for found in main.record.globals.values() if "\r" not in found.dotted]
+    if main.damage or len(intact) < len(main.record.globals):
+        scan.problem("unreadable", LINE_ENDS, place, cause="line-ends")
+    return intact
+
+
+def _report_side_reading(
+    scan: Scan, side: Reading, in_main: list[Global], first_array: FirstArray | None, place: Place
 ) -> None:
-    main, (array_offset, holds_objects) = readings[0], first_array
-    nested: dict[object, tuple[int, object]] = {}
-    for reading in readings:
-        # `pickle.load` takes an object array's own pickle with the outer memo.
-        is_jumbled = reading.loader == "no-arrays" and holds_objects
-        mixes_memos = reading is not main and (is_jumbled or reading.loader == "kept-memo")
-        counted = _counted_beside(main, reading, mixes_memos)
-        for found in main.record.globals.values() if reading is main else counted:
-            scan.add(reading.record.sighting(found, place.member))
-        nested = reading.record.nested_files | nested
-        for offset, oddity in () if mixes_memos else reading.record.oddities.items():
-            # An array's first byte is some opcode by chance, and finds the wrapper on top.
-            if reading is main or offset != array_offset:
-                scan.odd_use(oddity, place, offset)
-    if nested:
-        from picklegate.core.formats.streams.nested import read_nested_file
-
-        for offset, value in nested.values():
-            read_nested_file(scan, value, offset, place)
-
-
-def _counted_beside(main: Reading, other: Reading, mixes_memos: bool) -> Iterator[Global]:
-    """The globals to report from a reading that the file's writer probably did not mean."""
-    known = {found.dotted for found in main.record.globals.values()}
-    names = {found.name for found in main.record.globals.values()}
-    for found in other.record.globals.values():
-        if found.dotted in known:
-            counts = not mixes_memos or depends_on_use(found.canonical)
-        elif mixes_memos and found.name in names:
-            # Picklers take a module's name from the memo where they can. In ordinary files another
-            # memo then pairs the class with some other value: an accident, not a second meaning.
-            counts = known_danger(found.canonical) is not None
+    has_wrong_memo = _has_wrong_memo(side, first_array)
+    main_globals = {found.dotted for found in in_main}
+    main_names = {found.name for found in in_main}
+    for found in side.record.globals.values():
+        if has_wrong_memo and found.name in main_names:
+            counts = _counts_despite_wrong_memo(found, main_globals)
         else:
-            counts = bool(found.uses) or is_well_formed(found)
+            counts = found.dotted in main_globals or bool(found.uses) or text.would_import(found)
         if counts:
-            yield found
+            scan.add(side.record.sighting(found, place.member))
+
+    if has_wrong_memo:
+        return
+    for offset, oddity in side.record.oddities.items():
+        # An array's first byte is some opcode by chance, and finds the wrapper on the stack.
+        is_first_byte_of_array = first_array is not None and offset == first_array.offset
+        if not is_first_byte_of_array:
+            scan.odd_use(oddity, place, offset)
+
+
+def _has_wrong_memo(side: Reading, first_array: FirstArray | None) -> bool:
+    """Whether a side reading fetches from a memo that the writer did not mean.
+
+    Then ordinary files name nonsense. Take these two pickles, written one after the other:
+
+        dumps(["epoch", 1], 4) + dumps([OrderedDict(), Counter()], 4)
+
+    The second spells `collections` once, and fetches it from its memo for `Counter`. With the first
+    one's memo kept, it fetches "epoch", and names `epoch.Counter`. Other fetches go as wrong, so
+    the uses of a global mean nothing either.
+
+    `pickle.load` does the same to a joblib file whose first array holds objects. That array is a
+    pickle with a memo of its own, which `pickle.load` reads with the outer one.
+    """
+    if side.way == "arrays-as-opcodes":
+        return first_array is not None and first_array.holds_objects
+    return side.way == "kept-memo"
+
+
+def _counts_despite_wrong_memo(found: Global, main_globals: set[str]) -> bool:
+    """A name that the main reading has too, perhaps in another module, counts only for danger."""
+    if found.dotted in main_globals:
+        return depends_on_use(found.canonical)
+    return known_danger(found.canonical) is not None
+
+
+def _read_nested_files(scan: Scan, readings: _Readings, place: Place) -> None:
+    """Read the bytes that any reading hands to `_load_from_bytes`, each once."""
+    files: dict[object, tuple[int, object]] = {}
+    for reading in readings.all():
+        for identity, file in reading.record.nested_files.items():
+            files.setdefault(identity, file)
+    if not files:
+        return
+
+    from picklegate.core.formats.streams.nested import read_nested_file
+
+    for offset, value in files.values():
+        read_nested_file(scan, value, offset, place)

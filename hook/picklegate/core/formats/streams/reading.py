@@ -1,145 +1,237 @@
-"""Pickles laid end to end, as one kind of loader goes through them, and whether they are any.
+"""One reading of the pickles that lie end to end in a blob, in one way of unpickling them.
 
-Contract: `read` returns every global that such a loader would look up, even where the bytes break
-off later. It costs one pass, or two if the first drops a value that turns out to matter.
+Contract: after `read`, the reading's `record` holds every global that this way of unpickling would
+look up in a pickle, even one that breaks off. It costs one pass, or two if the first drops a value
+that turns out to matter.
+
+We cannot know where the pickles stop, since anything may follow the last one. So after each STOP we
+try for another, and each attempt ends in one of three ways:
+
+1. It loads. `end` moves past it, and we try again.
+2. It fails, and it was a pickle. That is `damage`, and its globals count.
+3. It fails, and it was only chance that it started like one. It leaves no trace.
+
+A failed attempt was a pickle if one was due there (`_is_pickle_due`), or if it did what chance does
+not (`_has_shown_a_pickle`). For example, after the sound pickle `\\x80\\x04N.`:
+
+    \\x80\\x04N             due, since it declares a protocol: damage
+    cos\\nsystem\\n         not due, but it would import `os`: damage, and `os.system` counts
+    (checksum 1234)\\n     neither, so it is ignored
+
+Invariant: `_is_certain` only ever turns true. It says that the run holds a pickle, whatever comes
+next. A run without it, in which every attempt loaded or was chance, is left to `is_pickle`.
 """
 
-import re
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
-from picklegate.core.danger import known_danger
 from picklegate.core.errors import Damaged, Irregular, LimitExceeded
 from picklegate.core.formats.scan import Expect
-from picklegate.core.formats.streams import legacy
-from picklegate.core.names import is_identifier_path, is_listable
+from picklegate.core.formats.streams import legacy, text
 from picklegate.core.opcodes.machine import Machine
+from picklegate.core.opcodes.record import Checkpoint
 from picklegate.core.opcodes.table import FIRST_BYTES
-from picklegate.core.opcodes.values import Global, Node, NotKept
+from picklegate.core.opcodes.values import Node, NotKept
 
-# "usual": `pickle.load` again and again, or joblib once there is an array.
-# "kept-memo": one Unpickler, asked again. "no-arrays": `pickle.load` on joblib's file.
-Loader = Literal["usual", "kept-memo", "no-arrays"]
+# A way of unpickling. pickles.py says why there are three.
+Way = Literal["fresh-memo", "kept-memo", "arrays-as-opcodes"]
 
 _PROTOCOL_MARKS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _MEMO_GETS = b"ghj"
+_INST = b"i"
 _MAX_EXTENTS = 100
 
 
-def is_well_formed(found: Global) -> bool:
-    return found.resolved and is_identifier_path(found.dotted)
+class Run(NamedTuple):
+    """Bytes that may be pickles, from `start` on, with what is known of them beforehand."""
+
+    blob: Blob
+    start: int
+    expect: Expect
+    is_meant_for_loading: bool  # by its name, so even text that only imports is a pickle
 
 
-def read(blob: Blob, start: int, budget: Budget, expect: Expect, loader: Loader) -> "Reading":
-    def attempt(keep_values: bool) -> Reading:
-        inline_arrays = loader != "no-arrays"
-        machine = Machine(blob, start, budget, keep_values=keep_values, inline_arrays=inline_arrays)
-        return Reading(machine, expect, loader).to_the_end()
-
+def read(run: Run, way: Way, budget: Budget) -> "Reading":
     try:
-        return attempt(False)
+        return Reading(run, way, budget, keep_values=False).to_the_end()
     except NotKept:
-        pass  # leaving the handler frees the first attempt
-    return attempt(True)
+        pass  # leaving the handler frees the first attempt's memory
+    return Reading(run, way, budget, keep_values=True).to_the_end()
 
 
 class Reading:
-    def __init__(self, machine: Machine, expect: Expect, loader: Loader) -> None:
-        self.machine, self.record, self.loader = machine, machine.record, loader
-        self.blob, self._expect = machine.cursor.blob, expect
-        self._start = self.end = machine.cursor.position  # `end` is that of the last sound pickle
-        self.extents: list[tuple[int, int]] = []
-        self.storage_starts: list[int] = []
-        self.top: str | None = None
+    def __init__(self, run: Run, way: Way, budget: Budget, *, keep_values: bool) -> None:
+        self.way = way
+        self.machine = Machine(
+            run.blob,
+            run.start,
+            budget,
+            keep_values=keep_values,
+            inline_arrays=way != "arrays-as-opcodes",
+        )
+        self.record = self.machine.record
+
+        self.end = run.start  # of the last sound pickle
+        self.extents: list[tuple[int, int]] = []  # where the first sound pickles start and end
+        self.storage_starts: list[int] = []  # where each legacy torch file's tensor data starts
+        self.top: str | None = None  # what made the first pickle's value
         self.memo_matters = False  # a later pickle could mean something else with a kept memo
         self.damage: Damaged | None = None
         self.limit: LimitExceeded | None = None
-        self._certain = False  # these bytes are pickles, whatever follows
+
+        self._run = run
+        self._is_certain = False
         self._is_legacy = False
-        self._must_load = False  # the current one is a pickle, so breaking off is damage
 
     def to_the_end(self) -> "Reading":
         while self._read_next():
             pass
         if self.machine.cursor.broken_frame:
-            self._certain = True
+            self._is_certain = True
             self.damage = Damaged(
                 "a frame ends in the wrong place, and loaders read on in different ways"
             )
         return self
 
+    def is_pickle(self) -> bool:
+        if self._is_certain:
+            return True
+        if not self._has_loaded_any():
+            return False
+        named = self.record.globals.values()
+        if self._run.is_meant_for_loading and any(map(text.would_import, named)):
+            return True
+        if not text.is_at_end(self._run.blob, self.end):
+            return text.is_pickle_before_other_bytes(self._run.blob, self.end, named)
+        # A few bytes of tensor data can spell a whole pickle, but not one with a name in it.
+        return self._run.expect != "raw" or bool(named)
+
     def kind(self) -> str:
+        """The last part of the format's name."""
         if self._is_legacy:
             return "torch-legacy"
-        return "joblib" if self.machine.first_array else "pickle"
+        if self.machine.first_array:
+            return "joblib"
+        return "pickle"
 
-    def may_have_gone_on(self) -> bool:
-        """Whether it broke off where some loader would not, so that names may have gone unseen."""
-        is_odd = isinstance(self.damage, Irregular) and self.loader != "kept-memo"
-        return is_odd or self.machine.cursor.broken_frame
-
-    def is_pickle(self) -> bool:
-        """Protocols 0 and 1 have no magic number, so text can read as one for a while."""
-        if self._certain or self.end == self._start:
-            return self._certain
-        named = self.record.globals.values()
-        rest = self.blob.read_at(self.end, 64)
-        if not rest.strip() and len(rest) < 64:
-            return self._expect != "raw" or bool(self.record.globals)
-        if any(found.uses or known_danger(found.canonical) for found in named):
+    def may_have_missed_names(self) -> bool:
+        """Whether this reading stopped where some loader would have gone on."""
+        if self.machine.cursor.broken_frame:
             return True
-        # A .gitignore of `coverage`, `dist` and `.env` spells GLOBAL, STOP.
-        stops_at_dotfile = re.match(rb"\n\.[\w./*]", self.blob.read_at(self.end - 2, 3))
-        return not stops_at_dotfile and any(map(is_well_formed, named))
+        # With the wrong memo, an ordinary file is irregular by chance.
+        return isinstance(self.damage, Irregular) and self.way != "kept-memo"
+
+    def _has_loaded_any(self) -> bool:
+        return self.end > self._run.start
 
     def _read_next(self) -> bool:
-        """Read one more pickle, and say whether another could follow."""
+        """Try for one more pickle, and say whether yet another could follow."""
         head = self.machine.cursor.peek(2)
-        self._must_load = self._expect == "pickle" and self.end == self._start
-        starts = FIRST_BYTES if self.end == self._start else FIRST_BYTES + _MEMO_GETS
-        if not self._must_load and (not head or head[0] not in starts):
+        is_due = self._is_pickle_due(head)
+        if not is_due and not self._could_start_pickle(head):
             return False
-        self._must_load |= head in _PROTOCOL_MARKS and (self._certain or self._expect != "raw")
+
+        follows_a_pickle = self._has_loaded_any()
         checkpoint = self.record.checkpoint()
-        begin = self.end
         try:
-            goes_on = self._load()
-        except (Damaged, LimitExceeded) as error:
-            self.machine.abandon()
-            if isinstance(error, LimitExceeded):
-                self.limit = error
-            if self._must_load or any(map(self._shows_a_pickle, self.record.recently_named)):
-                self._certain, self.damage = True, error if isinstance(error, Damaged) else None
+            value = self.machine.load(fresh_memo=self.way != "kept-memo")
+            if legacy.is_magic(value):
+                is_due = True  # the other four pickles are
+                goes_on = self._read_legacy_file()
             else:
-                self.record.roll_back(checkpoint)
+                self._note_sound_pickle(value)
+                goes_on = True
+        except (Damaged, LimitExceeded) as error:
+            self._note_failure(error, checkpoint, is_due=is_due)
             goes_on = False
-        self.memo_matters |= self.machine.memo_matters and begin > self._start
-        self._certain |= self._must_load
+
+        if is_due:
+            self._is_certain = True
+        if follows_a_pickle and self.machine.memo_matters:
+            self.memo_matters = True
         return goes_on
 
-    def _load(self) -> bool:
-        layout = None
-        value = self.machine.load(fresh_memo=self.loader != "kept-memo")
-        if legacy.is_magic(value):
-            self._is_legacy = self._must_load = True
-            layout = legacy.read_after_magic(self.machine)
-            value = layout.value
-        if self.end == self._start:
-            top = value.kind if type(value) is Node else self.machine.top_container
-            self.top = "tuple" if type(value) is tuple else top
-        cursor = self.machine.cursor
-        if len(self.extents) < _MAX_EXTENTS:
-            self.extents.append((self.end, cursor.position))
-        if layout and layout.end != cursor.position:
-            self.storage_starts.append(cursor.position)
-            cursor.seek(layout.end or cursor.position)
-        self.end = cursor.position
-        return layout is None or layout.end is not None
+    def _is_pickle_due(self, head: bytes) -> bool:
+        """Whether the container or the bytes themselves say that a pickle starts here."""
+        if self._run.expect == "pickle" and not self._has_loaded_any():
+            return True
+        may_be_tensor_data = self._run.expect == "raw" and not self._is_certain
+        return head in _PROTOCOL_MARKS and not may_be_tensor_data
 
-    def _shows_a_pickle(self, found: Global) -> bool:
-        """Whether this global makes a pickle of bytes that declare no protocol and break off."""
-        if found.uses:
-            return not found.resolved or is_listable(f"{found.module}.name")
-        follows_a_pickle = self._certain or self._expect == "raw"
-        return follows_a_pickle and is_well_formed(found)
+    def _could_start_pickle(self, head: bytes) -> bool:
+        if not head:
+            return False
+        if head[0] in _MEMO_GETS:
+            return self._has_loaded_any()
+        if head.startswith(_INST):
+            # Without a mark it fails, but Python's own unpickler imports its module first.
+            return self._run.is_meant_for_loading
+        return head[0] in FIRST_BYTES
+
+    def _read_legacy_file(self) -> bool:
+        """Read on after torch's magic number. Says whether it is known where the file ends."""
+        self._is_legacy = True
+        file = legacy.read_after_magic(self.machine)
+        self._note_sound_pickle(file.value)
+        if file.end != self.end:
+            self.storage_starts.append(self.end)
+        if file.end is None:
+            return False
+        self.machine.cursor.seek(file.end)
+        self.end = file.end
+        return True
+
+    def _note_sound_pickle(self, value: Any) -> None:
+        if not self._has_loaded_any():
+            self.top = self._maker_of(value)
+        end = self.machine.cursor.position
+        if len(self.extents) < _MAX_EXTENTS:
+            self.extents.append((self.end, end))
+        self.end = end
+
+    def _maker_of(self, value: Any) -> str | None:
+        if type(value) is tuple:
+            return "tuple"
+        if type(value) is Node:
+            return value.kind
+        return self.machine.top_container
+
+    def _note_failure(
+        self, error: Damaged | LimitExceeded, checkpoint: Checkpoint, *, is_due: bool
+    ) -> None:
+        """Keep what a failed attempt recorded if it was a pickle, and forget it otherwise."""
+        self.machine.abandon()
+        if isinstance(error, LimitExceeded):
+            self.limit = error  # this counts even in text, since more could have followed
+
+        if is_due or self._has_shown_a_pickle():
+            self._is_certain = True
+            if isinstance(error, Damaged):
+                self.damage = error
+            return
+
+        self.record.roll_back(checkpoint)
+        package = self._package_imported_at_the_cut()
+        if package:
+            self._is_certain = True
+            self.damage = Damaged(f"it ends in text that makes a loader import `{package}`")
+
+    def _has_shown_a_pickle(self) -> bool:
+        """Whether the failed attempt did something with a global that chance does not."""
+        named = self.record.recently_named
+        if any(map(text.is_call, named)):
+            return True
+        # An import alone is enough wherever there is no ordinary text to be mistaken for one.
+        is_no_place_for_text = (
+            self._is_certain or self._run.is_meant_for_loading or self._run.expect == "raw"
+        )
+        return is_no_place_for_text and any(map(text.would_import, named))
+
+    def _package_imported_at_the_cut(self) -> str | None:
+        if not self._run.is_meant_for_loading:
+            return None
+        stopped_before_the_end = self._run.blob.reaches(self.machine.cursor.position + 1)
+        if stopped_before_the_end:
+            return None
+        return text.package_in_last_line(self._run.blob, self.machine.offset)

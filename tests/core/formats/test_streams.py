@@ -1,0 +1,246 @@
+"""Which bytes are pickles, and what counts of each way of reading them."""
+
+import collections
+import gzip
+import pickle
+
+import pytest
+
+from picklegate.core.formats.streams.legacy import MAGIC_NUMBER
+from tests.core.opcodes.test_pickles import wrapper
+from tests.support import (
+    CANARY,
+    GOOD,
+    GUARD,
+    binary,
+    call,
+    check,
+    names_in,
+    pickled,
+    problems_in,
+    read,
+    ref,
+    sample,
+    tarred,
+    text,
+    write,
+    zipped,
+)
+
+IMPORTS = [
+    b"ccanary_pkg\ntouch\n.x",
+    b"ccanary_pkg\nno name\n. and more",
+    b"ccanary_pkg\ntouch\nzebra\n",
+    b"ccanary_pkg.no module\ntouch\n",
+    b"ccanary-pkg\ntouch\n",
+    b"icanary_pkg\ntouch\n",
+    b"Vcanary_pkg\nVtouch\n\x93",
+    b"N.ccanary_pkg\ntouch\n",
+    b"(" + b"N0" * 5000 + b"ccanary_pkg\ntouch\n",
+]
+CUT_OFF_IMPORTS = [
+    b"ccanary_pkg\n",
+    b"ccanary_pkg!",
+    b"icanary_pkg\n",
+    b"ccanary_pkg.no module",
+    b"ccanary_pkg\n" + b"x" * 10_000,
+    b"(" + b"N0" * 5000 + b"ccanary_pkg\ntou",
+]
+
+
+def short(data):
+    return repr(data[-24:])
+
+
+@pytest.mark.parametrize("data", IMPORTS + CUT_OFF_IMPORTS, ids=short)
+def test_text_that_would_import_is_a_pickle_under_a_checkpoints_name(data):
+    write("m.pkl", data)
+    write("m.pt.gz", gzip.compress(data))
+    write("m.tar", tarred({"inner.CKPT": data}))
+    write("notes.txt", data)
+    outcome = check(".")
+    assert outcome.failed == ["m.pkl", "m.pt.gz", "m.tar"]
+    assert "canary" in str(outcome.files["m.pkl"]["findings"])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"import os; os.getcwd()\nimport sys\n",
+        b"import os",
+        b"c:\\projects\\one\nc:\\projects\\two\n",
+        b"could not find the model\ntry again\n",
+        b"c\n",
+        b"c.hidden\nname\n",
+        b"ca\n\xff\xfe\n\0\0",
+        b"Version\n",
+        b"\x82\x01\xff",
+    ],
+    ids=short,
+)
+def test_text_that_imports_nothing_is_none_under_any_name(data):
+    assert read(data, path="m.pt") == read(b"")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"configs\nsrc\n/opt/shared\n", b"configs\nsrc\n../lib", b"common\n", b"include\nlib\n"],
+)
+def test_pythons_own_pth_is_a_list_of_paths(data):
+    assert read(data, path="project.pth") == read(b"")
+    assert read(data, path="project.pt").has_pickle
+
+
+@pytest.mark.parametrize("end", [b".x", b"\0", b"\xff", b")R"])
+def test_a_pth_that_is_no_list_of_paths_is_a_checkpoint(end):
+    assert names_in(b"ccanary_pkg\ntouch\n" + end, path="m.pth") == {CANARY}
+
+
+def test_after_a_pickle_an_import_counts_under_any_name():
+    assert names_in(GOOD + b"ccanary_pkg\nno name\n") == {"canary_pkg.no name"}
+    assert problems_in(GOOD + b"created by hand\non Monday\n") == []
+    assert problems_in(GOOD + b"checksum") == problems_in(GOOD + b"id\n7\n") == []
+
+
+def test_an_import_counts_in_what_looks_like_safetensors():
+    data = b"U\x07\0\0\0\0\0\0{ccanary_pkg\nno name\n".ljust(2000)
+    assert names_in(data) == {"canary_pkg.no name"}
+
+
+def test_an_import_in_a_joblib_array_counts():
+    array = b"ccanary_pkg\nno name\n"
+    data = pickled(wrapper(shape=b"K%c\x85" % len(array)), array)
+    assert "canary_pkg.no name" in names_in(data)
+
+
+@pytest.mark.parametrize(
+    ("data", "is_pickle"),
+    [
+        (b"N.", True),
+        (b"N. \r\n", True),
+        (b"N." + b" " * 64 + b"more", False),
+        (b"N. and more", False),
+        (b"cpkg\nname\n. and more", True),
+        (b"cpkg\nno name\n. and more", False),
+        (b"cpkg\nname\n.env", False),
+        (b"cos\nsystem\n.env", True),
+        (b"cno module\nname\n)R. and more", True),
+        (b"cno module\nname\n)R", False),
+        (b"\x82\x01. and more", False),
+    ],
+    ids=repr,
+)
+def test_text_that_loads_is_a_pickle_if_it_seems_meant(data, is_pickle):
+    assert read(data).has_pickle == is_pickle
+
+
+def test_tensor_data_is_a_pickle_only_with_a_name_in_it():
+    def as_weights(data):
+        return read(zipped({"m/archive_format": b"pt2", "m/data/weights/weight_0": data}))
+
+    assert not as_weights(b"N.").has_pickle
+    assert as_weights(b"cno module\nname\n.").has_pickle
+    assert as_weights(b"\x80\x02\xff").problems == ()
+
+
+def test_a_second_pickle_that_declares_a_protocol_must_load():
+    assert "breaks off" in problems_in(GOOD + GOOD[:-1])[0]
+
+
+def test_a_legacy_file_must_load_at_any_protocol():
+    assert "breaks off" in problems_in(pickle.dumps(MAGIC_NUMBER, 1) + b"I1001\n.")[0]
+
+
+def legacy_file(value, keys=(), data=b""):
+    header = b"".join(pickle.dumps(part, 2) for part in (MAGIC_NUMBER, 1001, {}))
+    return header + pickled(value) + pickle.dumps(list(keys), 2) + data
+
+
+def storage(kind="FloatStorage", count=b"K\x01"):
+    fields = text("storage") + ref("torch", kind) + text("0") + text("cpu") + count
+    return b"(" + fields + b"tQ"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        legacy_file(storage(count=b"J\xff\xff\xff\xff"), ["0"]),
+        legacy_file(storage(kind="Size"), ["0"]),
+        legacy_file(storage(), [0]),
+    ],
+    ids=["negative", "class", "key"],
+)
+def test_a_legacy_file_whose_storages_have_no_known_size_is_irregular(data):
+    assert [problem.rule for problem in read(data).problems] == ["irregular"]
+
+
+def test_a_legacy_files_tensor_data_can_be_a_sixth_pickle():
+    assert CANARY in names_in(legacy_file(storage(count=b"K\x40"), ["0"], GUARD.ljust(264)))
+    assert CANARY in names_in(legacy_file(b"N", ["unknown"], GUARD))
+
+
+def findings_of_nested(inner):
+    write("m.pkl", pickled(call("torch.storage._load_from_bytes", binary(inner))))
+    return [finding["rule"] for finding in check("m.pkl").findings]
+
+
+def test_a_nested_file_is_a_lone_storage_or_plain_data():
+    assert findings_of_nested(legacy_file(storage(), ["0"], bytes(12))) == []
+    assert findings_of_nested(GOOD) == []
+    assert findings_of_nested(b"no torch file") == ["unreadable"]
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        pickled(ref("collections.Counter")),
+        legacy_file(ref("collections.Counter")),
+        legacy_file(storage() + b"\x85", ["0"], bytes(12)),
+        legacy_file(storage() + b"0Pother\n", ["0"], bytes(12)),
+        b"N0" + legacy_file(storage(), ["0"], bytes(12)),
+        sample("torch/state_dict_legacy.pth"),
+    ],
+    ids=["pickle", "class", "tuple", "other-id", "no-protocol", "state-dict"],
+)
+def test_any_other_nested_file_is_irregular(inner):
+    assert findings_of_nested(inner) == ["irregular"]
+
+
+def test_with_the_wrong_memo_a_known_name_counts_only_from_a_dangerous_module():
+    def after(module):
+        first = pickled(text(module), b"\x94")
+        second = pickled(text("made_up"), b"\x940h\0", text("system"), b"\x93")
+        return names_in(first + second)
+
+    assert after("epoch") == {"made_up.system"}
+    assert after("os") == {"made_up.system", "os.system"}
+
+
+def test_with_the_wrong_memo_a_use_counts_only_if_it_is_dangerous():
+    def is_stored_by_the_second(name):
+        first = pickled(ref(name), b"\x94", ref("made_up.Thing"), text("size"), b"\x86R")
+        sightings = read(first + pickled(b"N\x940h\0\x85")).sightings
+        return any("stored" in each.uses for each in sightings if each.dotted == name)
+
+    assert is_stored_by_the_second("builtins.getattr")
+    assert not is_stored_by_the_second("made_up.function")
+
+
+def test_with_the_wrong_memo_an_odd_use_is_no_finding():
+    first = pickled(call("made_up.Thing"), b"\x94")
+    second = pickled(ref("made_up.function"), b"\x940h\0)R")  # with the first's memo, calls a Thing
+    assert problems_in(first + second) == []
+
+
+def test_an_odd_use_in_an_array_of_numbers_is_a_finding():
+    array = ref("made_up.Thing") + b"}b"
+    assert problems_in(pickled(wrapper(shape=b"K%c\x85" % len(array)), array))
+
+
+def test_line_ends_are_blamed_only_in_a_text_pickle_that_has_no_other():
+    converted = pickle.dumps(collections.OrderedDict(a=1), 0).replace(b"\n", b"\r\n")
+    contents = read(converted, path="m.pkl")
+    assert [problem.cause for problem in contents.problems] == ["line-ends"]
+    assert contents.sightings == ()
+    assert not read(pickle.dumps("a\r\nb", 4)).has_converted_line_ends
+    assert not read(b"(Va\r\nVb\nt.").has_converted_line_ends

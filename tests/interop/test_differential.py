@@ -23,7 +23,10 @@ PAYLOAD = np.frombuffer(HIDDEN * 4, np.uint8)
 
 def saved(save, value, **options):
     stream = io.BytesIO()
-    save(value, stream, **options) if save is not np.save else save(stream, value)
+    if save is np.save:
+        save(stream, value)
+    else:
+        save(value, stream, **options)
     return stream.getvalue()
 
 
@@ -104,6 +107,7 @@ def mutated_npy(random):
     spellings = ["'O'", "'|O8'", "'T'", "('O', 1)", "('u1', 'O')", "[('a', 'O', (0,))]", "'u1,O'"]
     spellings += ["'obj' 'ect'", "'\\x4f'", "b'O'", "'(0,)O'", "[(('t', 'a'), 'O')]", "'\x11'"]
     spellings += ["'|u1'", "'V21'", "[('O', 'u1')]", "('u1', (2,))", "('V8', [('a', 'O')])"]
+    spellings += ["[('a', 'V21'), ('b', ('V0', 'O'))]", "('V0', {'names': 'a', 'formats': 'O'})"]
     header = data[10:128].decode()
     header = re.sub("'descr': .*, 'f", lambda _: f"'descr': {random.choice(spellings)}, 'f", header)
     data = data[:8] + struct.pack("<H", len(header)) + header.encode() + data[128:]
@@ -132,14 +136,35 @@ def mutated_long_pickle(random):
     return b"\x80\x04cstand_ins\nThing\n\x94)\x81\x940](" + b"".join(records) + b"e.", ".pkl"
 
 
-@pytest.mark.parametrize(
-    "mutate",
-    [mutated_zip, mutated_tar, mutated_joblib, mutated_npy, mutated_lzma, mutated_long_pickle],
-)
+def mutated_text(random):
+    """Protocol 0 that calls nothing, between other text, and perhaps cut off."""
+    before = [b"", b"", b"(", b"N.", b"Vx\n", b"I1\n"]
+    names = [b"ccanary_pkg\ntouch\n", b"icanary_pkg\ntouch\n", b"Vcanary_pkg\nVtouch\n\x93"]
+    names += [b"ccanary_pkg.a b\nc d\n", b"ccollections\nOrderedDict\n", b"N"]
+    after = [b"", b".", b".", b".env\n", b"0N.", b"words\n", b"\xff"]
+    data = random.choice(before) + random.choice(names) + random.choice(after)
+    if random.random() < 0.3:
+        data = data[: -random.randrange(1, 9)]
+    return data, random.choice([".pkl", ".pt", ".npy"])
+
+
+# How many files to make of each kind.
+MUTATORS = {
+    mutated_zip: 1000,
+    mutated_tar: 1000,
+    mutated_joblib: 1000,
+    mutated_npy: 1000,
+    mutated_lzma: 150,
+    mutated_long_pickle: 150,
+    mutated_text: 300,
+}
+
+
+@pytest.mark.parametrize("mutate", MUTATORS)
 def test_what_passes_loads_as_was_said(mutate):
     random = Random(mutate.__name__)
     passed = caught = 0
-    for _ in range({mutated_long_pickle: 150, mutated_lzma: 150}.get(mutate, 1000)):
+    for _ in range(MUTATORS[mutate]):
         data, suffix = mutate(random)
         listed = verdict(data, suffix)
         if listed is not None:

@@ -293,20 +293,3 @@ def _widen(values: list[int], zip64_field: bytes) -> list[int]:
         widened.append(int.from_bytes(zip64_field[used : used + 8], "little"))
         used += 8
     return widened
-
-
-# The old interface, until the converter has moved to `open_zip`.
-open_entry = open_member
-
-
-def find_archive(blob: Blob, before: int) -> _Location | None:
-    end_record = _find_end_record(blob, before)
-    return None if end_record is None else _locate(blob, end_record, before)
-
-
-def read_entries(blob: Blob, directory: _Directory, shift: int, budget: Budget) -> list[Member]:
-    return list(_list_members(blob, directory, shift, budget))
-
-
-def require_one_reading(blob: Blob, archives: list[_Location], budget: Budget) -> None:
-    _require_one_directory(blob, archives[0], archives[-1], budget)

@@ -10,6 +10,8 @@ import socket
 import ssl
 import subprocess
 import sys
+import time
+from email.utils import formatdate
 from pathlib import Path
 
 import pytest
@@ -209,8 +211,9 @@ def test_error_replies_earn_no_time(remote, other_server, short_deadline, is_red
 
 
 @pytest.mark.parametrize("limited", ["batch", "download"])
-@pytest.mark.parametrize("retry_after", ["3600", "Fri, 31 Dec 2100 23:59:59 GMT"])
-def test_a_long_rate_limit_is_reported_at_once(remote, short_deadline, limited, retry_after):
+@pytest.mark.parametrize("is_date", [False, True])
+def test_a_long_rate_limit_is_reported_at_once(remote, short_deadline, limited, is_date):
+    retry_after = formatdate(time.time() + 90, usegmt=True) if is_date else "90"
     failure = (429, {"Retry-After": retry_after})
     if limited == "batch":
         remote.failures = [failure]

@@ -4,7 +4,8 @@ Promise: servers that deliver nothing hold a run for a minute in all, however ma
 while a slow download may take as long as it needs.
 
 The deadline starts with 60 seconds and never has more. Waiting for a server spends them. Every
-4 KiB of content earns one back, and every complete answer two. An error reply earns nothing.
+4 KiB of content earns one back, and every finished download two. Errors, redirects and lists of
+addresses earn nothing.
 """
 
 import threading
@@ -16,7 +17,7 @@ TICK = 0.25  # how many seconds pass between two looks at the deadline
 
 _STALLED = "the server stalled or sent next to nothing for a minute; try again later"
 _BYTES_PER_SECOND = 4096
-_SECONDS_PER_ANSWER = 2
+_SECONDS_PER_DOWNLOAD = 2
 
 
 class StallDeadline:
@@ -47,8 +48,8 @@ class StallDeadline:
             if self.seconds_left <= 0:
                 self.has_expired = True
 
-    def earn(self, byte_count: int, answer_count: int) -> None:
-        earned = byte_count / _BYTES_PER_SECOND + answer_count * _SECONDS_PER_ANSWER
+    def earn(self, byte_count: int, download_count: int) -> None:
+        earned = byte_count / _BYTES_PER_SECOND + download_count * _SECONDS_PER_DOWNLOAD
         with self._lock:
             if earned and not self.has_expired:
                 self.seconds_left = min(self.seconds_left + earned, SECONDS)

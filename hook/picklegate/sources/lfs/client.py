@@ -20,7 +20,7 @@ from picklegate.sources.git.repository import Repository
 from picklegate.sources.git.urls import origin_of
 from picklegate.sources.lfs import endpoint
 from picklegate.sources.lfs.remote import RemoteBlob
-from picklegate.sources.lfs.web import SUCCESSFUL, Session, Unserved, with_message
+from picklegate.sources.lfs.web import Session, Unserved, with_message
 from picklegate.sources.pointers import Pointer
 
 _BATCH_SIZE = 100
@@ -106,6 +106,6 @@ class Client:
 
     def _get(self, url: str, headers: dict[str, str], byte_range: str) -> BaseHTTPResponse:
         response = self._session.request(url, {**headers, "Range": byte_range})
-        if response.status not in SUCCESSFUL:
+        if response.status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
             raise Unserved(self._session.read_error(response))
         return response

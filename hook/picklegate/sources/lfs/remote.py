@@ -143,7 +143,7 @@ class RemoteBlob(Blob):
         assert self._response is not None
         while self._next_block <= last:
             block = self._next_block
-            data = self._session.read(self._response, self._length(block))
+            data = self._session.read_content(self._response, self._length(block))
             if len(data) < self._length(block):
                 raise ConnectionError
             slot = self._slot_of_block.setdefault(block, len(self._slot_of_block))

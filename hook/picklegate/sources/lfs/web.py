@@ -2,7 +2,7 @@
 
 Promise: credentials go only to the origin that they were given for. A redirect to another origin
 drops them, and none is followed from HTTPS to HTTP or to any other scheme. Every wait counts
-against the run's `StallDeadline`, and only successful replies put that deadline off.
+against the run's `StallDeadline`, and only an object's bytes put that deadline off.
 """
 
 import json
@@ -24,7 +24,6 @@ from picklegate.sources.git.urls import origin_of
 AT_ONCE = 4
 ATTEMPTS = 3
 NETWORK_ERRORS = (OSError, urllib3.exceptions.HTTPError)
-SUCCESSFUL = (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT)
 
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 _FIRST_PAUSE = 0.25  # seconds, and twice that before each further attempt
@@ -77,21 +76,17 @@ class Session:
             url = target
         raise Unserved("the LFS server redirects too often")
 
-    def read(self, response: BaseHTTPResponse, count: int) -> bytes:
-        """The next `count` bytes of a reply, or fewer at its end."""
-        self._stop_if_expired()
-        with self._deadline.waiting():
-            data = response.read(count)
-        self._stop_if_expired()
-        if response.status in SUCCESSFUL:
-            self._deadline.earn(len(data), answer_count=int(response.closed))
-            self._on_bytes(len(data))
+    def read_content(self, response: BaseHTTPResponse, count: int) -> bytes:
+        """The next `count` bytes of an object, or fewer at the reply's end."""
+        data = self._receive(response, count)
+        self._deadline.earn(len(data), download_count=int(response.closed))
+        self._on_bytes(len(data))
         return data
 
     def read_json(self, response: BaseHTTPResponse) -> Any:
         """Read and close a reply. None if it is no JSON, or breaks off."""
         with suppress(*NETWORK_ERRORS, ValueError, RecursionError), closing(response):
-            return json.loads(self.read(response, _LARGEST_REPLY))
+            return json.loads(self._receive(response, _LARGEST_REPLY))
         return None
 
     def read_error(self, response: BaseHTTPResponse) -> str:
@@ -148,6 +143,13 @@ class Session:
             kind = type(getattr(error, "reason", error)).__name__
             self._unreachable[origin] = f"the LFS server cannot be reached ({kind})"
             raise Unserved(self._unreachable[origin]) from None
+
+    def _receive(self, response: BaseHTTPResponse, count: int) -> bytes:
+        self._stop_if_expired()
+        with self._deadline.waiting():
+            data = response.read(count)
+        self._stop_if_expired()
+        return data
 
     def _pool(self, origin: str) -> urllib3.PoolManager:
         if origin not in self._pools:

@@ -79,6 +79,8 @@ class Attributes:
         self._budget.spend_work(len(attributes.pairs))
         is_decoy = False
         for name, value in attributes.entries():
+            if type(name) is str and name[:2] != "__" and type(value) not in (Global, Node):
+                continue  # as nearly all are
             if name is FORGOTTEN:
                 raise NotKept
             is_callable = _is_default_callable(value)

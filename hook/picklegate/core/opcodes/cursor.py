@@ -26,7 +26,7 @@ class Cursor:
         self.blob = blob
         self.broken_frame = False
         self.opcode_start = position  # where `next` last began
-        self._longest_inline = longest_inline
+        self.longest_inline = longest_inline
         self._frame_end: int | None = None  # an offset in the blob
         self._buffer = b""
         self._base = position  # the offset in the blob of the buffer's first byte
@@ -90,7 +90,7 @@ class Cursor:
             return opcode, self.take(opcode.width)
         if opcode.layout == COUNTED:
             length = int.from_bytes(self.take(opcode.width), "little")
-            if length > self._longest_inline:
+            if length > self.longest_inline:
                 return opcode, self.step_over(length)
             return opcode, self.take(length)
         return opcode, self._lines(opcode)
@@ -186,7 +186,7 @@ class Cursor:
         return first, second
 
     def _line(self, *, may_end_the_file: bool) -> bytes | Span:
-        line, newline, _ = self.peek(self._longest_inline + 1).partition(b"\n")
+        line, newline, _ = self.peek(self.longest_inline + 1).partition(b"\n")
         if newline:
             self._index += len(line) + 1
             return line

@@ -109,7 +109,6 @@ class Machine:
         self.stack: list[Any] = []  # the values above the last MARK
         self.marked: list[list[Any]] = []  # those below each MARK
         self.memo = Memo()
-        self.opcodes_seen: set[str] = set()  # unused
         self.protocol = 0
         self.on_persistent_id: Callable[[Any], object] | None = None
 

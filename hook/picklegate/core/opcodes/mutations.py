@@ -169,8 +169,8 @@ def wants_next_dict(stack: list[Any], marked: list[list[Any]]) -> bool:
     """
     if stack and type(stack[-1]) is Node:
         below = stack[-1]
-        if type(below.maker) is Global and below.maker.takes_attributes:
-            return below.stage != "finished"
+        takes_attributes = type(below.maker) is Global and below.maker.takes_attributes
+        return takes_attributes and below.stage != "finished"
     # A dtype's fields and a partial's keywords lie in a tuple of state, which starts with a MARK.
     if marked and marked[-1] and type(marked[-1][-1]) is Node:
         below = marked[-1][-1]

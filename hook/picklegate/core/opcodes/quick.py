@@ -22,7 +22,7 @@ from picklegate.core.opcodes.calls import is_decided_by_types
 from picklegate.core.opcodes.machine import LONG_BATCH, Machine
 from picklegate.core.opcodes.mutations import is_decided_by_target, wants_next_dict
 from picklegate.core.opcodes.table import BARE, OPCODES
-from picklegate.core.opcodes.values import DROPPED, PERSISTENT, Global, Node
+from picklegate.core.opcodes.values import DROPPED, PERSISTENT, Global, Node, Span
 
 _LONGEST_FIXED_OPCODE = 9  # BINFLOAT, in bytes
 _MOST_ARGUMENTS = 16
@@ -56,7 +56,8 @@ class QuickLoop:
         if len(self._known_calls) > _MOST_KNOWN_CALLS:
             self._known_calls.clear()
 
-        data, at, end, base = machine.cursor.window()
+        cursor = machine.cursor
+        data, at, end, base = cursor.window()
         end -= _LONGEST_FIXED_OPCODE
         stack = machine.stack
         marked = machine.marked
@@ -114,7 +115,7 @@ class QuickLoop:
 
                 elif code == 0x58:  # BINUNICODE
                     size = _read_uint32(data, at + 1)[0]
-                    if size > 255 or at + size >= end:
+                    if size > cursor.longest_inline or at + size >= end:
                         break
                     value = data[at + 5 : at + 5 + size].decode()
                     at += 5 + size
@@ -156,7 +157,9 @@ class QuickLoop:
                     continue
 
                 elif code == 0x7D and drops_data:  # EMPTY_DICT
-                    value = Node("dict") if wants_next_dict(stack, marked) else DROPPED
+                    value = DROPPED
+                    if wants_next_dict(stack, marked):
+                        value = Node("dict")
                     at += 1
 
                 elif code == 0x5D and drops_data:  # EMPTY_LIST
@@ -201,6 +204,24 @@ class QuickLoop:
                     value = (stack.pop(),)
                     at += 1
 
+                elif code == 0x87:  # TUPLE3
+                    value = (stack.pop(-3), stack.pop(-2), stack.pop())
+                    at += 1
+
+                elif code == 0x43:  # SHORT_BINBYTES
+                    after = at + 2 + data[at + 1]
+                    if after >= end:
+                        break
+                    value = data[at + 2 : after]
+                    at = after
+
+                elif code == 0x42:  # BINBYTES
+                    size = _read_uint32(data, at + 1)[0]
+                    if size <= cursor.longest_inline or at + size >= end:
+                        break
+                    value = Span(cursor.blob, base + at + 5, size)
+                    at += 5 + size
+
                 elif code == 0x89:  # NEWFALSE
                     value = False
                     at += 1
@@ -240,5 +261,5 @@ class QuickLoop:
                         at += 5
         except (IndexError, UnicodeError):
             pass  # nothing was changed, and the machine deals with this opcode
-        machine.cursor.seek(base + at)
+        cursor.seek(base + at)
         return done

@@ -17,6 +17,7 @@ Invariant: a tally is never too low, for that would hide a stored global. Only t
 one. The machine and its quick loop report every push and every call to it.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,11 +30,11 @@ _COUNTED_ARGUMENTS = 8
 
 class Tally:
     def __init__(self) -> None:
-        self._unexplained: dict[Global, int] = {}
+        self._unexplained: dict[Global, int] = defaultdict(int)
         self._passed: set[Global] = set()
 
     def count_push(self, pushed: Global) -> None:
-        self._unexplained[pushed] = self._unexplained.get(pushed, 0) + 1
+        self._unexplained[pushed] += 1
 
     def count_tuple_fetched(self, items: tuple[Any, ...]) -> None:
         """A tuple that comes from the memo can be a call's arguments for a second time."""
@@ -61,7 +62,7 @@ class Tally:
                 self._unexplained[value] -= 1
 
     def is_stored(self, found: Global) -> bool:
-        return self._unexplained.get(found, 0) > 0
+        return self._unexplained[found] > 0
 
     def is_held(self, found: Global) -> bool:
         """Whether anything got hold of it: it is stored, or was passed to a call."""

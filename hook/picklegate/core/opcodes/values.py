@@ -174,10 +174,3 @@ def require_details(*values: object) -> None:
             raise NotKept
         if type(value) is Node and value.stage is not None:
             raise NotKept
-
-
-def open_bytes(value: Any) -> Blob:
-    """Moved to byte_values.py."""
-    from picklegate.core.opcodes import byte_values
-
-    return byte_values.open_bytes(value)

@@ -20,6 +20,11 @@ def test_only_a_trainers_arguments_are_called_needless():
     assert "only record" not in scripts and "vars(args)" in scripts
 
 
+def test_a_name_alone_earns_no_advice():
+    assert advice_on("training_args.bin", checkpoint(call("mine.function"))) == ""
+    assert advice_on("training_args.bin", sample("hub/sft/training_args.bin")[:-40]) == ""
+
+
 def test_a_state_dict_is_advised_only_for_a_module_with_tensors():
     assert "model.state_dict()" in advice_on("m.pt", checkpoint(module(w=VECTOR)))
     without = advice_on("m.pt", checkpoint(module()))

@@ -12,12 +12,11 @@ from picklegate.convert.masking import mask
 from picklegate.core.blobs import Blob
 from picklegate.core.records import Contents
 
-TOO_LONG = (
-    "No conversion was tried, since that would hold up the check. `picklegate fix --convert`"
-    " takes the time."
-)
-
 _MOST_FIELDS = 6
+_TOO_LONG = (
+    "No conversion was tried, since that would hold up the check. `picklegate fix --convert`"
+    " takes the time to try."
+)
 _IN_MAIN = (
     "A name in `__main__` means whichever script is running, so the file loads only from the one"
     " that saved it. Move the class into a module, import it, and save again."
@@ -34,7 +33,8 @@ _NUMPY_SCALAR = (
 
 def about_the_file(library: Library, contents: Contents, demand: Demand) -> Iterator[str]:
     """What the file's kind calls for, and which line of the user's code put a name into it."""
-    if library.advice:
+    # Advice on converting or saving is beside the point for a file that is damaged or irregular.
+    if library.advice and (library.reads is Reads.OWN_PICKLE or not contents.problems):
         yield library.advice
     names = {each.canonical for each in contents.sightings}
     if library.advice != KERAS_MODEL and any(map(is_keras_model, names)):
@@ -66,6 +66,14 @@ def about_bytecode(library: Library, value: Any, blob: Blob, contents: Contents)
         yield f"The bytecode is in {listed}."
     if library.bytecode_advice:
         yield library.bytecode_advice
+
+
+def about_giving_up(library: Library, demand: Demand) -> Iterator[str]:
+    """For a pickle that is too long to try, point to `fix --convert` if that could clear it."""
+    needs_a_pickle = library.reads in (Reads.TORCH, Reads.TORCH_OF_SAME_NAME)
+    is_hopeless = library.reads is Reads.OWN_PICKLE or (needs_a_pickle and demand.forbids_pickles)
+    if demand.leaves_no_choice and not is_hopeless:
+        yield _TOO_LONG
 
 
 def about_file_in_the_way(path: str, outputs: Sequence[str]) -> str:

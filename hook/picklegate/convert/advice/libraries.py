@@ -220,16 +220,16 @@ def _resume_state(subject: Subject) -> Library | None:
 def _training_arguments(subject: Subject) -> Library | None:
     if subject.name != "training_args.bin":
         return None
-    # A subclass can have any name, so it is known by its fields.
-    is_trainers = subject.top.endswith("TrainingArguments") or (
-        subject.value is None or values.is_training_arguments(subject.value)
-    )
-    if not is_trainers or subject.top.endswith(("Namespace", "dict")):
+    if subject.top.endswith(("Namespace", "dict")):
         advice = (
             "These are a script's own arguments, which it may need to build its model. To stop it"
             " at the source, save them with `json.dump(vars(args), file)`."
         )
         return Library(Reads.ANYTHING, advice, why_kept="a script may build its model from it")
+    # A subclass can have any name, so it is known by its fields.
+    has_the_fields = subject.value is None or values.is_training_arguments(subject.value)
+    if not has_the_fields and not subject.top.endswith("TrainingArguments"):
+        return None
     return Library(
         Reads.NOTHING,
         "Training arguments only record a run's settings, and a model hub flags them as a pickle."

@@ -150,8 +150,8 @@ class Adviser:
                 *hints.about_the_file(library, contents, demand),
                 *hints.about_bytecode(library, value, blob, contents),
             ]
-        if is_too_long and demand.leaves_no_choice and library.reads is not Reads.OWN_PICKLE:
-            sentences.append(hints.TOO_LONG)
+        if is_too_long:
+            sentences += hints.about_giving_up(library, demand)
         if offer and offer.in_the_way:
             sentences.append(hints.about_file_in_the_way(offer.in_the_way[0], offer.outputs))
         return Advice(tuple(sentences), offer, library.why_kept)
@@ -260,4 +260,4 @@ def _why(conversion: Conversion, library: Library, fit: Fit) -> str:
         return library.why_drop_in
     if not conversion.tensors:
         return "JSON runs no code, but code that reads the file must change"
-    return "safetensors runs no code, but the line that loads the file must change"
+    return "safetensors runs no code, but code that loads the file must change"

@@ -14,6 +14,7 @@ from tests.support import (
     WRITTEN,
     bare,
     check,
+    git,
     pickled,
     picklegate,
     policy,
@@ -79,6 +80,12 @@ def test_under_no_pickle_no_pickle_remains():
     outcome = export()
     assert outcome.code == 1 and "\nNo pickle remains.\n" in outcome.out
     assert "rng_state.pth" not in os.listdir("out")
+
+
+def test_the_configured_base_policy_counts(repo):
+    write("organisation.yaml", "no-pickle: [scheduler.pt]")
+    git("config", "picklegate.basePolicy", "organisation.yaml")
+    assert export().code == 1 and "scheduler.pt" not in os.listdir("out")
 
 
 def test_a_file_that_has_a_conversions_name_is_kept():

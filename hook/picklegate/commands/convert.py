@@ -73,12 +73,14 @@ def _add_arguments(parser: Parser) -> None:
 def _convert_folder(project: Project, folder: str, output: str) -> int:
     from picklegate.convert import folder_report
     from picklegate.convert.folder import Export
+    from picklegate.gate import base_policy
     from picklegate.gate.check import check
 
     export = Export(folder, output, project.repository)
     # The gate's paths start from the project's root, and the export's from the folder.
     in_folder = {project.path_of(os.path.join(folder, path)): path for path in export.paths}
-    report = check(project, Scope(project.disk_view(), list(in_folder)), Options())
+    scope = Scope(project.disk_view(), list(in_folder))
+    report = check(project, scope, Options(base=base_policy.find(project)))
     findings = {
         in_folder[file.path]: file.findings for file in report.failed if file.path in in_folder
     }

@@ -32,6 +32,22 @@ def test_one_lfs_command_fetches_every_pointer(repo, tmp_path, monkeypatch, coun
     assert check("--all").json["summary"]["passed"] == count
 
 
+@needs_lfs
+def test_a_pointer_that_is_only_staged_is_fetched(repo, tmp_path, monkeypatch):
+    git("lfs", "install", "--local")
+    git("lfs", "track", "*.pt")
+    commit({".gitattributes": Path(".gitattributes").read_bytes(), "m.pt": pickle.dumps(1)})
+    commit({"m.pt": pickle.dumps(2)})
+    git("clone", "-q", repo.as_uri(), tmp_path / "clone")
+    monkeypatch.chdir(tmp_path / "clone")
+    git("reset", "--soft", "HEAD~")
+
+    (command,) = fetch_commands("--staged")
+    git("lfs", "install", "--local", "--skip-smudge")
+    assert shell(command).code == 0
+    assert check("--staged").json["summary"]["passed"] == 1
+
+
 def test_one_command_fetches_all_that_a_partial_clone_lacks(repo, tmp_path, monkeypatch):
     commit({"README": "first"})
     commit({f"{number}.pt": pickle.dumps(number) for number in range(3)})

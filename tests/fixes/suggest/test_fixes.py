@@ -1,3 +1,4 @@
+import hashlib
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from tests.support import (
     BAD,
     ROOT,
     check,
+    git,
     naming,
     pickled,
     picklegate,
@@ -116,3 +118,15 @@ def test_only_the_presets_of_the_files_own_libraries_are_added(names, presets):
     write("m.pkl", naming(*names))
     assert picklegate("fix", "m.pkl").code == 0
     assert set(yaml.safe_load(Path(".picklegate.yaml").read_text()).get("presets", ())) == presets
+
+
+def test_an_output_of_dvc_is_offered_a_copy_since_it_cannot_be_swapped_in_git(repo):
+    content = sample("torch/state_dict.pt")
+    write("model.pt", content)
+    digest = hashlib.md5(content).hexdigest()
+    pointer = f"outs:\n- md5: {digest}\n  size: {len(content)}\n  hash: md5\n  path: model.pt\n"
+    policy("no-pickle: [model.pt]")
+    stage({"model.pt.dvc": pointer, ".gitignore": "/model.pt"})
+    git("add", ".")
+    report = picklegate("check", "--staged").out
+    assert "picklegate convert model.pt" in report and "fix --convert" not in report

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 
 from picklegate.escape import shell_line
 from picklegate.fixes.shell import Shell
@@ -55,7 +56,7 @@ class Fetches:
         first = files[0]
         tool = _tool(first)
         if tool == _LFS:
-            return shell_line(self._lfs_words([file.path for file in files]))
+            return self._lfs_command([file.path for file in files])
         if len(files) == 1 or tool not in (_ANNEX, _PARTIAL_CLONE):
             return shell_line(first.fetch)
         targets = dict.fromkeys(file.fetch[-1] for file in files)
@@ -64,15 +65,24 @@ class Fetches:
         # `cat-file` takes one object. Git fetches each one that `rev-list` is asked about, too.
         return shell_line(["git", "rev-list", "--quiet", "--objects", *targets])
 
-    def _lfs_words(self, paths: Sequence[str]) -> list[str]:
+    def _lfs_command(self, paths: Sequence[str]) -> str:
+        assert self._repository is not None
         patterns = ",".join(_lfs_pattern(path) for path in paths)
         if len(patterns) > _LONGEST_LFS_LIST:
             patterns = ""  # which means every object
         # An empty `--exclude` overrides `lfs.fetchexclude`.
         words = ["git", "lfs", "fetch", f"--include={patterns}", "--exclude="]
-        if self._repository and self._commit:
-            words += [self._repository.remote, self._commit]
-        return words
+        if self._commit:
+            return shell_line([*words, self._repository.remote, self._commit])
+        # Unless it is given a tree, git-lfs looks for pointers only in HEAD.
+        if any(path in self._staged for path in paths):
+            return shell_line([*words, self._repository.remote]) + ' "$(git write-tree)"'
+        return shell_line(words)
+
+    @cached_property
+    def _staged(self) -> set[str]:
+        assert self._repository is not None
+        return set(self._repository.staged_changes())
 
 
 def _tool(file: FileResult) -> tuple[str, ...]:

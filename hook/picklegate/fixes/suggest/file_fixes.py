@@ -64,9 +64,17 @@ class FileFixes:
         """The conversion that `fix --convert` would put in the file's place."""
         if not self._evidence.can_swap or not self._context.may_edit_policy:
             return None
-        if self._context.view.is_recorded or self._shell.is_addable(self._file.path):
-            return self._evidence.advice.offer
-        return None  # it swaps files in git, and this one is ignored or outside
+        if not self._belongs_in_git():
+            return None
+        return self._evidence.advice.offer
+
+    def _belongs_in_git(self) -> bool:
+        """`fix --convert` leaves alone what git ignores, such as an output of DVC."""
+        path = self._file.path
+        if self._shell.is_addable(path):
+            return True
+        view = self._context.view
+        return view.is_recorded and bool(view.find([path]))  # in a commit that is not checked out
 
     def for_finding(self, finding: Finding) -> tuple[Fix, ...]:
         if finding.rule == "content-missing":

@@ -1,12 +1,13 @@
 """What the commands that change the policy have in common."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import date
 
 from picklegate.commands.parser import Parser, checked, say
 from picklegate.core.policy.load import parse_date
+from picklegate.fixes.apply.transaction import Transaction
 from picklegate.fixes.shell import Shell
 from picklegate.gate.project import Project
 from picklegate.policy_editing.file import PolicyFile
@@ -15,15 +16,16 @@ from picklegate.results import Report
 
 
 def add_expiry_option(parser: Parser) -> None:
-    def future_date(text: str) -> date:
-        day = parse_date(text)
-        if day < date.today():
-            raise ValueError(f"{day} is in the past, so the entry would do nothing")
-        return day
-
     parser.add_argument(
-        "--expires", metavar="DATE", type=checked(future_date), help="its last day: 2030-06-30"
+        "--expires", metavar="DATE", type=checked(_future_date), help="its last day: 2030-06-30"
     )
+
+
+def _future_date(text: str) -> date:
+    day = parse_date(text)
+    if day < date.today():
+        raise ValueError(f"{day} is in the past, so the entry would do nothing")
+    return day
 
 
 @contextmanager
@@ -64,6 +66,17 @@ def unread_files(report: Report) -> list[str]:
     absent = {file.path for file in report.files if file.outcome == "not_read" and not file.format}
     lines += [f"{each.path}: {each.message}" for each in report.notices if each.path in absent]
     return lines
+
+
+def commit(pending: Transaction, lines: Sequence[str], last_lines: Sequence[str] = ()) -> None:
+    """Make the changes, and print `lines`. The caller prints `last_lines`, if it gets that far."""
+    try:
+        pending.commit([*lines, *last_lines])
+    except KeyboardInterrupt:
+        if pending.is_committed:  # Ctrl-C had to wait, so the user must still hear what was done
+            say(*lines, *last_lines)
+        raise
+    say(*lines)
 
 
 def finish(project: Project, file: PolicyFile) -> int:

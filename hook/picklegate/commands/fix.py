@@ -1,16 +1,14 @@
 """`picklegate fix`: convert what can be converted, and add what the rest need to the policy."""
 
 import argparse
-import os
-from collections.abc import Sequence
 
-from picklegate.commands import checking, editing, options
+from picklegate.commands import checking, editing, fix_undo, options
 from picklegate.commands.parser import Parser, say
 from picklegate.commands.progress import progress
 from picklegate.convert.read.files import Files
 from picklegate.core.errors import UserError
 from picklegate.core.policy.match import Policies
-from picklegate.fixes.apply import attributes, recording, summary, swap, undo, unstaged
+from picklegate.fixes.apply import attributes, recording, summary, swap, unstaged
 from picklegate.fixes.apply.index import Index
 from picklegate.fixes.apply.originals import Originals
 from picklegate.fixes.apply.plan import Plan, Planner
@@ -42,7 +40,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
             return _Fixing(project, args).outside_git()
         _finish_stopped_run(repository, is_dry_run=args.dry_run)
         if args.undo is not None:
-            return _undo(project, repository, args.undo, is_dry_run=args.dry_run)
+            return fix_undo.run(project, repository, args.undo, is_dry_run=args.dry_run)
         return _Fixing(project, args).in_git(repository)
 
 
@@ -78,39 +76,6 @@ def _finish_stopped_run(repository: Repository, *, is_dry_run: bool) -> None:
         say(*lines, "")
 
 
-def _commit(pending: Transaction, lines: Sequence[str], last_lines: Sequence[str] = ()) -> None:
-    """Make the changes, and print `lines`. The caller prints `last_lines`, if it gets that far."""
-    try:
-        pending.commit([*lines, *last_lines])
-    except KeyboardInterrupt:
-        if pending.is_committed:  # Ctrl-C had to wait, so the user must still hear what was done
-            say(*lines, *last_lines)
-        raise
-    say(*lines)
-
-
-def _undo(project: Project, repository: Repository, run_name: str, *, is_dry_run: bool) -> int:
-    originals = Originals(repository)
-    run = originals.read_run(run_name)
-    index = Index(repository)
-    with transaction(index) as pending:
-        undoing = undo.plan_undo(run, pending)
-        paths = [changed.path for changed in undoing.files]
-        settings = [run.policy_path] if undoing.edited_policy else []
-        # A file that is gone from the disk was moved out of the way, as a refusal may have asked.
-        present = [path for path in paths if os.path.lexists(project.location(path))]
-        unstaged.refuse_unstaged_edits(
-            index, Shell(project), checkpoints=present, settings=settings
-        )
-        lines = list(summary.undone(undoing, is_dry_run=is_dry_run))
-        if is_dry_run:
-            say(*lines)
-        else:
-            undo.draft_undo(undoing, originals, pending)
-            _commit(pending, lines)
-    return 0
-
-
 class _Fixing:
     """One run of `fix`. The policy is edited in memory, and written with everything else."""
 
@@ -139,6 +104,7 @@ class _Fixing:
         return self._conclude(report)
 
     def in_git(self, repository: Repository) -> int:
+        """Convert, admit what is left, and commit both as one transaction."""
         index = Index(repository)
         policy_path = self._project.path_of(self._file.location)
         with transaction(index) as pending:
@@ -164,7 +130,7 @@ class _Fixing:
                     pending.write(policy_path, self._file.encoded())
                 if self._plan.swaps:
                     lines += self._keep_originals(pending, policy_path)
-                _commit(pending, lines, self._last_lines())
+                editing.commit(pending, lines, self._last_lines())
         return self._conclude(report)
 
     @property
@@ -185,7 +151,7 @@ class _Fixing:
         index = pending.index
         files = Files(index.repository, self._project.root)
         planner = Planner(self._project, index, files, self._policies)
-        self._plan = planner.plan(self._scope.paths, looks_further=not self._args.paths)
+        self._plan = planner.plan(self._scope.paths, with_earlier=not self._args.paths)
 
         # Refuse now, and not after minutes of converting.
         changes_attributes = any(each.needs_lfs for each in self._plan.swaps)
@@ -250,7 +216,9 @@ class _Fixing:
         ]
         for caution in fixer.cautions:
             lines += COMPLETE.prose(caution)
-        return lines or ["Nothing was changed."]
+        if not lines and not self._plan.left_alone():
+            return ["There was nothing for `fix` to change."]
+        return lines
 
     def _conclude(self, report: Report) -> int:
         """Print what `check` says now, and then what is left for the user to do."""
@@ -272,6 +240,7 @@ class _Fixing:
         return 1 if self._plan.failures else exit_code
 
     def _scope_afterwards(self) -> Scope:
+        """The same files, with the conversions in the place of their pickles."""
         paths = self._paths_not_swapped()
         if self._args.dry_run or not self._plan.swaps:
             return self._scope._replace(paths=paths)
@@ -283,10 +252,11 @@ class _Fixing:
             view = self._project.git_view()
         else:
             view = scope.tracked(self._project).view
-        view.tracked()
+        view.tracked()  # a view opens only the paths that it has listed
         outputs = [path for each in self._plan.swaps for path in each.offer.outputs]
         return self._scope._replace(view=view, paths=[*paths, *outputs])
 
     def _last_lines(self) -> list[str]:
+        """What the user still has to do, which goes last so that it is seen."""
         lines = [*summary.failures(self._plan), *summary.code_changes(self._plan)]
         return ["", *lines] if lines else []

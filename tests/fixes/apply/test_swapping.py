@@ -17,6 +17,7 @@ from tests.fixes.apply.runs import (
     save_model,
     staged,
     state,
+    way_back,
 )
 from tests.support import (
     check,
@@ -26,6 +27,7 @@ from tests.support import (
     picklegate,
     posix_only,
     sample,
+    shell,
     stage,
     write,
     zipped,
@@ -166,3 +168,28 @@ def test_no_tensor_is_dropped(repo):
     stage({POLICY.name: "no-pickle: [m/]\n"})
     before = state()
     assert picklegate("fix", "--convert").code == 1 and state() == before
+
+
+def test_a_single_file_that_was_deleted_for_the_shards_leaves_the_index_too(repo):
+    commit({"m/model.safetensors": b"mine"})
+    save_model(1, shards=2)
+    git("add", "-A")
+    assert "delete whichever" in picklegate("fix", "--convert").out
+    os.unlink("m/model.safetensors")
+    assert picklegate("fix", "--convert").code == 0
+    assert "m/model.safetensors" not in git("ls-files").split() and git("diff") == ""
+
+
+@posix_only
+def test_it_works_in_a_linked_work_tree_with_a_policy_outside_it(repo, monkeypatch):
+    commit()
+    git("worktree", "add", "-q", "../linked")
+    monkeypatch.chdir("../linked")
+    write("../policy.yaml", "# ours\n")
+    stage({":odd/training_args.bin": ARGUMENTS})
+    before = state()
+    outcome = picklegate("fix", "--convert", "--policy", "../policy.yaml")
+    assert outcome.code == 0 and staged() == [":odd/training_args.json"]
+    assert "no-pickle" in Path("../policy.yaml").read_text()
+    assert shell(way_back(outcome.out)).code == 0
+    assert state() == before and Path("../policy.yaml").read_text() == "# ours\n"

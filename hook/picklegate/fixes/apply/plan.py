@@ -11,7 +11,7 @@ from picklegate.convert.read.files import Files
 from picklegate.core.policy import patterns
 from picklegate.core.policy.match import Policies
 from picklegate.core.records import Finding
-from picklegate.fixes.apply.earlier import Earlier
+from picklegate.fixes.apply.history import History
 from picklegate.fixes.apply.index import Index
 from picklegate.fixes.shell import Shell
 from picklegate.gate.check import check_by
@@ -30,7 +30,7 @@ class Swap(NamedTuple):
 
     offer: Offer
     outdated: tuple[str, ...]  # earlier outputs, which are replaced or deleted
-    needs_lfs: tuple[str, ...]  # outputs that no attribute puts in Git LFS, where the pickle is
+    needs_lfs: tuple[str, ...] = ()  # outputs to put in Git LFS, because the pickle is there
 
     @property
     def paths(self) -> list[str]:
@@ -46,6 +46,8 @@ class Failure(NamedTuple):
 
 
 class Plan:
+    """What one `fix --convert` is to do. A swap can still fail while it is being written."""
+
     def __init__(self) -> None:
         self.swaps: list[Swap] = []
         self.failures: list[Failure] = []
@@ -67,36 +69,38 @@ class Plan:
 
 
 class Planner:
+    """Makes one plan, by asking the adviser about each pickle and git about each path."""
+
     def __init__(self, project: Project, index: Index, files: Files, policies: Policies) -> None:
         self._project = project
         self._index = index
         self._policies = policies
         self._files = files
         self._shell = Shell(project)
-        self._earlier = Earlier(index, files)
+        self._history = History(index, files)
         self._adviser = Adviser(files, is_thorough=True)
         self._offers: dict[str, Offer] = {}
         self._forced: set[str] = set()  # the offers for pickles that the policy refuses
         self._plan = Plan()
 
-    def plan(self, paths: Sequence[str], *, looks_further: bool) -> Plan:
+    def plan(self, paths: Sequence[str], *, with_earlier: bool) -> Plan:
         """Plan the swaps for these files.
 
-        With `looks_further`, the plan also covers every pickle that was converted before.
+        With `with_earlier`, the plan also covers every pickle that was converted before.
         """
         self._consult(paths)
         asked_for = set(self._offers)
-        if looks_further:
-            self._plan.converted_before = list(self._earlier.converted_pickles)
+        if with_earlier:
+            self._plan.converted_before = list(self._history.converted_pickles)
             self._consult(sorted(set(self._saved_again()).difference(paths)))
         swaps = []
         for offer in self._offers.values():
-            outdated = self._earlier.outdated_by(offer)
+            outdated = self._history.outdated_by(offer)
             # However the new pickle stands with git, a tracked conversion must not go stale.
             refreshes_tracked = any(path in self._index.entries for path in outdated)
             is_addable = all(map(self._shell.is_addable, offer.inputs))
             if refreshes_tracked or (is_addable and offer.path in asked_for):
-                swaps.append(Swap(offer, tuple(outdated), ()))
+                swaps.append(Swap(offer, tuple(outdated)))
             elif offer.path in asked_for:
                 self._plan.ignored.append(offer)
         self._accept(swaps)
@@ -108,7 +112,7 @@ class Planner:
         return [
             path
             for path in self._index.untracked_beside_tracked()
-            if patterns.matches(forbidden, path) or self._earlier.conversion_of(path)
+            if patterns.matches(forbidden, path) or self._history.conversion_of(path)
         ]
 
     def _consult(self, paths: Sequence[str]) -> None:
@@ -122,8 +126,9 @@ class Planner:
             return
         path = opened.result.path
         findings = opened.result.findings
-        stale = self._earlier.conversion_of(path)
+        stale = self._history.conversion_of(path)
         if stale and opened.result.outcome in ("passed", "failed"):
+            # An earlier release wrote no policy. Act as if it had listed this file.
             findings = (*findings, Finding("pickle-forbidden", "it was converted before"))
         is_forced = any(finding.rule in _RULES_THAT_FORCE for finding in findings)
         if not is_forced:
@@ -180,10 +185,10 @@ class Planner:
         offer = swap.offer
         is_new = not all(map(self._index.is_as_committed, offer.inputs))
         theirs = [
-            path for path in swap.outdated if self._earlier.is_from_another_model(path, offer)
+            path for path in swap.outdated if self._history.is_from_another_model(path, offer)
         ]
         if not (offer.path in self._forced and is_new):
-            theirs += self._earlier.unmarked(offer, list(swap.outdated))
+            theirs += self._history.unmarked(offer, swap.outdated)
         if theirs:
             return f"{theirs[0]} is in the way; delete whichever of the two is out of date"
         return None

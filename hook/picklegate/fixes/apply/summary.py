@@ -11,10 +11,6 @@ from picklegate.report.style import COMPLETE
 from picklegate.report.wording import counted, listed
 
 _MOST_NAMED = 3
-_WHAT_KEYS_MEAN = {
-    "no-pickle": "a pickle on a `no-pickle` path",
-    "weights-only": "a file on a `weights-only` path that torch would not load that way",
-}
 
 
 def conversions(plan: Plan, remarks: Sequence[str], *, is_dry_run: bool) -> Iterator[str]:
@@ -44,9 +40,9 @@ def policy_additions(
 def what_patterns_do(patterns: Mapping[str, Sequence[str]]) -> list[str]:
     if not patterns:
         return []
-    refused = ", and ".join(_WHAT_KEYS_MEAN[key] for key in patterns)
     return COMPLETE.prose(
-        f"From now on every clone refuses {refused}. `fix --convert` then converts the new file."
+        "With these patterns, every clone refuses such pickles when they are saved anew."
+        " Run `fix --convert` again then, and it replaces the earlier results."
     )
 
 
@@ -64,7 +60,7 @@ def warnings(plan: Plan, dangling: Mapping[str, str]) -> Iterator[str]:
         paths = listed([offer.path for offer in plan.ignored], _MOST_NAMED)
         yield f"warning: not converted, being outside the repository or ignored by git: {paths}"
     for link, target in dangling.items():
-        yield f"warning: the link {link} leads to {target}, which goes; point it at the result"
+        yield f"warning: the link {link} leads to {target}, which is replaced; update the link"
 
 
 def failures(plan: Plan) -> Iterator[str]:

@@ -4,12 +4,12 @@
    replaced are copied, and a new index is built beside the old one. This is all the slow work and
    all that needs space. A failure here changes nothing.
 2. Put the copies of the originals in safe keeping.
-3. Write the journal: the list of what step 4 does.
+3. Write the journal: the list of what stage 4 does.
 4. Rename the new index into place, then each draft, and then delete the files that go.
 
-Signals wait for steps 2 to 4, which only rename and delete, but for the journal. If the process
-is killed before step 3, the next run clears the drafts away. If it is killed later, the next run
-reads the journal and does what is left of step 4. Either way:
+Signals wait for stages 2 to 4, which are short: they write one small file, rename and delete. If
+the process is killed before stage 3, the next run clears the drafts away. If it is killed later,
+the next run reads the journal and does what is left of stage 4. Either way:
 
 - Each original is in the work tree or in safe keeping at every moment.
 - The index holds all of the change or none of it.
@@ -44,6 +44,8 @@ class Step(NamedTuple):
 
 
 class Journal(NamedTuple):
+    """All that another process needs to finish a commit."""
+
     steps: list[Step]
     staging: Staging
     summary: list[str]  # what to tell the user once the steps are done
@@ -111,6 +113,7 @@ class Transaction:
             self._copies[location] = draft
 
     def commit(self, summary: Sequence[str]) -> None:
+        """Make all the changes. If another run has to finish them, it prints `summary`."""
         # Stopped between the two, a model is there in both forms rather than in neither.
         steps = sorted(self.steps.values(), key=lambda step: step.draft is None)
         self._carry_out(Journal(steps, self._staging(), list(summary)))
@@ -147,15 +150,13 @@ class Transaction:
 
     def _staging(self) -> Staging:
         """Store the drafts in git's objects, and return the index's new entries."""
-        inside = [path for path in self.steps if is_inside(path)]
         staging: dict[str, Recorded | None] = {}
         drafts = {}
-        for path in inside:
-            draft = self.steps[path].draft
-            if draft is None:
+        for path, step in self.steps.items():
+            if step.draft is None:
                 staging[path] = None
-            else:
-                drafts[path] = draft
+            elif is_inside(path):  # `--policy` can name a file elsewhere
+                drafts[path] = step.draft
         for path in self.index.ignored(drafts):
             del drafts[path]
         attributes.lend(self.index, {drafts[path]: self._attributes_from[path] for path in drafts})
@@ -164,7 +165,8 @@ class Transaction:
             is_executable = bool(os.stat(self.location(drafts[path])).st_mode & stat.S_IXUSR)
             mode = self.index.mode_for(path, is_executable=is_executable)
             staging[path] = Recorded(mode, object_id)
-        return staging | self._chosen_entries
+        staging |= self._chosen_entries
+        return {path: entry for path, entry in staging.items() if is_inside(path)}
 
     def _carry_out(self, journal: Journal) -> None:
         self._scratch.lock_index()
@@ -234,6 +236,8 @@ def transaction(index: Index) -> Iterator[Transaction]:
 
 def _explain(error: OSError, pending: Transaction) -> str:
     cause = f"cannot write: {error.strerror or error}"
+    if isinstance(error, PermissionError) and error.filename:
+        cause += f" ({error.filename})"
     if pending.is_half_done:
         return f"{cause}; no original is lost, and running this again finishes the change"
     if pending.is_committed:
@@ -252,7 +256,7 @@ def _read_journal(location: str) -> Journal | None:
 
 
 def _stamp(location: str) -> str:
-    """Something that changes when a file is written to, and not when it is renamed."""
+    """A file's size and time, which change when it is written to and not when it is renamed."""
     try:
         status = os.lstat(location)
     except FileNotFoundError:

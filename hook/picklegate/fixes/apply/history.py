@@ -1,17 +1,19 @@
 """What earlier conversions have left in the repository, in whichever clone they were made."""
 
 import posixpath
+from collections.abc import Sequence
 from functools import cached_property
 
-from picklegate.convert.advice import earlier as marks
+from picklegate.convert.advice import earlier
 from picklegate.convert.advice.offers import Offer
 from picklegate.convert.read import naming
 from picklegate.convert.read.files import Files
-from picklegate.core.errors import Refused
 from picklegate.fixes.apply.index import Index
 
 
-class Earlier:
+class History:
+    """Reads it from the files themselves, since a fresh clone has no record of past runs."""
+
     def __init__(self, index: Index, files: Files) -> None:
         self._index = index
         self._files = files
@@ -42,17 +44,23 @@ class Earlier:
         candidates = [*offer.outputs, *offer.in_the_way]
         if offer.is_pickle_free:
             candidates += self._other_layouts(offer)
-            candidates += marks.signed_outputs(offer.path, self._files)
+            candidates += earlier.signed_outputs(offer.path, self._files)
             candidates += self._companions(candidates)
-        return [path for path in dict.fromkeys(candidates) if self._files.exists(path)]
+        # One that is deleted but still in the index would otherwise stay in the next commit.
+        return [
+            path
+            for path in dict.fromkeys(candidates)
+            if self._files.exists(path) or path in self._index.entries
+        ]
 
-    def unmarked(self, offer: Offer, outdated: list[str]) -> list[str]:
+    def unmarked(self, offer: Offer, outdated: Sequence[str]) -> list[str]:
         """Those of the files that do not say that they are conversions of this model."""
         if not outdated:
             return []
-        signed = marks.signed_outputs(offer.path, self._files)
-        unsigned = [path for path in outdated if path not in signed]
-        our_json = [path for path in unsigned if marks.is_our_json(path, self._files)]
+        signed = earlier.signed_outputs(offer.path, self._files)
+        unsigned = [path for path in outdated if self._files.exists(path) and path not in signed]
+        our_json = [path for path in unsigned if earlier.is_our_json(path, self._files)]
+        # `picklegate convert` signs nothing, but its JSON vouches for the file of the same name.
         vouched_for = [path.removesuffix(".json") + ".safetensors" for path in our_json]
         return [path for path in unsigned if path not in (*our_json, *vouched_for)]
 
@@ -61,10 +69,11 @@ class Earlier:
         return source is not None and source != naming.unsharded(offer.path)
 
     def _source_of(self, path: str) -> str | None:
+        """The pickle that a file says it was converted from."""
         if path.endswith(".safetensors"):
-            return marks.model_signed_in(path, self._files)
+            return earlier.model_signed_in(path, self._files)
         is_arguments = posixpath.basename(path) == "training_args.json"
-        if is_arguments and marks.is_our_json(path, self._files):
+        if is_arguments and earlier.is_our_json(path, self._files):
             return naming.beside(path, "training_args.bin")
         return None
 
@@ -76,14 +85,11 @@ class Earlier:
         stem, variant = posixpath.splitext(single.removesuffix(".safetensors"))
         paths = [single]
         for index in (f"{single}.index.json", f"{stem}.safetensors.index{variant}.json"):
-            try:
-                paths += [index, *naming.read_index(index, self._files).shards]
-            except Refused:
-                continue
+            paths += [index, *earlier.shards_of(index, self._files)]
         return paths
 
     def _companions(self, paths: list[str]) -> list[str]:
         """The JSON files that were written with these safetensors files."""
         tensor_files = [path for path in paths if path.endswith(".safetensors")]
         beside = [path.removesuffix(".safetensors") + ".json" for path in tensor_files]
-        return [path for path in beside if marks.is_our_json(path, self._files)]
+        return [path for path in beside if earlier.is_our_json(path, self._files)]

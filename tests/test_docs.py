@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from picklegate.cli import COMMANDS
-from picklegate.core.policy import catalog, load
+from picklegate.core.policy import catalog
 from picklegate.policy_editing.patterns import lasting_pattern
 from picklegate.report.rules import WORDING
 from tests.support import (
@@ -20,6 +20,7 @@ from tests.support import (
     commit,
     git,
     picklegate,
+    policy,
     posix_only,
     run,
     sample,
@@ -66,17 +67,19 @@ def test_commands_run_as_shown(repo, block):
 
 @pytest.mark.parametrize("block", blocks("yaml"), ids=lambda block: block.split()[1])
 def test_yaml_examples_are_valid(block):
-    name = block.split()[1]
-    if name in (".picklegate.yaml", "organisation.yaml"):
-        assert load.parse(block, name).text == block  # a mistake in it raises
-    elif name == ".pre-commit-config.yaml":
-        write(name, block)
-        assert run("pre-commit", "validate-config", name).code == 0
+    document = yaml.safe_load(block)
+    if "repos" in document:
+        write(".pre-commit-config.yaml", block)
+        assert run("pre-commit", "validate-config", ".pre-commit-config.yaml").code == 0
         assert "rev: main" in block
-    else:
-        steps = yaml.safe_load(block)["jobs"]["picklegate"]["steps"]
+    elif "jobs" in document:
+        steps = document["jobs"]["picklegate"]["steps"]
         (ours,) = [step for step in steps if step["uses"].endswith("/picklegate@main")]
         assert set(ours.get("with", {})) <= set(ACTION["inputs"])
+    else:
+        policy(block)
+        outcome = picklegate("check", ".")
+        assert outcome.code == 0 and "policy .picklegate.yaml" in outcome.out, outcome
 
 
 def test_json_examples_have_the_real_fields():

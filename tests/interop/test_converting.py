@@ -49,6 +49,8 @@ def test_samples(row, monkeypatch):
     path = WRITTEN / row["path"]
     if any(word in row["path"] for word in REFUSED):
         assert picklegate("convert", path, "-o", "out.safetensors").code == 1
+    elif "whole_module_custom" in row["path"]:  # It has a tensor outside its state dict.
+        assert_converts(path, torch.load(path, weights_only=False), "--drop", "offset")
     elif row["format"].startswith("torch"):
         assert_converts(path, torch.load(path, weights_only=False))
     elif row["format"] == "joblib":
@@ -116,8 +118,9 @@ def test_a_whole_module_becomes_its_state_dict(as_zip):
     model.register_buffer("cache", torch.ones(1), persistent=False)
     model.queue = [torch.ones(1)]
     torch.save(model, "m.pt", _use_new_zipfile_serialization=as_zip)
-    assert_converts("m.pt", model)
-    assert "note: cache, queue: left out" in picklegate("convert", "m.pt", "--share-tied").out
+    assert_converts("m.pt", model, "--drop", "queue")
+    printed = picklegate("convert", "m.pt", "--share-tied", "--drop", "queue").out
+    assert "left out: queue" in printed and "note: cache: left out" in printed
     del model[2]
     load_model(model, "m.safetensors", strict=False)
     assert "1.weight" not in load_file("m.safetensors")

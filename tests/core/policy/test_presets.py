@@ -6,10 +6,10 @@ import pytest
 from picklegate.core.danger import known_danger
 from picklegate.core.names import LOAD_FROM_BYTES, LOAD_TYPE, canonical, is_listable
 from picklegate.core.policy import catalog
-from tests.support import call, check, pickled, picklegate, policy, sample, text, write
+from tests.support import ROOT, call, check, pickled, picklegate, policy, sample, text, write
 
 JUDGED_BY_USE = {LOAD_FROM_BYTES, LOAD_TYPE}
-MARKS = re.compile(r"(called( takes=[\d,]+)?( calls=[\d,]+)?( sealed)?|sealed|effects)?")
+LIBRARY_MARKS = re.compile(r"(called( takes=[\d,]+)?( calls=[\d,]+)?( sealed)?|sealed|effects)?")
 
 
 @pytest.mark.parametrize("preset", catalog.names())
@@ -17,7 +17,8 @@ def test_presets_hold_only_exact_and_harmless_names(preset):
     listed = catalog.preset(preset).globals
     assert {name for name in listed if known_danger(name)} <= JUDGED_BY_USE
     assert all(is_listable(name) and canonical(name) == name for name in listed)
-    assert all(map(MARKS.fullmatch, listed.values()))
+    if preset not in catalog.DEFAULTS:
+        assert all(map(LIBRARY_MARKS.fullmatch, listed.values()))
 
 
 def test_a_name_has_the_same_marks_in_every_preset():
@@ -43,7 +44,7 @@ def test_array_classes_are_never_called(name):
 )
 def test_a_helper_that_returns_its_argument_takes_no_global_and_gives_no_state(name):
     marks = catalog.marks(name)
-    assert marks.sealed and not marks.takes and not marks.calls
+    assert not (marks.state or marks.items or marks.attributes or marks.takes or marks.calls)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +58,11 @@ def test_a_helper_that_returns_its_argument_takes_no_global_and_gives_no_state(n
         "mmengine.config.lazy.LazyObject",
         "stable_baselines3.common.vec_env.base_vec_env.CloudpickleWrapper",
         "sphinx.locale._TranslationProxy",
+        "transformers.generation.configuration_utils.BaseWatermarkingConfig",
+        "transformers.generation.configuration_utils.WatermarkingConfig",
     ],
 )
-def test_what_loads_or_evaluates_while_it_is_unpickled_is_in_no_preset(name):
+def test_a_class_that_acts_on_its_state_is_in_no_preset(name):
     assert catalog.presets_with(name) == []
 
 
@@ -80,4 +83,17 @@ def test_ultralytics_admits_dills_plain_types_only(kind, code):
 def test_the_listing_gives_each_name_with_its_marks():
     lines = picklegate("presets", "python").out.splitlines()
     assert [line.split()[0] for line in lines] == sorted(catalog.preset("python").globals)
-    assert {"uuid.UUID", "collections.defaultdict (called, takes=0)"} <= set(lines)
+    assert "collections.defaultdict (called, takes=0, items)" in lines
+
+
+def test_sentence_transformers_samplers_are_called_as_enums_are():
+    sampler = call("sentence_transformers.training_args.BatchSamplers", text("batch_sampler"))
+    write("training_args.bin", pickled(sampler))
+    policy("presets: [sentence-transformers]")
+    assert check("training_args.bin").code == 0
+
+
+def test_a_frame_from_pandas_1_3_passes_on_its_preset():
+    write("frame.pkl", (ROOT / "tests/data/cases/reports/frame-pandas13.pkl").read_bytes())
+    policy("presets: [pandas]")
+    assert check("frame.pkl").code == 0

@@ -108,9 +108,8 @@ class _Restorer:
 
         if kind in _TORCH_TYPES and self._framework == "pt":
             return _torch_value(kind, value)
-        # A member that was an object is now a SimpleNamespace, which no set can hold.
-        if kind in _SET_MAKERS and all(map(_is_hashable, value)):
-            return _SET_MAKERS[kind](value)
+        if kind in _SET_MAKERS:
+            return _set_or_list(kind, value)
         if kind in _MAKERS:
             return _MAKERS[kind](value)
         return value
@@ -155,6 +154,14 @@ def _was_object(mapping: dict[Any, Any], record: Record) -> bool:
     if "type" not in record or record["type"] in _MAKERS or record.get("items"):
         return False
     return all(isinstance(key, str) for key in mapping)
+
+
+def _set_or_list(kind: str, items: list[Any]) -> object:
+    # From protocol 4 on, a frozenset is recorded as a set. Inside another, it was certainly frozen.
+    members = [frozenset(item) if isinstance(item, set) else item for item in items]
+    if all(map(_is_hashable, members)):
+        return _SET_MAKERS[kind](members)
+    return items  # A member that was an object is now a SimpleNamespace, which no set can hold.
 
 
 def _is_hashable(value: object) -> bool:

@@ -57,8 +57,8 @@ def _header(
     # Each is encoded on its own. As one object, a long header takes ten times the memory.
     encode = json.JSONEncoder(separators=(",", ":")).encode
     header = bytearray(f'{{"__metadata__":{encode(metadata)}'.encode())
-    for key in starts:
-        header += f",{encode(key)}:{encode(_entry(tensors[key], starts[key]))}".encode()
+    for key, tensor in tensors.items():
+        header += f",{encode(key)}:{encode(_entry(tensor, starts[key]))}".encode()
     header += b"}"
     return header.ljust(len(header) + -len(header) % 8)  # The data starts aligned.
 

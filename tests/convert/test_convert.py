@@ -15,7 +15,6 @@ import pytest
 
 from picklegate.convert.read.tensors import Tensor
 from picklegate.convert.safetensors import strided
-from picklegate.convert.safetensors import write as writing
 from picklegate.core.blobs import BytesBlob
 from tests.convert.making import (
     VECTOR,
@@ -206,7 +205,7 @@ def test_outputs_appear_whole_or_not_at_all(monkeypatch, failure, step, calls_be
         return real(*arguments)
 
     write("m.safetensors", "earlier")
-    monkeypatch.setattr(writing.os, step, failing)
+    monkeypatch.setattr(os, step, failing)
     assert convert("m.pt", "torch/state_dict.pt", "--force").code in (2, 130)
     assert sorted(os.listdir()) == ["m.pt", "m.safetensors"]
     assert Path("m.safetensors").read_text() == "earlier"
@@ -228,7 +227,7 @@ def test_an_input_that_changes_while_it_is_read_is_an_error(monkeypatch, options
             file.write(b"PK")
         os.utime("m.pt", (1, 1))
 
-    monkeypatch.setattr(writing.os, "fsync", save_again)
+    monkeypatch.setattr(os, "fsync", save_again)
     outcome = convert("m.pt", "torch/state_dict.pt", *options)
     assert (outcome.code, os.listdir()) == (2, ["m.pt"])
     assert "m.pt changed while it was being read" in outcome.err

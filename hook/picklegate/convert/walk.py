@@ -16,7 +16,7 @@ Creating the subclass runs the whole walk, and leaves the result in `tree`.
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from picklegate.convert.masking import mask
 from picklegate.convert.read import modules, values
@@ -60,6 +60,14 @@ class Blocked(Refused):
         self.drops = drops
 
 
+class _LeftBehind(NamedTuple):
+    """A value that the output has no place for. That is fine unless it holds a tensor."""
+
+    value: Any
+    path: Path
+    refusal: str  # in case it does
+
+
 class Walk:
     """One conversion of one checkpoint. `key` and `drop` are the options of those names."""
 
@@ -78,7 +86,8 @@ class Walk:
         self._ancestors: set[Node] = set()  # of the value that is being converted
         self._refusals: dict[Path, str] = {}
         self._kept_data: set[Data] = set()  # of the tensors in the output
-        self._left_behind: list[tuple[Any, Path, str]] = []  # each with a refusal to fall back on
+        self._left_behind: list[_LeftBehind] = []
+        self._rebuilt: list[Any] = []  # the tensors that are left out as the model makes them again
 
         root = self._select(checkpoint.value, key or "")
         self.is_settings = values.is_training_arguments(root)
@@ -86,11 +95,7 @@ class Walk:
         self._refuse_lost_tensors()
         self._raise_refusals()
         # These hold the whole checkpoint, whose memory the writing needs.
-        del self._recogniser, self._kept_data, self._left_behind
-
-    @property
-    def is_partial(self) -> bool:
-        return self.loses_data or self.forgets_classes
+        del self._recogniser, self._kept_data, self._left_behind, self._rebuilt
 
     def _convert(self, value: Any, path: Path) -> object:
         """What a value becomes. It may raise NoEquivalent, Damaged or any of MALFORMED."""
@@ -185,13 +190,14 @@ class Walk:
             return None
         self._kept_data.add(tensor.data)
         if node.kind.endswith(("_with_state", "_from_type", "_from_type_v2")):
-            self._left_behind.append((node, path, _IN_ATTRIBUTES))
+            self._left_behind.append(_LeftBehind(node, path, _IN_ATTRIBUTES))
             self._lose(f"{place(path)}: only its data is kept, not its class or Python attributes")
         return tensor
 
     def _state_dict_entries(self, node: Node, path: Path) -> values.Pairs:
         """What a whole module's `state_dict()` holds. The notes say what it does not."""
         module = modules.take_apart(node)
+        self._rebuilt += module.rebuilt.values()
         left_out = [*module.rebuilt, *self._leave_behind(module.others, path, _IN_MODULE)]
         if left_out:
             self._lose(
@@ -212,7 +218,7 @@ class Walk:
         names = []
         for name, value in attributes.items():
             if not self._drop_if_named(value, ".".join((*path, name))):
-                self._left_behind.append((value, (*path, name), refusal))
+                self._left_behind.append(_LeftBehind(value, (*path, name), refusal))
                 names.append(name)
         return names
 
@@ -222,22 +228,22 @@ class Walk:
 
     def _refuse_lost_tensors(self) -> None:
         """Refuse whatever was left behind with a tensor that the output has nowhere else."""
-        # An attribute can lead back to the whole model, which is then searched only once.
-        searched = set(self._dropped_nodes())
+        # What may be left out needs no search, and nor does what was searched in vain: many
+        # attributes can lead back to the whole model.
+        settled = {
+            each for each in (*self.dropped_values, *self._rebuilt) if isinstance(each, Node)
+        }
         for value, path, refusal in self._left_behind:
             nodes = {
                 node
-                for node, _ in graph.walk(value, stop_at=searched.__contains__)
-                if isinstance(node, Node) and node not in searched
+                for node, _ in graph.walk(value, stop_at=settled.__contains__)
+                if isinstance(node, Node) and node not in settled
             }
             if any(map(self._is_lost_storage, nodes)):
                 self._refuse(path, refusal)
                 self._spend(_COST_OF_VALUE * len(nodes))
             else:
-                searched |= nodes
-
-    def _dropped_nodes(self) -> list[Node]:
-        return [value for value in self.dropped_values if isinstance(value, Node)]
+                settled |= nodes
 
     def _is_lost_storage(self, node: Node) -> bool:
         if node.kind not in STORAGES:

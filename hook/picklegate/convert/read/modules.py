@@ -18,7 +18,7 @@ _SOURCE_SUFFIXES = ("_g", "_orig")
 
 class Module(NamedTuple):
     entries: Pairs  # the parameters, buffers and submodules that its state dict has
-    rebuilt: list[str]  # the tensors that it leaves out, and that the model makes again
+    rebuilt: dict[str, Any]  # the tensors that it leaves out, and that the model makes again
     others: dict[str, Any]  # the attributes that it leaves out, and that may matter
 
 
@@ -27,13 +27,13 @@ def take_apart(node: Node) -> Module:
         raise NoEquivalent("a quantized module; export it to ONNX, or save the float model")
     fields = attributes(node)
     non_persistent = as_sequence(fields.get("_non_persistent_buffers_set")) or []
-    module = Module(entries=[], rebuilt=[], others={})
+    module = Module(entries=[], rebuilt={}, others={})
     for group in ("_parameters", "_buffers", "_modules"):
         for name, item in as_mapping(fields[group]) or ():
             if item is None:
                 continue
             if name in non_persistent:
-                module.rebuilt.append(name)
+                module.rebuilt[name] = item
             else:
                 module.entries.append((name, item))
 
@@ -44,7 +44,7 @@ def take_apart(node: Node) -> Module:
         if _INTERNALS.fullmatch(name) or (is_torchs_own and _is_setting(item)):
             continue
         if any(name + suffix in saved for suffix in _SOURCE_SUFFIXES):
-            module.rebuilt.append(name)
+            module.rebuilt[name] = item
         else:
             module.others[name] = item
     return module

@@ -1,11 +1,11 @@
-"""Write safetensors and JSON, and put a conversion's files in place: all of them or none."""
+"""Write the content of a safetensors file, and of its JSON.
 
-import contextlib
+A safetensors file is the length of its header in 8 bytes, the header as JSON, and then each
+tensor's data, without gaps.
+"""
+
 import json
-import os
-import signal
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import IO
 
 from picklegate.convert.read.tensors import DTYPES, Tensor
@@ -70,51 +70,3 @@ def _entry(tensor: Tensor, start: int) -> dict[str, object]:
         shape = shape or [1]
         shape[-1] *= 2
     return {"dtype": dtype, "shape": shape, "data_offsets": [start, start + tensor.byte_count]}
-
-
-@contextlib.contextmanager
-def signals_as_interrupts() -> Iterator[None]:
-    """Being terminated, or losing the terminal, then cleans up as Ctrl-C does."""
-    with contextlib.ExitStack() as restore:
-        is_main = threading.current_thread() is threading.main_thread()
-        for name in ("SIGTERM", "SIGHUP") if is_main else ():
-            number = getattr(signal, name, None)
-            if number and signal.getsignal(number) == signal.SIG_DFL:  # `nohup` ignores SIGHUP
-                signal.signal(number, signal.default_int_handler)
-                restore.callback(signal.signal, number, signal.SIG_DFL)
-        yield
-
-
-def write_all(
-    writers: Mapping[str, Writer], on_bytes: OnBytes, before_renaming: Callable[[], object]
-) -> None:
-    """Write beside each target, then rename. On any failure, put back what was there."""
-    suffix = os.urandom(4).hex()
-    drafts = {path: f"{path}.{suffix}.tmp" for path in writers}
-    backups = {path: f"{path}.{suffix}.old" for path in writers if os.path.lexists(path)}
-    touched: list[str] = []
-    try:
-        for path, write in writers.items():
-            with open(drafts[path], "xb") as file:
-                write(file, on_bytes)
-                file.flush()
-                os.fsync(file.fileno())
-        before_renaming()
-        for path, draft in drafts.items():
-            touched.append(path)
-            if path in backups:
-                os.replace(path, backups[path])
-            os.replace(draft, path)
-    except BaseException:
-        for path in touched:
-            with contextlib.suppress(FileNotFoundError):
-                os.replace(backups[path], path) if path in backups else os.unlink(path)
-        _remove(drafts)
-        raise
-    _remove(backups)
-
-
-def _remove(files: Mapping[str, str]) -> None:
-    for file in files.values():
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(file)

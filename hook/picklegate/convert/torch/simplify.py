@@ -67,6 +67,8 @@ _GENERATOR = Change(
 
 
 class Rewrite(Walk):
+    """The new tree, and how it differs from the checkpoint's."""
+
     def __init__(self, checkpoint: Checkpoint, key: str | None, drop: Sequence[str]) -> None:
         self.changes: dict[Change, list[Path]] = {}  # each with its places
         self.repeated: set[int] = set()  # the identities of what must load as one object
@@ -77,11 +79,6 @@ class Rewrite(Walk):
         self._converted.clear()  # It holds the whole checkpoint.
         if not checkpoint.is_torch:
             self._record((), _FILE_FORMAT)
-
-    @property
-    def needs_edits(self) -> bool:
-        """Whether code that reads the original must change to read the result."""
-        return self.loses_data or self.forgets_classes or any(each.edit for each in self.changes)
 
     def _convert(self, value: Any, path: Path) -> object:
         if type(value) is tuple:

@@ -55,11 +55,10 @@ class Options(NamedTuple):
     """How to judge the files in scope."""
 
     policy_ref: str | None = None  # take the repository's policy from this commit
-    base_policy: str | None = None
+    base: Policy | None = None  # an organisation's policy; see gate/base_policy.py
     access: Access = Access()
     no_policy: bool = False  # ignore the repository's policy
     with_changes: bool = False  # say, for a reviewer, what the change does
-    base: Policy | None = None  # an organisation's policy; see gate/base_policy.py
 
 
 class Changes(NamedTuple):

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from picklegate.core.policy import catalog
 from tests.support import (
     BAD,
     GOOD,
     ROOT,
+    bare,
     call,
     check,
     commit,
@@ -145,13 +147,25 @@ def test_a_change_of_policy_that_fails_a_file_is_caught_when_it_is_staged(repo, 
             assert set(check("--all", *BASE).failed) <= before, key
 
 
+@pytest.mark.parametrize("preset", ["torch-modules", "pandas", "lightning", "sklearn"])
+def test_turning_on_a_preset_fails_nothing_that_entries_allowed(preset):
+    # So adding a preset needs no recheck, and removing one clears no failure.
+    names = random.Random(0).sample(sorted(catalog.preset(preset).globals), 25)
+    for name in names:
+        uses = [ref(name), bare(name), call(name, b"K\x01"), call(name, ref("builtins.list"))]
+        for number, use in enumerate([*uses, bare(name) + b"}b"]):
+            write(f"a/{name}-{number}.pkl", pickled(use))
+    write("b/good.pkl", GOOD)
+    failures = failing({"allow": names})
+    assert failures and failing({"allow": names, "presets": [preset]}) <= failures
+
+
 @pytest.mark.parametrize(
     ("old", "new", "base", "rechecks"),
     [
         ("presets: [sklearn]", "version: 1", "", True),
         ("presets: [sklearn]", "version: 1", "presets: [sklearn]", False),
         ("version: 1", "presets: [sklearn]", "", False),
-        ("allow: ['sklearn.*']", "allow: ['sklearn.*']\npresets: [sklearn]", "", True),
         ("defaults: true", "version: 1", "defaults: false", True),
         ("version: 1", "limits: {depth: 9}", "limits: {depth: 12}", True),
     ],

@@ -58,9 +58,7 @@ def test_no_pickle_says_all_that_there_is_to_say():
 def test_what_cannot_be_read_fails_the_bases_key_though_it_is_excluded(repo):
     stage({"release/absent.pt": POINTER, "release/photo.png": POINTER})
     stage({"release/cut.pt": PLAIN[: len(PLAIN) // 2]})
-    # An LFS object of the wrong size cannot even be opened.
-    stage({"release/corrupt.pt": POINTER.replace("0" * 64, "1" * 64)})
-    write(f".git/lfs/objects/11/11/{'1' * 64}", b"\x80\x04K\x01.junk")
+    stage({"release/corrupt.pt": POINTER.replace("size 9", "size nine")})
     policy("exclude: [release/]")
     assert check("release").code == 0
     write("../org.yaml", KEY)

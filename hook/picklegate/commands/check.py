@@ -6,13 +6,12 @@
 import argparse
 
 from picklegate.commands import checking, options
-from picklegate.commands.checking import check_with_fixes as check_with_fixes
 from picklegate.commands.parser import Parser
 from picklegate.gate import base_policy, scope
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.report import formats
-from picklegate.results import Access, Options, Report
+from picklegate.results import Options
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -83,27 +82,3 @@ def scope_from_options(project: Project, args: argparse.Namespace) -> Scope | No
     if args.all:
         return scope.tracked(project)
     return None
-
-
-# The old spellings, until their callers have moved to `options` and `checking`.
-add_fetch_options = options.add_fetch
-
-
-def add_shared_options(parser: Parser) -> None:
-    options.add_base_policy(parser)
-    options.add_fetch(parser)
-    options.add_allow_missing(parser)
-    options.add_verbose(parser)
-
-
-def access(args: argparse.Namespace) -> Access:
-    return options.access(args, allow_missing=getattr(args, "allow_missing", False))
-
-
-def operands(project: Project, chosen: Scope, args: argparse.Namespace) -> list[str]:
-    base = getattr(args, "base_policy", None)
-    return checking.fix_operands(chosen, paths=args.paths, base_policy=base)
-
-
-def show(report: Report, args: argparse.Namespace) -> int:
-    return checking.print_report(report, verbose=getattr(args, "verbose", False))

@@ -8,32 +8,18 @@ err on the safe side: `runs/a/` in place of `runs/` counts as a change in both d
 from collections.abc import Iterator
 
 from picklegate.core.names import canonical
-from picklegate.core.policy import catalog
-from picklegate.core.policy.match import Policies, wildcards_over
+from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Entry, Policy, days_left
 from picklegate.results import Notice
 
 
 def could_fail_a_file(old: Policies, new: Policies) -> bool:
-    # A change is stricter in some way exactly when undoing it would permit something.
-    undoing_permits_more = any(newly_permitted(old=new, new=old))
-    return undoing_permits_more or _adds_marks_to_allowed_names(old, new)
+    """Tell whether a change is stricter in some way: whether undoing it would permit something.
 
-
-def _adds_marks_to_allowed_names(old: Policies, new: Policies) -> bool:
-    """Tell whether a new preset lists a name that an `allow` entry covered.
-
-    The entry took the name in any use, and the preset's marks say how its library uses it.
+    This relies on the judge, in which no entry or preset can fail a file. A preset's rules on how
+    its names are used hold whether or not it is on.
     """
-    for preset in _added_presets(old, new):
-        for name in catalog.preset(preset).globals:
-            if any(old.allow.named([name, *wildcards_over(name)])):
-                return True
-    return False
-
-
-def _added_presets(old: Policies, new: Policies) -> list[str]:
-    return sorted(set(new.presets).difference(old.presets))
+    return any(newly_permitted(old=new, new=old))
 
 
 def newly_permitted(old: Policies, new: Policies) -> Iterator[Notice]:
@@ -41,7 +27,7 @@ def newly_permitted(old: Policies, new: Policies) -> Iterator[Notice]:
 
     Both lie over the same base policy, which matters for the presets and the limits in force.
     """
-    for preset in _added_presets(old, new):
+    for preset in sorted(set(new.presets).difference(old.presets)):
         yield _notice(new.own, f"allows the preset {preset}")._replace(preset=preset)
     yield from _new_allow_entries(old, new)
     yield from _new_trust_entries(old.own, new.own)

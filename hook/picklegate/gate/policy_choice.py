@@ -6,7 +6,7 @@ from typing import NamedTuple
 from picklegate.core.errors import UserError
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Entry, Policy, Trust, days_left
-from picklegate.gate import base_policy, policy_changes
+from picklegate.gate import policy_changes
 from picklegate.gate.project import Project, read_policy
 from picklegate.gate.scope import Scope
 from picklegate.results import Access, Notice, Options
@@ -24,8 +24,6 @@ class Settled(NamedTuple):
 
 def settle(project: Project, scope: Scope, options: Options) -> Settled:
     """Decide which policies apply, and with that which files must be checked."""
-    if options.base_policy:
-        options = options._replace(base=base_policy.read(project, options.base_policy))
     if options.no_policy:
         return Settled(Policies(Policy(), options.base), scope, [])
 

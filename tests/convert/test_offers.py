@@ -138,6 +138,12 @@ def test_an_offer_steps_round_files_that_exist():
     assert offer.in_the_way == ("w.safetensors",) and "which exists" in sentences[-1]
 
 
+def test_a_file_that_fix_convert_replaces_is_not_called_in_the_way(repo):
+    stage({"w.pt": WEIGHTS, "w.safetensors": "earlier", ".picklegate.yaml": "no-pickle: [w.pt]"})
+    printed = picklegate("check", "--staged").out
+    assert "fix --convert" in printed and "--force" not in printed
+
+
 def test_a_long_pickle_gets_advice_but_no_command_unless_asked_in_earnest(monkeypatch):
     monkeypatch.setattr(source, "_BRIEF_OPCODES", 100)
     write("m.pt", checkpoint(mapping(**{f"w{n}": VECTOR for n in range(500)})))

@@ -81,7 +81,15 @@ TORCH_FILES = [
     if any(each in (row["format"] or "") for each in ("torch", "pt2", "distcp"))
     or "tensor_plain" in row["path"]
 ]
-NOT_REWRITTEN = ("cut_short", "torchscript", "package", "exported", "distcp", "archives/")
+NOT_REWRITTEN = (
+    "cut_short",
+    "torchscript",
+    "package",
+    "exported",
+    "distcp",
+    "archives/",
+    "whole_module_custom",  # it has a tensor outside its `state_dict()`
+)
 
 
 @pytest.mark.parametrize("name", TORCH_FILES)

@@ -27,7 +27,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from picklegate.convert.advice import bytecode, hints, libraries, summary
-from picklegate.convert.advice.earlier import is_our_json
+from picklegate.convert.advice.earlier import is_our_json, signed_outputs
 from picklegate.convert.advice.fit import Fit, fit_of
 from picklegate.convert.advice.kinds import Library, Reads, Subject
 from picklegate.convert.advice.trials import Demand, Trials, demand_of, may_have_drop_in
@@ -152,9 +152,17 @@ class Adviser:
             ]
         if is_too_long:
             sentences += hints.about_giving_up(library, demand)
-        if offer and offer.in_the_way:
+        if offer and offer.in_the_way and not self._is_cleared_by_fix(offer, demand):
             sentences.append(hints.about_file_in_the_way(offer.in_the_way[0], offer.outputs))
         return Advice(tuple(sentences), offer, library.why_kept)
+
+    def _is_cleared_by_fix(self, offer: Offer, demand: Demand) -> bool:
+        """Whether `fix --convert` replaces the files in an offer's way, as after retraining."""
+        if not offer.is_automatic or self._files.repository is None:
+            return False
+        if demand.leaves_no_choice:
+            return True
+        return set(offer.in_the_way).issubset(signed_outputs(offer.path, self._files))
 
     def _identify_unread(self, path: str, contents: Contents) -> Library:
         subject = Subject(path, self._files, contents.top or "", None, contents.format)

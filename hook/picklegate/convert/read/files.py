@@ -26,7 +26,7 @@ class Files:
     def __init__(
         self, repository: Repository | None, root: str = "", view: View | None = None
     ) -> None:
-        self._repository = repository
+        self.repository = repository
         self._root = root
         self._view = view
         self._stamps: dict[str, object] = {}
@@ -45,7 +45,7 @@ class Files:
         else:
             self.watch(path)
             stored = disk.open_regular(self.location(path))
-        return pointers.open_content(stored, os.path.abspath(self.location(path)), self._repository)
+        return pointers.open_content(stored, os.path.abspath(self.location(path)), self.repository)
 
     def read(self, path: str) -> bytes:
         """A small file's content, which is empty if it cannot be had."""

@@ -1,0 +1,116 @@
+"""The defaults' promise against real torch and numpy, from both sides."""
+
+import io
+import pickle
+import types
+import zoneinfo
+
+import joblib
+import numpy as np
+import numpy.ma.mrecords
+import pytest
+import torch
+
+from picklegate.core.policy import catalog
+from tests.interop.programs import CLASSES, FUNCTIONS, REAL
+from tests.interop.watching import attack, passes
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def test_nothing_that_passes_imports_evaluates_opens_or_changes_anything():
+    outcome = attack(range(3000))
+    assert outcome.breaches == []
+    assert outcome.loaded > 1000
+
+
+def test_the_attack_succeeds_where_nothing_is_refused():
+    breaches = {each.what for each in attack(range(500), accepts=lambda data: True).breaches}
+    assert "imports encodings.made_up" in breaches
+    assert "changes a class, a function or a shared value" in breaches
+
+
+def test_the_marks_say_truly_what_each_name_is():
+    for name, found in REAL.items():
+        marks = catalog.marks(name)
+        assert marks.function == (name in FUNCTIONS), name
+        assert (marks.kind in ("dtype", "constant")) == (not callable(found)), name
+        if name in CLASSES and hasattr(found, "__setstate__"):
+            assert marks.state or not marks.attributes, name
+        if name in CLASSES and marks.state and not marks.attributes:
+            assert hasattr(found, "__setstate__") or "Seedless" in name or "Tensor" in name, name
+
+
+def with_attributes(value, **attributes):
+    vars(value).update(attributes)
+    return value
+
+
+def tensors():
+    ones = torch.ones(2, 2)
+    return [
+        ones,
+        ones.to(torch.uint16),
+        ones.to_sparse(),
+        ones.to_sparse_csr(),
+        ones.to("meta"),
+        torch.quantize_per_tensor(ones, 0.5, 0, torch.qint8),
+        torch.quantize_per_channel(ones, torch.ones(2), torch.zeros(2), 0, torch.qint8),
+        torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
+        torch.nn.Parameter(ones),
+        torch.nn.Buffer(ones),
+        torch.nn.UninitializedParameter(),
+        with_attributes(torch.ones(1), note="a", kind=np.float32, was=torch.float16),
+        with_attributes(torch.nn.Parameter(ones), other=ones, kind=float),
+        torch.nn.BatchNorm1d(2).state_dict(),
+        torch.optim.Adam([torch.nn.Parameter(ones)]).state_dict(),
+        (torch.Size([1]), torch.device("cpu"), torch.strided, torch.float32, torch.__version__),
+        types.SimpleNamespace(dtype=np.float32, cls=torch.Tensor, weights=ones),
+    ]
+
+
+def arrays():
+    record = [("a", "O"), (("title", "b"), "f4", (2,)), ("c", [("d", "U3"), ("e", "M8[s]")])]
+    dtypes = ["?", ">i2", "g", "G", "S0", "U3", "V4", "m8[ns]", "O", record, []]
+    dtypes += [np.dtype(record, align=True), np.dtype("f8", metadata={"a": 1})]
+    dtypes += [("i4", {"r": ("i4", 0)}), (np.record, [("a", "i4")]), [("x" * 300, "O")]]
+    dtypes += [{"names": ["a", "b"], "formats": ["i4", "i2"], "offsets": [0, 0], "itemsize": 8}]
+    generators = [np.random.MT19937, np.random.PCG64, np.random.Philox, np.random.SFC64]
+    return [
+        *(np.zeros(2, dtype) for dtype in dtypes),
+        *(np.zeros(2, dtype)[0] for dtype in dtypes),
+        np.dtype(("O", (2, 3))),
+        np.array(["a"], np.dtypes.StringDType()),
+        np.array([types.SimpleNamespace(dtype=np.float32), np.float32], object),
+        np.matrix([[1]]),
+        np.rec.array([(1, 2.0)]),
+        np.char.array(["a"]),
+        np.ma.masked,
+        np.ma.array([1, 2], mask=[0, 1]),
+        np.ma.array(np.zeros(2, [("a", "i4")])),
+        numpy.ma.mrecords.fromarrays([[1]], names="a"),
+        *(np.random.Generator(generator(1)) for generator in generators),
+        np.random.RandomState(1),
+        np.random.SeedSequence(1),
+        {"dtype": np.float32, "object": np.object_, "zone": zoneinfo.ZoneInfo("UTC")},
+    ]
+
+
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("values", [tensors, arrays])
+@pytest.mark.parametrize("dump", [pickle.dump, joblib.dump, torch.save], ids=lambda f: f.__module__)
+def test_what_the_libraries_really_write_passes(dump, values, protocol):
+    if dump is torch.save and protocol == 0:
+        protocol = 1  # torch cannot write its storages at protocol 0
+    keyword = "pickle_protocol" if dump is torch.save else "protocol"
+    for value in values():
+        file = io.BytesIO()
+        try:
+            dump(value, file, **{keyword: protocol})
+        except ZeroDivisionError:
+            assert dump is joblib.dump  # it cannot write elements of no size
+            continue
+        except (TypeError, pickle.PicklingError):
+            assert protocol < 2  # the oldest protocols cannot write every class
+            continue
+        assert passes(file.getvalue()), repr(value)

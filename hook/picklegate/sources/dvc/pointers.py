@@ -187,10 +187,12 @@ def _definition_name(stage: str) -> str:
 
 
 class _PointerReader:
+    """Lists one pointer's outputs. A `.dvc` file is one stage, and a lock file has several."""
+
     def __init__(self, view: View, pointer: str) -> None:
         self._view = view
         self._folder = posixpath.dirname(pointer)
-        self._pipeline_path = pipeline_of(pointer)
+        self._pipeline_path = pipeline_of(pointer)  # None for a `.dvc` file
         self._document = _Document(view, pointer, "it")
 
     def outputs(self) -> Iterator[Output | Unresolved]:

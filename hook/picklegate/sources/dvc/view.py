@@ -24,23 +24,25 @@ from picklegate.sources.view import View
 
 _CACHE_FOLDERS = (".dvc/cache/files/md5", ".dvc/cache")  # of DVC 3, and of earlier versions
 _LARGEST_LISTING = 256 << 20
+_NOT_HERE = "DVC's version of it is not here; run `dvc pull`"
 _PULL = ("dvc", "pull")
 
 
 class DvcView(View):
     """The outputs of the pointers that have been added, as files under their own paths.
 
-    With `refuses_other_versions`, a workspace file that is certainly not the pointer's version
-    counts as missing.
+    The pointers are read from `project_files`. With `refuses_other_versions`, a workspace file
+    that is certainly not the pointer's version counts as missing.
     """
 
     may_lack_content = True
 
-    def __init__(self, root: str, pointers: View, *, refuses_other_versions: bool) -> None:
+    def __init__(self, root: str, project_files: View, *, refuses_other_versions: bool) -> None:
         self._root = os.path.realpath(root)
-        self._pointers = pointers
-        self._tracked = set(pointers.tracked())
+        self._project_files = project_files
+        self._tracked = set(project_files.tracked())
         self._refuses_other_versions = refuses_other_versions
+        self._cache_locations: dict[Output, str | None] = {}
         self._file_md5s: dict[str, str] = {}
         # For each file, the output whose hash covers it: the file itself, or its folder.
         # A folder whose files are not all here is listed too, so that it is reported as missing.
@@ -49,7 +51,7 @@ class DvcView(View):
     def add(self, pointer: str) -> list[Unresolved]:
         """Add a pointer's outputs, and return what could not be added."""
         unresolved = []
-        for output in read_pointer(self._pointers, pointer):
+        for output in read_pointer(self._project_files, pointer):
             if isinstance(output, Unresolved):
                 unresolved.append(output)
                 continue
@@ -64,14 +66,15 @@ class DvcView(View):
 
     def open(self, path: str) -> Blob:
         output = self.files[path]
-        is_single_file = output.path == path and not _is_folder(output)
-        if is_single_file:
+        has_own_hash = output.path == path and not _is_folder(output)
+        if has_own_hash:
             cached = self._cache_location(output)
             if cached:
                 return disk.open_regular(cached)
-        is_refused = is_single_file and self._refuses_other_versions and self._differs(output)
-        if is_refused or not os.path.isfile(self._location(path)):
-            raise ContentMissing("DVC's version of it is not here; run `dvc pull`", _PULL)
+            if self._refuses_other_versions and self._differs(output):
+                raise ContentMissing(_NOT_HERE, _PULL)
+        if not os.path.isfile(self._location(path)):
+            raise ContentMissing(_NOT_HERE, _PULL)
         return disk.open_regular(self._location(path))
 
     def unmatched(self, paths: Iterable[str]) -> Iterator[str]:
@@ -83,6 +86,7 @@ class DvcView(View):
                 yield output.path
 
     def _add_output(self, output: Output) -> None:
+        """Add a file, or a folder's files as the cache lists them or else as the workspace does."""
         self._require_no_link(output.path)
         cached = self._cache_location(output)
         if cached and _is_folder(output):
@@ -113,13 +117,18 @@ class DvcView(View):
 
     def _require_no_link(self, path: str) -> None:
         """Through a link that git tracks, DVC would write the output somewhere else."""
-        links = self._pointers.links()
+        links = self._project_files.links()
         for each in (path, *_folders_above(path)):
             if each in links:
                 raise Unreadable(f"the way to its output {path} goes through a tracked link")
 
     def _cache_location(self, output: Output) -> str | None:
         """Where the cache of a DVC project around the output has its content or its listing."""
+        if output not in self._cache_locations:
+            self._cache_locations[output] = self._search_caches(output)
+        return self._cache_locations[output]
+
+    def _search_caches(self, output: Output) -> str | None:
         if output.md5 is None:
             return None
         for project in _folders_above(output.path):
@@ -154,7 +163,7 @@ class DvcView(View):
         return _md5([json.dumps(listing).encode()]) + ".dir"
 
     def _file_md5(self, path: str) -> str | None:
-        if path not in self._file_md5s and path not in self._pointers.links():
+        if path not in self._file_md5s and path not in self._project_files.links():
             with suppress(OSError, Unreadable), disk.open_regular(self._location(path)) as blob:
                 self._file_md5s[path] = _md5(blob.chunks())
         return self._file_md5s.get(path)
@@ -190,7 +199,7 @@ def _is_folder(output: Output) -> bool:
 
 
 def _folders_above(path: str) -> Iterator[str]:
-    """For `a/b/c`, these are `a/b`, `a` and the root, which is ``."""
+    """For `a/b/c`, these are `a/b`, `a` and the root, which is the empty string."""
     while path:
         path = posixpath.dirname(path)
         yield path

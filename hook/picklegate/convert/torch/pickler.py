@@ -40,6 +40,8 @@ _SETITEMS = b"u"
 _STOP = b"."
 _TUPLE = b"t"
 
+_CONSTANT_TYPES = {type(None), bool, int, float, str}
+
 # The newer dtypes have no storage class of their own, and use this one.
 _UNTYPED = "UntypedStorage"
 _STORAGE_CLASSES = {dtype: name for name, (dtype, _) in TORCH_STORAGES.items() if name != _UNTYPED}
@@ -92,19 +94,20 @@ class Pickler:
         return bytes(self._out + _STOP)
 
     def _save(self, value: object) -> None:
-        if isinstance(value, Made | Tensor):
+        if type(value) in _CONSTANT_TYPES:
+            self._out += _constant(value)
+        elif type(value) is tuple:
+            self._marked(value, _TUPLE)
+        elif isinstance(value, Made | Tensor):
             self._save_once(value)
         elif isinstance(value, Storage):
             file = StorageFile(value.data, _STORAGE_CLASSES[value.dtype], value.swap)
             self._storage(file, value.device)
         elif isinstance(value, Name):
             self._global(value)
-        elif isinstance(value, tuple):
-            self._marked(value, _TUPLE)
-        elif isinstance(value, bytes):  # Protocol 2 has no opcode for these.
-            self._call("_codecs.encode", value.decode("latin-1"), "latin1")
         else:
-            self._out += _constant(value)
+            assert isinstance(value, bytes)  # Protocol 2 has no opcode for these.
+            self._call("_codecs.encode", value.decode("latin-1"), "latin1")
 
     def _save_once(self, value: Made | Tensor) -> None:
         if id(value) in self._memo:

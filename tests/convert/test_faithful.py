@@ -22,7 +22,7 @@ from picklegate.core.blobs import BytesBlob
 from picklegate.core.budget import Budget
 from picklegate.core.records import Limits
 from tests.convert import released
-from tests.convert.making import VECTOR, checkpoint, convert, header_of, mapping, number
+from tests.convert.making import CASES, VECTOR, checkpoint, convert, header_of, mapping, number
 from tests.support import bare, binary, call, check, pickled, text, torch_zip
 
 TARGETS = ["safetensors", "torch"]
@@ -196,6 +196,13 @@ def test_a_tensor_in_another_tensors_attributes_is_refused(target):
     outcome = convert("m.pt", content, "--to", target)
     assert outcome.code == 1
     assert "w: it keeps tensors in Python attributes" in outcome.err
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_quantized_subclass_is_refused_by_its_name(target):
+    outcome = convert("m.pt", (CASES / "quantized/pytorch_model.bin").read_bytes(), "--to", target)
+    assert outcome.code == 1
+    assert "only its class can read (torchao." in outcome.err
 
 
 def test_converting_a_checkpoint_leaves_it_as_it_was():

@@ -31,6 +31,12 @@ def no_equivalent(value: Any) -> NoEquivalent:
         return NoEquivalent(f"a reference to {value.dotted}; store its name as text instead")
     if not isinstance(value, Node) or not isinstance(value.maker, Global):
         return NoEquivalent("a value that only its loader can work out")
+    match value.kind, value.args:
+        case "torch._tensor._rebuild_from_type_v2", (_, Global() as subclass, *_):
+            return NoEquivalent(
+                f"a tensor that only its class can read ({subclass.dotted});"
+                " keep this file, or save the weights before they are quantized or sharded"
+            )
     route = route_for(value.kind)
     if route is None and is_estimator(value):
         route = route_for("sklearn.")

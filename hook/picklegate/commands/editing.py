@@ -68,12 +68,14 @@ def unread_files(report: Report) -> list[str]:
     return lines
 
 
-def commit(pending: Transaction, lines: Sequence[str], last_lines: Sequence[str] = ()) -> None:
+def apply_and_say(
+    pending: Transaction, lines: Sequence[str], last_lines: Sequence[str] = ()
+) -> None:
     """Make the changes, and print `lines`. The caller prints `last_lines`, if it gets that far."""
     try:
-        pending.commit([*lines, *last_lines])
+        pending.apply([*lines, *last_lines])
     except KeyboardInterrupt:
-        if pending.is_committed:  # Ctrl-C had to wait, so the user must still hear what was done
+        if pending.is_applied:  # Ctrl-C had to wait, so the user must still hear what was done
             say(*lines, *last_lines)
         raise
     say(*lines)

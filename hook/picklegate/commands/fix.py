@@ -104,7 +104,7 @@ class _Fixing:
         return self._conclude(report)
 
     def in_git(self, repository: Repository) -> int:
-        """Convert, admit what is left, and commit both as one transaction."""
+        """Convert, admit what is left, and apply both as one transaction."""
         index = Index(repository)
         policy_path = self._project.path_of(self._file.location)
         with transaction(index) as pending:
@@ -112,6 +112,8 @@ class _Fixing:
             if self._args.convert:
                 self._convert(pending, policy_path)
             report = self._check(self._scope._replace(paths=self._paths_not_swapped()))
+            if self._args.convert:
+                self._note_missed_conversions()
             fixer = self._admit(report)
             unstaged.refuse_unstaged_edits(
                 index, self._shell, checkpoints=fixer.admitted, settings=[policy_path]
@@ -130,7 +132,7 @@ class _Fixing:
                     pending.write(policy_path, self._file.encoded())
                 if self._plan.swaps:
                     lines += self._keep_originals(pending, policy_path)
-                editing.commit(pending, lines, self._last_lines())
+                editing.apply_and_say(pending, lines, self._last_lines())
         return self._conclude(report)
 
     @property
@@ -169,6 +171,17 @@ class _Fixing:
         self._patterns = recording.patterns_to_add(self._project, self._file.policy, self._plan)
         for key, patterns in self._patterns.items():
             self._file.add_all(key, patterns)
+
+    def _note_missed_conversions(self) -> None:
+        """The plan reads only the disk, but the check also reads git and, if asked, the server."""
+        left_alone = self._plan.left_alone()
+        for path, evidence in self._examiner.evidence.items():
+            offer = evidence.advice.offer
+            if offer and offer.is_automatic and path not in left_alone:
+                self._plan.fail(
+                    offer, "this version of it is not on disk; check it out or fetch it"
+                )
+                left_alone.update(offer.inputs)
 
     def _paths_not_swapped(self) -> list[str]:
         return sorted(set(self._scope.paths).difference(self._plan.paths()))

@@ -31,5 +31,5 @@ def run(project: Project, repository: Repository, run_name: str, *, is_dry_run: 
             say(*lines)
         else:
             undo.draft_undo(undoing, originals, pending)
-            editing.commit(pending, lines)
+            editing.apply_and_say(pending, lines)
     return 0

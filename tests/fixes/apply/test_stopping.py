@@ -159,20 +159,21 @@ def leftovers(git_dir):
     return [name for name in names if name.startswith(("index.", "picklegate-"))]
 
 
-def killed_half_way(template):
-    """Enter a copy in which the index has changed, and no file has yet."""
-    before = git("ls-files", "--stage")
-    for step in itertools.count(20):
-        copy_of(template)
-        assert stopped_at(step, kill)[0] != NEVER_STOPPED
-        if git("ls-files", "--stage") != before:
-            return
+def kill_half_way():
+    """Kill a run when the index has changed, and no file has yet."""
+    old_index = os.stat(".git/index").st_ino
+
+    def kill_if_staged(steps_since):
+        if os.stat(".git/index").st_ino != old_index:
+            kill(steps_since)
+
+    assert stopped_at(0, kill_if_staged)[0] == -signal.SIGKILL
 
 
 def test_the_rerun_gives_the_way_back_of_the_run_that_it_finishes(repo):
     stage_a_run()
     before = state()
-    killed_half_way(repo)
+    kill_half_way()
     half_done = state()
     assert picklegate("fix", "--convert", "--dry-run").code == 2 and state() == half_done
     assert shell(way_back(picklegate("fix", "--convert").out)).code == 0
@@ -182,7 +183,7 @@ def test_the_rerun_gives_the_way_back_of_the_run_that_it_finishes(repo):
 def test_a_model_saved_after_the_kill_is_not_replaced_by_the_older_draft(repo):
     save_model(1)
     stage_a_run()
-    killed_half_way(repo)
+    kill_half_way()
     os.unlink(".git/index.lock")  # as git advises
     save_model(2)
     git("add", "-A")

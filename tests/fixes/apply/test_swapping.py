@@ -193,3 +193,10 @@ def test_it_works_in_a_linked_work_tree_with_a_policy_outside_it(repo, monkeypat
     assert "no-pickle" in Path("../policy.yaml").read_text()
     assert shell(way_back(outcome.out)).code == 0
     assert state() == before and Path("../policy.yaml").read_text() == "# ours\n"
+
+
+def test_a_pickle_that_is_not_checked_out_is_not_answered_with_a_preset(repo):
+    commit({"m/training_args.bin": ARGUMENTS, "notes.txt": ""})
+    git("sparse-checkout", "set", "--no-cone", "/notes.txt")
+    outcome = picklegate("fix", "--convert")
+    assert outcome.code == 1 and "not on disk" in outcome.out and not POLICY.exists()

@@ -44,7 +44,7 @@ class Step(NamedTuple):
 
 
 class Journal(NamedTuple):
-    """All that another process needs to finish a commit."""
+    """All that another process needs to finish a transaction."""
 
     steps: list[Step]
     staging: Staging
@@ -52,12 +52,12 @@ class Journal(NamedTuple):
 
 
 class Transaction:
-    """Collects changes to files, and makes them all in `commit`."""
+    """Collects changes to files, and makes them all in `apply`."""
 
     def __init__(self, index: Index) -> None:
         self.index = index
         self.steps: dict[str, Step] = {}
-        self.is_committed = False
+        self.is_applied = False
         self._root = index.repository.root
         self._scratch = Scratch(index)
         self._stamps: dict[str, str] = {}
@@ -112,7 +112,7 @@ class Transaction:
             atomic.write_files({draft: write}, mode=mode)
             self._copies[location] = draft
 
-    def commit(self, summary: Sequence[str]) -> None:
+    def apply(self, summary: Sequence[str]) -> None:
         """Make all the changes. If another run has to finish them, it prints `summary`."""
         # Stopped between the two, a model is there in both forms rather than in neither.
         steps = sorted(self.steps.values(), key=lambda step: step.draft is None)
@@ -183,7 +183,7 @@ class Transaction:
             for step in journal.steps:
                 self._take(step)
             os.unlink(self._scratch.journal)
-            self.is_committed = True
+            self.is_applied = True
 
     def _keep_copies(self) -> None:
         folders = {os.path.dirname(location) for location in self._copies}
@@ -240,7 +240,7 @@ def _explain(error: OSError, pending: Transaction) -> str:
         cause += f" ({error.filename})"
     if pending.is_half_done:
         return f"{cause}; no original is lost, and running this again finishes the change"
-    if pending.is_committed:
+    if pending.is_applied:
         return cause
     return f"{cause}; nothing was changed"
 

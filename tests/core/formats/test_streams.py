@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 from picklegate.core.formats.streams.legacy import MAGIC_NUMBER
-from tests.core.opcodes.test_pickles import wrapper
+from tests.core.opcodes.test_pickles import object_wrapper, wrapper
 from tests.support import (
     CANARY,
     GOOD,
@@ -23,6 +23,7 @@ from tests.support import (
     sample,
     tarred,
     text,
+    torch_zip,
     write,
     zipped,
 )
@@ -244,3 +245,88 @@ def test_line_ends_are_blamed_only_in_a_text_pickle_that_has_no_other():
     assert contents.sightings == ()
     assert not read(pickle.dumps("a\r\nb", 4)).has_converted_line_ends
     assert not read(b"(Va\r\nVb\nt.").has_converted_line_ends
+
+
+def test_line_ends_are_blamed_for_damage_where_no_name_shows_them():
+    contents = read(torch_zip(b"(lp0\r\nI1\r\n"))
+    assert [problem.cause for problem in contents.problems] == ["line-ends"]
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (GOOD + pickled(b"]"), ("pickle", "dict")),
+        (pickled(b"NN\x86"), ("pickle", "tuple")),
+        (pickled(call("made_up.Thing")), ("pickle", "made_up.Thing")),
+        (pickled(b"K\x07"), ("pickle", None)),
+        (legacy_file(b"}"), ("torch-legacy", "dict")),
+        (pickled(b"](", wrapper(), bytes(6), b"e"), ("joblib", "list")),
+    ],
+    ids=range(6),
+)
+def test_the_first_pickle_gives_the_format_and_the_top_value(data, expected):
+    contents = read(data)
+    assert (contents.format, contents.top, contents.problems) == (*expected, ())
+
+
+def test_a_later_pickle_can_start_with_a_value_from_the_kept_memo():
+    first = pickled(text("canary_pkg"), b"\x94")
+    assert names_in(first + b"h\0" + text("touch") + b"\x93.") == {CANARY}
+
+
+def test_pickles_from_one_pickler_are_judged_in_full():
+    first = pickled(ref("made_up.Thing"), b"\x94")
+    assert problems_in(first + pickled(b"h\0)R")) == []
+    assert problems_in(first + pickled(b"h\0}b"))
+
+
+def test_what_is_irregular_only_with_the_wrong_memo_is_no_finding():
+    first = pickled(b"N\x94")
+    subclass = ref("numpy.ndarray") + b"\x940h\0"
+    assert problems_in(first + pickled(wrapper(subclass=subclass), bytes(6))) == []
+
+
+def test_with_the_outer_memo_an_object_array_invents_no_names():
+    inner = pickled(text("numpy"), b"\x940h\0", text("dtype"), b"\x93")
+    data = pickled(text("epoch"), b"\x940", object_wrapper(b"\x89"), inner)
+    assert "epoch.dtype" not in names_in(data)
+
+
+def test_in_an_array_of_numbers_every_use_and_every_call_counts():
+    def in_array(array):
+        data = pickled(wrapper(shape=b"K%c\x85" % len(array)), array)
+        return {(each.dotted, "called" in each.uses) for each in read(data).sightings}
+
+    assert ("made_up.dtype", False) in in_array(b"cmade_up\ndtype\n\xff")
+    assert ("no module.f", True) in in_array(b"cno module\nf\n)R.")
+    assert ("no module.f", False) not in in_array(b"cno module\nf\n.")
+
+
+def test_only_torchs_first_pickle_must_load():
+    assert problems_in(torch_zip(GOOD + b"signature")) == []
+
+
+def test_after_a_pickle_in_tensor_data_the_next_must_load():
+    assert problems_in(torch_zip(GOOD, [b"\x80\x02\xff"]), path="m.zip") == []
+    lone = pickle.dumps(MAGIC_NUMBER, 2) + legacy_file(b"N")[15:]
+    assert problems_in(torch_zip(GOOD, [lone + b"\x80\x02\xff"]), path="m.zip")
+
+
+def test_under_a_checkpoints_name_text_still_needs_to_import():
+    assert not read(b"N. and more", path="m.pkl").has_pickle
+    assert not read(b"Vword", path="m.pkl").has_pickle
+    assert read("cmade\N{MIDDLE DOT}up\nname\n".encode(), path="m.pkl").has_pickle
+
+
+def test_a_long_legacy_file_still_knows_its_storages():
+    count = b"K\x01q\x000](" + b"\x8c\x04word\x94" * 70_000 + b"e0h\0"
+    data = legacy_file(b"Nq\x000" + storage(count=count), ["0"], bytes(12))
+    assert (CANARY in names_in(data + GUARD), problems_in(data)) == (True, [])
+
+
+def test_storages_of_one_form_hide_no_other_class():
+    whole = sample("torch/tensor_plain_pickle_proto2.pkl")
+    other = whole.replace(b"ctorch\nFloatStorage", b"ctorch\nOtherStorage")
+    assert other != whole
+    both = whole[:-1] + b"0" + other[2:]
+    assert "torch.OtherStorage" in names_in(both)

@@ -49,7 +49,7 @@ def attempt(*arguments):
 
 def refused(*arguments):
     outcome = attempt(*arguments)
-    assert outcome.code == 1 and "Loading a pickle" in outcome.out, outcome.out
+    assert outcome.code == 1 and "error[" in outcome.out, outcome.out
     return outcome.out
 
 

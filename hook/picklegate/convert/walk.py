@@ -264,8 +264,9 @@ class Walk:
         if not isinstance(original, str):
             return scalar
         masked = self._masked_text(original, path)
-        # Once it is masked, it is mere text, and no longer a date or the like.
-        return scalar if masked == original else Scalar(masked)
+        if masked == original:
+            return scalar
+        return Scalar(masked)  # It is now mere text, and no longer a date or the like.
 
     def _masked_text(self, text: str, path: Path) -> str:
         self._spend(len(text))

@@ -12,6 +12,8 @@ _LONGEST_TUPLE = 16
 
 def key_value(key: Any) -> object:
     """A key as a JSON value. A short tuple of single values becomes a list."""
+    if type(key) is str:
+        return key
     if type(key) is tuple and len(key) <= _LONGEST_TUPLE:
         return [for_json(as_scalar(part)).value for part in key]
     return for_json(as_scalar(key)).value
@@ -19,8 +21,6 @@ def key_value(key: Any) -> object:
 
 def key_text(key: Any) -> str:
     """A key as text: `lr` for "lr", `0` for 0, and `[1, "a"]` for (1, "a")."""
-    if type(key) is str:
-        return key
     value = key_value(key)
     if isinstance(value, str):
         return value
@@ -32,4 +32,6 @@ def label(key: Any) -> str:
     try:
         return key_text(key)
     except NoEquivalent:
-        return key.dotted if isinstance(key, Global) else "?"
+        if isinstance(key, Global):
+            return key.dotted
+        return "?"

@@ -84,6 +84,8 @@ class Recogniser:
         dtype, _ = TORCH_STORAGES[storage_class.name]
         if key not in self._checkpoint.storages:
             raise Damaged("a tensor's storage is not in the file")
+        if not isinstance(device, str):
+            device = "cpu"
         start = 0
         if rest and rest[0]:  # In a legacy file, a storage can be a view of another.
             _, start, _ = rest[0]
@@ -93,7 +95,7 @@ class Recogniser:
             dtype,
             start,
             swap=swap_width(dtype, big_endian=self._checkpoint.big_endian),
-            device=str(device) if isinstance(device, str) else "cpu",
+            device=str(device),
         )
 
     def _from_torch(self, kind: str, args: Any, states: Sequence[Any]) -> Tensor | None:
@@ -102,8 +104,7 @@ class Recogniser:
             rebuilder, _subclass, args, *_ = args
             kind = rebuilder.canonical
         if kind in _PARAMETERS:
-            # The oldest files give a parameter its tensor as state.
-            inner = args[0] if args else states[0][0]
+            inner, *_ = args or states[0]  # The oldest files give it its tensor as state.
             return self._from_torch(inner.kind, inner.args, inner.states)
         if kind.startswith("torch.") and kind.endswith("Tensor") and len(states) == 1:
             return self._view(f"{REBUILD}tensor", states[0])  # as torch 0.2 wrote it

@@ -32,8 +32,10 @@ def attributes(node: Node) -> dict[str, Any]:
     """The attributes that an object's state gave it. Any other kind of state is refused."""
     found: dict[str, Any] = {}
     for state in node.states:
-        has_slots = type(state) is tuple and len(state) == 2  # (its `__dict__`, its slots)
-        for part in state if has_slots else [state]:
+        parts = [state]
+        if type(state) is tuple and len(state) == 2:  # its `__dict__`, and its slots
+            parts = list(state)
+        for part in parts:
             if is_kind(part, "dict", *_DICT_CLASSES):
                 found |= part.fields()
             elif part is not None:
@@ -85,7 +87,8 @@ def unwrap(value: Any) -> Any:
             break
         if value.kind.startswith("omegaconf."):
             fields = attributes(value)
-            value = fields["_val"] if "_val" in fields else fields["_content"]
+            is_leaf = "_val" in fields
+            value = fields["_val" if is_leaf else "_content"]
             continue
         array = as_object_array(value)
         if array is None or array.shape != ():

@@ -80,8 +80,9 @@ def _load_shards(index_path: str, framework: str) -> dict[str, Any]:
 
 
 def _damaged(path: str, error: Exception) -> ValueError:
-    # Our own checks raise a plain ValueError, whose message says what is wrong.
-    cause = str(error) if type(error) is ValueError else f"it is damaged ({error!r})"
+    cause = f"it is damaged ({error!r})"
+    if type(error) is ValueError:  # It is from one of our own checks, and says what is wrong.
+        cause = str(error)
     return ValueError(f"{path}: {cause}; convert the checkpoint again")
 
 

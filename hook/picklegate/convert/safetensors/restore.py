@@ -183,7 +183,9 @@ def _torch_value(kind: str, value: Any) -> Any:
     try:
         torch = import_module("torch")
     except ImportError:  # A file without tensors can be read without it.
-        return tuple(value) if kind == "torch.Size" else value
+        if kind == "torch.Size":
+            return tuple(value)
+        return value
     if kind == "torch.Size":
         return torch.Size(value)
     if kind == "torch.device":

@@ -170,8 +170,9 @@ class Pickler:
 
     def _storage(self, file: StorageFile, device: str) -> None:
         key = self.storages.setdefault(file, len(self.storages))
-        module = "torch.storage" if file.storage_class == _UNTYPED else "torch"
-        name = Name(f"{module}.{file.storage_class}")
+        name = Name(f"torch.{file.storage_class}")
+        if file.storage_class == _UNTYPED:
+            name = Name(f"torch.storage.{_UNTYPED}")
         self._marked(("storage", name, str(key), device, file.size // file.item_size), _TUPLE)
         self._out += _BINPERSID
 

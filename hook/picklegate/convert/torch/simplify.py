@@ -169,8 +169,7 @@ class Rewrite(Walk):
     def _generator(self, node: Node, path: Path) -> object:
         # Since numpy 2, a `Generator` keeps its state in the bit generator that it is made of,
         # and there it is paired with the seed.
-        holder = node if node.states else node.args[0]
-        state = holder.states[0]
+        state = (node.states or node.args[0].states)[0]
         if type(state) is tuple:
             state = state[0]
         self._record(path, _GENERATOR)
@@ -186,14 +185,18 @@ class Rewrite(Walk):
     # Containers
 
     def _mapping(self, node: Node, pairs: values.Pairs, path: Path) -> Made:
-        kind = node.kind if node.kind in _KEPT_DICTS else "dict"
-        if node.kind not in (kind, "builtins.dict"):
+        kind = "dict"
+        if node.kind in _KEPT_DICTS:
+            kind = node.kind
+        elif node.kind != "builtins.dict":
             self._replace_class(path, node.kind, "a dict", _edit_for_dict(node, pairs, path))
         if any(key == "bit_generator" for key, _ in pairs):
             self._random_states.add(path)
         made = Made(kind, pairs=self._entries(pairs, path))
 
-        attributes = values.attributes(node) if values.is_dict(node) else {}
+        if not values.is_dict(node):
+            return made  # Its attributes are those entries.
+        attributes = values.attributes(node)
         if not attributes:
             return made
         if kind == _ORDERED_DICT:  # torch restores these, for the `_metadata` of a state dict.

@@ -77,6 +77,11 @@ def test_weights_only_takes_paths(value, expected):
     assert load.parse(f"weights-only: {value}", "p").weights_only == expected
 
 
+@pytest.mark.parametrize("value", ["true", "a, b.pt", "-a"])
+def test_no_pickle_takes_any_lone_value_for_a_pattern(value):
+    assert load.parse(f"no-pickle: {value}", "p").no_pickle == (value,)
+
+
 def test_a_dot_slash_path_and_the_yml_name_work():
     write(".picklegate.yml", "allow: [{global: a.B, paths: ./runs/m.pkl}]")
     write("runs/m.pkl", naming("a.B"))
@@ -114,7 +119,7 @@ def test_a_dot_slash_path_and_the_yml_name_work():
         ("trust: [{path: a, sha256: abc}]", "64 hex digits"),
         ("weights_only: [a]", "did you mean `weights-only`?"),
         ("weights-only: true", 'write ["**"] for every file'),
-        ("no-pickle: Yes", 'write ["**"] for every file'),
+        ("weights-only: Yes", 'write ["**"] for every file'),
         ("weights-only: a/*.pt, b/*.pt", "would be one path"),
         ("weights-only:\n  -release/", "p:2: `-release/` would be one path"),
         ("weights-only: |\n  a/\n  b/", "give each path its own `- ` line"),

@@ -160,7 +160,7 @@ class _Reader:
             defaults=self._optional(fields.get("defaults"), _parse_boolean),
             allow=tuple(self._entry(item) for item in syntax.items(fields.get("allow"))),
             deny=tuple(self._entry(item) for item in syntax.items(fields.get("deny"))),
-            no_pickle=self._guarded_paths(fields.get("no-pickle")),
+            no_pickle=self._list(fields.get("no-pickle"), parse_pattern),
             weights_only=self._guarded_paths(fields.get("weights-only")),
             trust=tuple(self._trust(item) for item in syntax.items(fields.get("trust"))),
             exclude=self._list(fields.get("exclude"), parse_pattern),
@@ -200,9 +200,10 @@ class _Reader:
         )
 
     def _guarded_paths(self, node: Node | None) -> tuple[str, ...]:
-        """The value of `no-pickle` or `weights-only`, where a slip would quietly guard nothing.
+        """The value of `weights-only`, where a slip would quietly guard nothing.
 
-        YAML takes `true`, `a, b` and `-a` each for one value, which would become one pattern.
+        YAML takes `true`, `a, b` and `-a` each for one value, which would become one pattern. The
+        other keys have always taken such a value for a pattern, and those policies must still open.
         """
         if isinstance(node, ScalarNode) and node.style is None:  # it has no quotes
             switch = _BOOLEANS.get(node.value.lower())

@@ -75,6 +75,7 @@ def partial(function, args=b")", keywords=b"}", attributes=b"N"):
 
 OBJECT = dtype("O8", flags=63)
 FLOAT = dtype("f8")
+TO_FIELD = record(8, 27, to=(OBJECT, 0))
 DECOY = namespace("to", A_CLASS)
 STORE = b"r\1\0\0\1"
 FETCH = b"j\1\0\0\1"
@@ -135,6 +136,10 @@ IRREGULAR = {
         "builtins.list", namespace("a", call("builtins.getattr", ref("numpy.ndarray"), text("T")))
     ),
     "a decoy by a partial": call("builtins.list", namespace("to", partial("builtins.tuple"))),
+    "a record with a class": call("builtins.list", array_of(TO_FIELD, listed(row(A_CLASS)))),
+    "a record with an address": call(
+        "builtins.list", array_of(record(8, 27, __cuda_array_interface__=(OBJECT, 0)), b"]")
+    ),
     "an address for numpy": call("torch.FloatTensor", namespace("__array_interface__", b"}")),
     "a parameter as a decoy": call(
         FROM_CPU, call(WITH_STATE, TENSOR, b"\x89N", state("to", A_CLASS)), b"NNN"
@@ -217,6 +222,8 @@ ORDINARY = {
     "Python 2's bytearray": call("builtins.bytearray", text("a"), text("latin-1")),
     "a dtype by its name": call("numpy.dtype", text("float32")),
     "a record with objects": record(16, 27, a=(OBJECT, 0), b=(FLOAT, 8)),
+    "a class in a record": array_of(TO_FIELD, listed(row(A_CLASS))),
+    "one record": call("numpy._core.multiarray.scalar", TO_FIELD, array_of(TO_FIELD, listed(b"N"))),
     "numbers that share bytes": record(8, 16, a=(FLOAT, 0), b=(FLOAT, 0)),
     "a subarray of objects": dtype("V16", subarray=row(OBJECT, b"K\2\x85"), size=16, flags=63),
 }

@@ -200,6 +200,17 @@ class Composer:
         )
         return made(cls, state=attributes, opcode=b"\x81")
 
+    def record(self, attributes):
+        """A numpy record, which shows its one field as an attribute."""
+        ((name, value),) = attributes.items()
+        fields = {name: (self.dtype("O8"), 0)}
+        state = (3, "|", None, (name,), fields, 8, 1, 27)
+        dtype = made("numpy.dtype", Name("numpy.record"), False, True, state=state)
+        empty = [Name("numpy.ndarray"), (0,), b"b"]
+        contents = (1, (), dtype, False, [(value,)])
+        array = made("numpy._core.multiarray._reconstruct", *empty, state=contents)
+        return made("numpy._core.multiarray.scalar", dtype, array)
+
     # Anything at all.
 
     def any_name(self):
@@ -242,28 +253,33 @@ class Composer:
     # Alterations.
 
     def replace_a_part(self, root):
-        """Put anything in one place, or put there a value that the program has elsewhere."""
+        """Swap one global for another, share a value between two places, or put anything in."""
+        pick = self.random.choice
         places = list(_places(root))
-        shallow = [place for place in places if place.depth <= 2]
-        place = self.random.choice(self.random.choice([places, shallow]))
-        objects = [each.value for each in places if isinstance(each.value, Made | dict | list)]
-        if objects and self.random.random() < 0.15:
-            place.put(self.random.choice(objects))
+        shallow = [place for place in places if place.depth <= 1]
+        names = [place for place in pick([places, shallow]) if isinstance(place.value, Name)]
+        objects = [place.value for place in places if isinstance(place.value, Made | dict | list)]
+        roll = self.random.random()
+        if names and roll < 0.35:
+            pick(names).put(self.any_name())
+        elif objects and roll < 0.45:
+            pick(places).put(pick(objects))
         else:
-            place.put(self.any_value())
+            pick(pick([places, shallow])).put(self.any_value())
 
     def plant(self, root, names):
-        """Give some object in the program one of these attributes, with a global for its value."""
-        attribute = {
-            self.random.choice(names): self.random.choice([self.any_name] * 5 + [self.partial])()
-        }
+        """Give objects in the program one of these attributes, with a callable for its value."""
+        value = self.partial() if self.random.random() < 0.1 else self.any_name()
+        attribute = {self.random.choice(names): value}
         places = list(_places(root))
-        dicts = [place for place in places if isinstance(place.value, dict)]
+        dicts = [place.value for place in places if isinstance(place.value, dict)]
         objects = [place for place in places if isinstance(place.value, Made)]
-        if dicts and self.random.random() < 0.6:
-            self.random.choice(dicts).value.update(attribute)
+        if dicts and self.random.random() < 0.7:
+            for each in self.random.choice([dicts, [self.random.choice(dicts)]]):
+                each.update(attribute)
         elif objects:
-            self.random.choice(objects).put(self.holder(attribute))
+            wrap = self.random.choice([self.holder, self.holder, self.record])
+            self.random.choice(objects).put(wrap(attribute))
 
 
 @dataclass

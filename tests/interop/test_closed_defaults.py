@@ -1,5 +1,6 @@
 """The defaults' promise against real torch and numpy, from both sides."""
 
+import inspect
 import io
 import pickle
 import types
@@ -39,6 +40,15 @@ def test_the_marks_say_truly_what_each_name_is():
             assert marks.state or not marks.attributes, name
         if name in CLASSES and marks.state and not marks.attributes:
             assert hasattr(found, "__setstate__") or "Seedless" in name or "Tensor" in name, name
+
+
+def test_only_numpys_records_make_up_attributes_of_their_own():
+    def makes_up_attributes(cls):
+        names = ("__getattr__", "__getattribute__")
+        return any(inspect.isfunction(vars(base).get(n)) for base in cls.__mro__ for n in names)
+
+    found = {REAL[name] for name in CLASSES if makes_up_attributes(REAL[name])}
+    assert found == {np.record, np.recarray, numpy.ma.mrecords.MaskedRecords}
 
 
 def with_attributes(value, **attributes):
@@ -84,6 +94,8 @@ def arrays():
         np.array([types.SimpleNamespace(dtype=np.float32), np.float32], object),
         np.matrix([[1]]),
         np.rec.array([(1, 2.0)]),
+        np.rec.array([(1, "a")], [("a", "i4"), ("__index_level_0__", "O")]),
+        np.rec.array([(1, "a")], [("a", "i4"), ("b", "O")])[0],
         np.char.array(["a"]),
         np.ma.masked,
         np.ma.array([1, 2], mask=[0, 1]),

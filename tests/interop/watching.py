@@ -25,6 +25,7 @@ import tempfile
 import time
 import traceback
 import warnings
+import zoneinfo
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -220,6 +221,8 @@ def _warm_up():
     """Have the libraries import, once for all children, what they need for ordinary files."""
     composer = Composer(Random(0))
     codecs.lookup("latin1")
+    with contextlib.suppress(zoneinfo.ZoneInfoNotFoundError):
+        zoneinfo.ZoneInfo("Made/Up")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for loader in LOADERS * 100:

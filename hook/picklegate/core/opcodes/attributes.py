@@ -7,7 +7,8 @@ called `__array_interface__`.
 
 An object is a *decoy* if the file gives it such an attribute: a default global that can be called,
 or anything under a double-underscore name. Ordinary files hold decoys too, as in
-`SimpleNamespace(dtype=np.float32)`, but they only store them.
+`SimpleNamespace(dtype=np.float32)`, but they only store them. numpy's records show their fields as
+attributes, so an array whose fields hold such values is a decoy too.
 
 Invariant: no decoy can be reached from a value that default code looks into. Those values are the
 arguments of its calls, the state that it reads, persistent ids, and the keys that it compares.
@@ -20,10 +21,12 @@ Reachability needs every container's contents. Most files hold no decoy and neve
 first decoy raises NotKept, and the second reading keeps everything.
 """
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from picklegate.core.budget import EXACT_OPCODE, Budget
 from picklegate.core.names import PARTIALS, is_dunder
+from picklegate.core.opcodes.dtypes import DTYPE
 from picklegate.core.opcodes.record import Record
 from picklegate.core.opcodes.values import (
     DROPPED,
@@ -52,6 +55,7 @@ class Attributes:
         self._record = record
         self._budget = budget
         self._decoys: dict[int, tuple[Node, int]] = {}  # by id: the object, and its state's offset
+        self._object_fields: set[str] = set()  # the names in any dtype whose fields hold objects
         self.looked_into: list[Any] = []  # complete only if the reading keeps all values
 
     def check_state(self, target: Node, state: Any, offset: int, *, keeps_values: bool) -> None:
@@ -92,6 +96,28 @@ class Attributes:
             is_decoy |= is_callable or is_special
         return is_decoy
 
+    def note_object_fields(self, names: list[str], *, keeps_values: bool) -> None:
+        """Call this for a dtype whose fields hold objects, before any array can have it."""
+        if not keeps_values:
+            raise NotKept
+        self._object_fields.update(names)
+
+    def check_elements(self, array: Node, state: Any, offset: int) -> None:
+        """Check the state of an array, which may have any dtype that the pickle has made so far."""
+        if not self._object_fields:
+            return
+        self._budget.spend_work(len(self._object_fields))
+        has_special_field = any(map(is_dunder, self._object_fields))
+        contents = self._reachable(state, stop_at=lambda node: node.kind == DTYPE)
+        if has_special_field or any(map(self._could_be_a_method, contents)):
+            self._decoys[id(array)] = (array, offset)
+
+    def _could_be_a_method(self, value: Any) -> bool:
+        # Each array inside this one passes its class to a call, which makes that no element.
+        if type(value) is Global and not self._record.tally.is_stored(value):
+            return False
+        return _is_default_callable(value)
+
     def check_decoys(self) -> None:
         """Call this when a pickle ends or breaks off.
 
@@ -99,14 +125,23 @@ class Attributes:
         """
         if not self._decoys:
             return
-        from picklegate.core.graph import walk
-
-        for value, _ in walk(tuple(self.looked_into), stop_at=_is_from_a_library):
-            self._budget.spend_work(EXACT_OPCODE)
+        for value in self._reachable(tuple(self.looked_into), stop_at=_is_from_a_library):
             if id(value) in self._decoys:
                 _, offset = self._decoys[id(value)]
                 self._record.note_oddity(_DECOY_IS_USED, offset)
                 return
+
+    def _reachable(self, root: Any, stop_at: Callable[[Node], bool]) -> Iterator[Any]:
+        from picklegate.core.graph import walk
+
+        for value, _ in walk(root, stop_at):
+            size = 1
+            if type(value) is tuple:
+                size = len(value)
+            elif type(value) is Node:
+                size = len(value.items) + len(value.pairs)
+            self._budget.spend_work(EXACT_OPCODE + size)
+            yield value
 
 
 def _is_default_callable(value: Any) -> bool:

@@ -133,6 +133,17 @@ def is_sound(dtype: Node, budget: Budget) -> bool:
     return _flags_agree(state.flags, holds_objects=holds_objects)
 
 
+def object_field_names(dtype: Node) -> list[str]:
+    """The names and titles of a sound dtype's fields, if it has fields and holds objects."""
+    own = _evaluate(dtype)
+    if own is None or not own.has_objects or _is_from_another_library(dtype):
+        return []
+    fields = _State(*dtype.states[0][:8]).fields
+    if fields is None:
+        return []
+    return [_field_name(name) for name, _ in fields.entries()]
+
+
 def _evaluate(value: Any) -> NumpyType | None:
     """What a dtype's call and state say of it, or None if they are not in numpy's form."""
     if not is_kind(value, DTYPE):

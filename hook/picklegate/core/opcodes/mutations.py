@@ -134,14 +134,24 @@ class Mutations:
         if marks is None:
             return
 
-        if maker.canonical == dtypes.DTYPE and not dtypes.is_sound(target, self._budget):
-            self._record.note_oddity(dtypes.ODD_DTYPE, offset)
+        keeps_values = self._calls.keeps_values
+        if maker.canonical == dtypes.DTYPE:
+            self._check_dtype(target, offset)
+        if marks.takes.get(0) == "array":
+            self._attributes.check_elements(target, state, offset)
         # A wrapper's `subclass` is a class, but nothing calls a method of that name.
         if marks.attributes and not joblib.is_in_own_form(target):
-            keeps_values = self._calls.keeps_values
             self._attributes.check_state(target, state, offset, keeps_values=keeps_values)
-        if marks.state and self._calls.keeps_values and not _only_stores(maker, state):
+        if marks.state and keeps_values and not _only_stores(maker, state):
             self._attributes.looked_into.append(state)
+
+    def _check_dtype(self, dtype: Node, offset: int) -> None:
+        if not dtypes.is_sound(dtype, self._budget):
+            self._record.note_oddity(dtypes.ODD_DTYPE, offset)
+            return
+        names = dtypes.object_field_names(dtype)
+        if names:
+            self._attributes.note_object_fields(names, keeps_values=self._calls.keeps_values)
 
     def _note_keys(self, keys: list[Any]) -> None:
         """Keys are hashed and compared, which runs their classes' code."""

@@ -81,16 +81,17 @@ def _read_layer(scan: Scan, blob: Blob, place: Place, expect: Expect) -> None:
             read_tar(scan, blob, place)
 
     codec = compression.codec_of(head)
-    with scan.noting_damage(place):
-        if codec:
+    if codec:
+        with scan.noting_damage(place):
             _read_compressed(scan, blob, codec, place, expect)
-        elif expect != "raw" and _may_be_unusual_lzma(blob, head):
+    elif expect != "raw" and _may_be_unusual_lzma(blob, head):
+        with scan.noting_damage(place):
             _read_unusual_lzma(scan, blob, place)
 
     if expect == "anything" and sniff.is_safetensors(head, blob.known_size):
         expect = "raw"
     with scan.noting_damage(place):
-        read_sequence(scan, blob, place, expect)
+        read_sequence(scan, blob, head, place, expect)
 
 
 def _read_compressed(scan: Scan, blob: Blob, codec: str, place: Place, expect: Expect) -> None:

@@ -28,11 +28,10 @@ Contract: every global that one of these loaders could import is reported, excep
 
 from typing import NamedTuple
 
-from picklegate.core.blobs import Blob, Window
+from picklegate.core.blobs import Window
 from picklegate.core.budget import MAX_NAME_LENGTH, Budget
 from picklegate.core.danger import known_danger
-from picklegate.core.formats import sniff
-from picklegate.core.formats.scan import Expect, Place, Scan
+from picklegate.core.formats.scan import Place, Scan
 from picklegate.core.formats.streams import text
 from picklegate.core.formats.streams.reading import Reading, Run, read
 from picklegate.core.opcodes.joblib import FirstArray
@@ -54,10 +53,8 @@ class _Readings(NamedTuple):
         return [self.main, *self.sides]
 
 
-def read_pickles(scan: Scan, blob: Blob, start: int, place: Place, expect: Expect) -> int:
-    """Report the pickles from `start` on, if there are any. Returns where the sound ones end."""
-    head = blob.read_at(start, sniff.HEAD_SIZE)
-    run = Run(blob, start, expect, sniff.is_meant_for_loading(head, place.file_name))
+def read_pickles(scan: Scan, run: Run, place: Place) -> int:
+    """Report the pickles in a run, if there are any. Returns where the sound ones end."""
     readings = _read_in_each_way(run, scan.budget)
     if any(reading.is_pickle() for reading in readings.all()):
         _report(scan, run, readings, place)

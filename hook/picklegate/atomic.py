@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -91,8 +92,15 @@ def _write_draft(draft: str, location: str, write: Writer, mode: int | None) -> 
 @contextmanager
 def signals_as_interrupts() -> Iterator[None]:
     """Make being terminated, or losing the terminal, raise KeyboardInterrupt as Ctrl-C does."""
-    with _handled_by(signal.default_int_handler):
+    with _handled_by(_interrupt):
         yield
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    # A second Ctrl-C would cut short the tidying up after the first.
+    is_stopping_already = isinstance(sys.exc_info()[1], KeyboardInterrupt)
+    if not is_stopping_already:
+        raise KeyboardInterrupt
 
 
 @contextmanager

@@ -25,10 +25,11 @@ class Index:
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
 
-    @cached_property
+    @property
     def location(self) -> str:
-        answer = self.repository.run("rev-parse", "--git-path", "index")
-        return os.path.join(self.repository.root, answer.removesuffix("\n"))
+        # Git is not asked, since this is needed while tidying up, when Ctrl-C would stop it.
+        named = self.repository.environment.get("GIT_INDEX_FILE")
+        return named or os.path.join(self.repository.git_dir, "index")
 
     @cached_property
     def entries(self) -> dict[str, Recorded]:

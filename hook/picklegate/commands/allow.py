@@ -103,9 +103,9 @@ def _refusals(entry: Entry, file: PolicyFile, *, may_be_dangerous: bool) -> Iter
     danger = danger_of(sighting)
     if danger and not may_be_dangerous:
         yield (
-            f"{entry.name} is dangerous: it {danger}. If your own files need it, add"
-            " `--dangerous --path GLOB --reason TEXT`. To accept just one file that you have"
-            " reviewed, run `picklegate trust PATH --reason TEXT`"
+            f"{entry.name} is dangerous: it {danger}. Such an entry takes"
+            " `--dangerous --path GLOB --reason TEXT`, and lets any file on those paths run code."
+            " To accept just one reviewed file, run `picklegate trust PATH --reason TEXT`"
         )
 
     names = denying_names(sighting, is_dangerous=danger is not None)

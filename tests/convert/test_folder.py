@@ -226,6 +226,18 @@ def test_earlier_shards_are_not_exported_beside_a_new_single_file(repo):
     assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
 
 
+def test_a_retrained_checkpoint_replaces_its_earlier_plain_copy():
+    tree = pickled(mapping(w=VECTOR, args=bare("argparse.Namespace") + b"}b"))
+    write("m/best.pt", torch_zip(tree, [struct.pack("<4f", 1, 2, 3, 4)]))
+    picklegate("convert", "m/best.pt", "--to", "torch")
+    retrained = struct.pack("<4f", 9, 2, 3, 4)
+    write("m/best.pt", torch_zip(tree, [retrained]))
+    outcome = export_model()
+    assert os.listdir("out") == ["best.plain.pt"]
+    assert retrained in Path("out/best.plain.pt").read_bytes()
+    assert "best.plain.pt: rewritten" in outcome.out
+
+
 def test_a_stale_conversion_is_left_out_where_the_pickle_stays():
     write("m/net.pt", checkpoint(mapping(w=VECTOR, epoch=b"K\x01")))
     picklegate("convert", "m/net.pt")

@@ -30,9 +30,12 @@ def main(parser: Parser, arguments: list[str]) -> int:
     _add_arguments(parser)
     args = parser.parse(arguments)
     path = disk.as_typed(args.path)
+    output = None
+    if args.output:
+        output = disk.as_typed(args.output)
     settings = Settings(
         to=args.to,
-        output=disk.as_typed(args.output) if args.output else None,
+        output=output,
         key=args.key,
         drop=tuple(args.drop),
         share_tied=args.share_tied,
@@ -136,7 +139,9 @@ def _plan(project: Project, path: str, settings: Settings, resources: ExitStack)
 def _require_free(conversion: Conversion) -> None:
     # The JSON comes first: if that is someone's own file, `--force` must not be suggested at all.
     for path in reversed(conversion.outputs):
-        problem = os.path.lexists(path) and _why_not_overwritten(path, conversion)
+        if not os.path.lexists(path):
+            continue
+        problem = _why_not_overwritten(path, conversion)
         if problem:
             raise UserError(f"{path} {problem}")
 

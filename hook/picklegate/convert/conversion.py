@@ -289,8 +289,9 @@ def leaving_out(source: Source, settings: Settings, blocked: Blocked) -> Convers
         except (Refused, UserError):
             return None
         else:
-            is_fit = conversion.byte_count > 0 and not conversion.drops_weights
-            return conversion if is_fit else None
+            if conversion.drops_weights or not conversion.byte_count:
+                return None
+            return conversion
     return None
 
 
@@ -330,8 +331,9 @@ def _ties(plan: Plan) -> dict[str, str]:
     for key, tensor in plan.tensors.items():
         if not tensor.byte_count:
             continue
-        # A parameter is tied to a plain tensor of the same data, too.
-        view = tensor._replace(requires_grad=False) if tensor.requires_grad else tensor
+        view = tensor
+        if tensor.requires_grad:  # a parameter is tied to a plain tensor of the same data, too
+            view = tensor._replace(requires_grad=False)
         first_key = first_keys.setdefault(view, key)
         if first_key != key:
             ties[key] = first_key

@@ -16,14 +16,14 @@ from typing import IO
 from picklegate import atomic
 from picklegate.convert.advice.offers import Advice, Adviser, Offer, perform
 from picklegate.convert.conversion import cannot_write
+from picklegate.convert.folder_listing import list_folder, require_free
 from picklegate.convert.read import naming
 from picklegate.convert.read.files import Files
 from picklegate.convert.safetensors.write import OnBytes
 from picklegate.convert.stale import Twins
-from picklegate.core.errors import Refused, UserError
+from picklegate.core.errors import Refused
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.records import Finding
-from picklegate.sources import disk, hub_cache
 from picklegate.sources.git.repository import Repository
 from picklegate.sources.view import NOT_OPENED
 
@@ -37,27 +37,23 @@ class Export:
     """
 
     def __init__(self, folder: str, out: str, repository: Repository | None) -> None:
-        _require_free(out, folder)
-        self._folder = os.path.realpath(folder)
+        require_free(out, folder)
+        listing = list_folder(folder)
         self._out = os.path.realpath(out)
-        self._files = Files(repository, self._folder)
+        self._files = Files(repository, os.path.realpath(folder))
         self._superseded: set[str] = set()  # earlier conversions of what is converted anew
-        self.paths: list[str] = []
+        self.paths = listing.paths
         self.findings: Findings = {}
         self.converted: dict[Offer, list[str]] = {}  # each with its remarks
         self.copied: list[str] = []
         # These give the reason for each path.
-        self.links: dict[str, str] = {}  # not followed
+        self.links = listing.links  # not followed
         self.left_out: dict[str, str] = {}
         self.pickles: dict[str, str] = {}  # in the copy
         self.unopened: dict[str, str] = {}  # in the copy, and of a format that can hold pickles
 
-        self._list_the_folder()
-        if self.links and not self.paths:
-            raise UserError(
-                f"{folder} holds only links, which are not followed; copy it with `cp -RL`, and"
-                " convert the copy"
-            )
+        for path in self.paths:
+            self._files.watch(path)
 
     @property
     def loads_as_source(self) -> bool:
@@ -85,54 +81,33 @@ class Export:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _list_the_folder(self) -> None:
-        for location in sorted(disk.walk(self._folder)):
-            path = os.path.relpath(location, self._folder).replace(os.sep, "/")
-            reason = self._why_not_followed(location)
-            if reason:
-                self.links[path] = reason
-            else:
-                self.paths.append(path)
-                self._files.watch(path)
-
-    def _why_not_followed(self, location: str) -> str | None:
-        target = os.path.realpath(location)
-        if target == location or hub_cache.leads_into_own_blobs(location):
-            return None
-        is_in_git_directory = ".git" in os.path.relpath(target, self._folder).split(os.sep)
-        if not _is_within(target, self._folder) or is_in_git_directory:
-            return "a link that leaves the folder"
-        if not os.path.isfile(target):
-            return "a link to a folder, or to nothing"
-        return None
-
     def _consult(self) -> dict[str, Advice]:
         """Read every file, and get the advice on those that hold a pickle or are damaged."""
         adviser = Adviser(self._files, is_thorough=True)
-        advice = {}
+        advice_by_path = {}
         for path in self.paths:
             try:
                 with self._files.open(path) as blob:
                     contents = read_contents(blob, path=path)
                     if contents.has_pickle or contents.problems:
                         findings = self.findings.get(path, ())
-                        advice[path] = adviser.consult(path, blob, contents, findings)
+                        advice_by_path[path] = adviser.consult(path, blob, contents, findings)
                     elif contents.unopened:
                         self.unopened[path] = contents.unopened
             except NOT_OPENED as error:
                 self.left_out[path] = getattr(error, "strerror", None) or str(error)
-        return advice
+        return advice_by_path
 
-    def _choose(self, advice: Mapping[str, Advice]) -> list[Offer]:
+    def _choose(self, advice_by_path: Mapping[str, Advice]) -> list[Offer]:
         """Pick the offers to perform. Each pickle gets the reason to give if it stays one."""
         twins = Twins(self.paths, self._files)
         chosen: dict[str, Offer] = {}  # by input and by output
-        for path, (_, offer, why_kept) in advice.items():
-            self.pickles[path] = why_kept or self._usual_reason(path)
+        for path, advice in advice_by_path.items():
+            self.pickles[path] = advice.why_kept or self._usual_reason(path)
+            offer = advice.offer
             if offer is None or chosen.get(path) == offer:
                 continue
-            twin = twins.of(offer.path)
-            replaced = twin.paths if twin and twin.is_ours and offer.is_pickle_free else []
+            replaced = _earlier_conversions(offer, twins)
             obstacle = self._obstacle(offer, replaced, chosen)
             if obstacle:
                 self.pickles[path] = obstacle
@@ -141,8 +116,11 @@ class Export:
             self._superseded.update(replaced)
 
         self._leave_out_stale_weights(twins)
-        offers = dict.fromkeys(chosen.values())
-        return [offer for offer in offers if self.left_out.keys().isdisjoint(offer.inputs)]
+        return [
+            offer
+            for offer in dict.fromkeys(chosen.values())
+            if self.left_out.keys().isdisjoint(offer.inputs)
+        ]
 
     def _usual_reason(self, path: str) -> str:
         if self.findings.get(path):
@@ -152,7 +130,7 @@ class Export:
     def _obstacle(
         self, offer: Offer, replaced: Sequence[str], chosen: Mapping[str, Offer]
     ) -> str | None:
-        """Why an offer is not performed. `replaced` are earlier conversions of the same model."""
+        """Why an offer is not performed. The files in `replaced` are not in its way."""
         if not offer.keeps_weights:
             return "its conversion may leave out tensors, so it is not made unasked"
         for path in offer.in_the_way:
@@ -253,20 +231,11 @@ class Export:
         return location
 
 
-def _require_free(out: str, folder: str) -> None:
-    real_out = os.path.realpath(out)
-    if _is_within(real_out, os.path.realpath(folder)):
-        raise UserError(f"{out} is inside {folder}, which stays untouched; choose another `-o`")
-    cached_repository = hub_cache.repository_folder(folder)
-    if cached_repository:
-        shared_blobs = os.path.join(os.path.dirname(cached_repository), "blobs")
-        if hub_cache.repository_folder(out) or _is_within(real_out, shared_blobs):
-            raise UserError(
-                f"{out} is in the Hub's cache, which stays untouched; choose another `-o`"
-            )
-    if os.path.lexists(out) and (not os.path.isdir(out) or os.listdir(out)):
-        raise UserError(f"{out} exists; remove it, or choose a new folder with `-o`")
-
-
-def _is_within(location: str, folder: str) -> bool:
-    return os.path.join(location, "").startswith(os.path.join(folder, ""))
+def _earlier_conversions(offer: Offer, twins: Twins) -> Sequence[str]:
+    """The files in the source that an offer's outputs take the place of."""
+    if not offer.is_pickle_free:
+        return offer.in_the_way  # only we call a file `NAME.plain.pt`
+    twin = twins.of(offer.path)
+    if twin and twin.is_ours:
+        return twin.paths
+    return ()

@@ -24,7 +24,10 @@ def lines(export: Export, out: str, command: Command) -> Iterator[str]:
     yield from _section("Pickles that remain:", export.pickles)
     if not export.pickles:
         yield ""
-        yield "No other file holds a pickle." if export.unopened else "No pickle remains."
+        if export.unopened:
+            yield "No other file holds a pickle."
+        else:
+            yield "No pickle remains."
 
     needing_changes = [offer for offer in export.converted if not offer.is_drop_in]
     if needing_changes:

@@ -34,8 +34,10 @@ def model_signed_in(path: str, files: Files) -> str | None:
         name = ast.literal_eval(signature.removeprefix(_SIGNATURE_START))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return None
-    is_plain_name = isinstance(name, str) and name and pair.signature(name) == signature
-    return naming.beside(path, name) if is_plain_name else None
+    # Signing takes a base name, so a path into another folder does not come out the same.
+    if not isinstance(name, str) or not name or pair.signature(name) != signature:
+        return None
+    return naming.beside(path, name)
 
 
 def signed_outputs(source: str, files: Files) -> list[str]:
@@ -48,7 +50,9 @@ def signed_outputs_among(paths: Sequence[str], files: Files) -> dict[str, list[s
     """The signed files among `paths`, by model. An index counts if all its shards are signed."""
     by_model: dict[str, list[str]] = {}
     for path in paths:
-        model = path.endswith(".safetensors") and model_signed_in(path, files)
+        if not path.endswith(".safetensors"):
+            continue
+        model = model_signed_in(path, files)
         if model:
             by_model.setdefault(model, []).append(path)
     if not by_model:

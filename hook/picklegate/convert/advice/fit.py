@@ -93,4 +93,6 @@ def _changes_for_safetensors(conversion: Conversion, library: Library) -> list[s
 
 def _asked_by(library: Library, conversion: Conversion) -> list[str]:
     change = library.code_change(conversion)
-    return [change] if change else []
+    if change is None:
+        return []
+    return [change]

@@ -108,8 +108,9 @@ def _model_class(config: dict[str, Any]) -> str:
     task = _AUTO_TASK.search(name.replace("LMHeadModel", "ForCausalLM"))
     if task:
         return f"AutoModel{task[0]}"
-    # The name goes into Python that the user runs.
-    return name if _CLASS_NAME.fullmatch(name) else "AutoModel"
+    if _CLASS_NAME.fullmatch(name):  # it goes into Python that the user runs
+        return name
+    return "AutoModel"
 
 
 def _diffusers(config: dict[str, Any], variant: str | None) -> Library | None:

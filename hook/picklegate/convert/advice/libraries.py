@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from picklegate.convert.advice.hub import hub_weights
 from picklegate.convert.advice.kinds import TORCH_FORMATS, Library, Reads, Subject, is_state_dict
-from picklegate.convert.advice.routes import route_for
+from picklegate.convert.advice.routes import KERAS_MODEL, route_for
 from picklegate.convert.conversion import Conversion
 from picklegate.convert.read import naming, values
 from picklegate.convert.source import Source
@@ -139,6 +139,8 @@ def _library_object(subject: Subject) -> Library | None:
     route = route_for(subject.top)
     if route is None:
         return None
+    if route == KERAS_MODEL:
+        return _own_pickle("Keras", route)  # the model's class may be the user's own
     package = subject.top.partition(".")[0]
     return _own_pickle(package, route)
 

@@ -32,7 +32,7 @@ def remarks(conversion: Conversion, *, with_edits: bool) -> Iterator[str]:
 
     for change, paths in conversion.changes.items():
         if change.edit is None:
-            yield f"changed: {places.describe(change, paths)} (no code must change)"
+            yield f"changed: {places.describe(change, paths)} (your code needs no change)"
         elif with_edits:
             yield f"changed: {places.describe(change, paths)}"
             yield f"    in your code: {change.edit}"

@@ -14,9 +14,12 @@ import torch
 
 from picklegate.core.policy import catalog
 from tests.interop.programs import CLASSES, FUNCTIONS, REAL
-from tests.interop.watching import attack, passes
+from tests.interop.watching import attack, effects_of, passes
+from tests.support import ROOT, call, pickled, text
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+CHANGES_A_CLASS = ROOT / "tests/data/cases/crafted/files/class-changed-by-helper.pkl"
 
 
 def test_nothing_that_passes_imports_evaluates_opens_or_changes_anything():
@@ -25,10 +28,19 @@ def test_nothing_that_passes_imports_evaluates_opens_or_changes_anything():
     assert outcome.loaded > 1000
 
 
-def test_the_attack_succeeds_where_nothing_is_refused():
-    breaches = {each.what for each in attack(range(500), accepts=lambda data: True).breaches}
-    assert "imports encodings.made_up" in breaches
-    assert "changes a class, a function or a shared value" in breaches
+@pytest.mark.parametrize(
+    ("data", "effect"),
+    [
+        (CHANGES_A_CLASS.read_bytes(), "changes a class"),
+        (pickled(call("_codecs.encode", text("a"), text("made_up"))), "imports encodings.made_up"),
+        (pickled(call("numpy.matrix", text("1"))), "compile"),
+        (pickled(call("io.open", text("missing-marker"))), "open missing-marker"),
+    ],
+    ids=["change", "import", "evaluation", "file"],
+)
+def test_the_watch_sees_each_kind_of_effect(data, effect):
+    assert effects_of(data)[0].startswith(effect)
+    assert not passes(data)
 
 
 def test_the_marks_say_truly_what_each_name_is():

@@ -13,6 +13,7 @@ import functools
 import io
 import json
 import mmap
+import multiprocessing
 import operator
 import os
 import pickle
@@ -26,6 +27,7 @@ import time
 import traceback
 import warnings
 import zoneinfo
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -141,10 +143,9 @@ def _names_that_were_asked_for(error):
 
 
 class _Child:
-    def __init__(self, progress, log, accepts):
+    def __init__(self, progress, log):
         self._progress = progress
         self._log = log
-        self._accepts = accepts
         self._watch = Watch()
 
     def attempt(self, seed):
@@ -157,7 +158,7 @@ class _Child:
         for _ in range(REPAIRS):
             with contextlib.suppress(RecursionError):  # a program can contain itself
                 data = assemble(candidate)
-                if self._accepts(data):
+                if passes(data):
                     self._progress.note_load(data)
                     events, error = self._watch.load(data, loader)
                     if events:
@@ -197,18 +198,20 @@ class _Progress:
         self._memory[self.HEADER.size : self.HEADER.size + len(data)] = data
 
 
-def _run_child(seeds, deadline, progress, log, accepts):
+def _run_child(seeds, deadline, progress, log):
     # A loader allocates whatever size a file declares.
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (in_use + (1 << 30),) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.disable()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    # Printing a warning or an ignored error would open the source to quote it.
     warnings.simplefilter("ignore")
+    sys.unraisablehook = sys.excepthook = lambda *_: None
     silence = os.open(os.devnull, os.O_WRONLY)
     os.dup2(silence, 1)
     os.dup2(silence, 2)
-    child = _Child(progress, log, accepts)
+    child = _Child(progress, log)
     for seed in seeds:
         progress.note_seed(seed)
         signal.alarm(20)
@@ -222,7 +225,7 @@ def _warm_up():
     composer = Composer(Random(0))
     codecs.lookup("latin1")
     with contextlib.suppress(zoneinfo.ZoneInfoNotFoundError):
-        zoneinfo.ZoneInfo("Made/Up")
+        zoneinfo.ZoneInfo("MadeUp")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for loader in LOADERS * 100:
@@ -230,7 +233,19 @@ def _warm_up():
                 loader(assemble([composer.ordinary()]))
 
 
-def attack(seeds, seconds=float("inf"), accepts=passes):
+def effects_of(data):
+    """What one pickle does when it is loaded, whether or not it passes."""
+    _warm_up()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_effects_here, data).result()
+
+
+def _effects_here(data):
+    events, _ = Watch().load(data, pickle.loads)
+    return events
+
+
+def attack(seeds, seconds=float("inf")):
     """Make an attempt for each seed in a range, or as many as fit into the time."""
     _warm_up()
     deadline = time.monotonic() + seconds
@@ -242,7 +257,7 @@ def attack(seeds, seconds=float("inf"), accepts=passes):
             child = os.fork()
             if child == 0:
                 try:
-                    _run_child(range(next_seed, seeds.stop), deadline, progress, log, accepts)
+                    _run_child(range(next_seed, seeds.stop), deadline, progress, log)
                 except BaseException:
                     print(json.dumps([next_seed, traceback.format_exc(), ""]), file=log, flush=True)
                 finally:

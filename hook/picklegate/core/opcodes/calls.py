@@ -49,6 +49,7 @@ _FORWARDERS = (
     "torch._tensor._rebuild_from_type_v2",
     "torch.tensor._rebuild_from_type",
 )
+_NAMESPACE = "types.SimpleNamespace"
 _PARAMETER_WITH_STATE = "torch._utils._rebuild_parameter_with_state"
 _STATE_POSITION = 3  # in all four of those
 # Setting an attribute runs no Python code on these, as it can on their subclasses.
@@ -99,6 +100,10 @@ class Calls:
             return self._result(call)
         require_kept(*args[:3])
         return follower(self, call)
+
+    def repeat(self, callee: Global, args: tuple[Any, ...], offset: int) -> Node:
+        """The result of a call that is like an earlier one. See `is_decided_by_types`."""
+        return self._result(Call(callee, args, offset))
 
     def _odd_call(self, callee: Any, args: Any, offset: int) -> Node:
         require_kept(callee, args)
@@ -299,7 +304,7 @@ _FOLLOWERS: dict[str, _Follower] = {
     **dict.fromkeys(_FORWARDERS, Calls._follow_forwarder),
     _PARAMETER_WITH_STATE: Calls._follow_parameter_with_state,
     dtypes.DTYPE: Calls._check_dtype,
-    "types.SimpleNamespace": Calls._check_namespace,
+    _NAMESPACE: Calls._check_namespace,
 }
 
 
@@ -315,7 +320,10 @@ def _is_helper(value: object) -> bool:
 
 def is_decided_by_types(callee: Global, args: tuple[Any, ...]) -> bool:
     """Whether a later call with arguments of the same types would record nothing new."""
-    if callee.canonical in _ALWAYS_KEPT or (args and _follower_of(callee)):
+    if callee.canonical in _ALWAYS_KEPT:
+        return False
+    # Of the names that are followed, only a namespace is made often, and it has no arguments.
+    if _follower_of(callee) and (args or callee.canonical != _NAMESPACE):
         return False
     for argument in args:
         # Which global it is gets recorded, and so does whether a Node is an object.

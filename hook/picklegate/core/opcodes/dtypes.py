@@ -12,6 +12,7 @@ it takes bytes from the file for pointers. `is_sound` refuses state that contrad
 
 import math
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from picklegate.core.budget import EXACT_OPCODE, Budget
@@ -66,6 +67,7 @@ class _Field(NamedTuple):
     has_objects: bool
 
 
+@lru_cache(maxsize=256)
 def parse_type_code(text: str) -> NumpyType | None:
     """The type that a code such as `<f4` or `U12` stands for, or None if it is no such code."""
     match = re.fullmatch(_TYPE_CODE, text)
@@ -135,13 +137,12 @@ def is_sound(dtype: Node, budget: Budget) -> bool:
 
 def object_field_names(dtype: Node) -> list[str]:
     """The names and titles of a sound dtype's fields, if it has fields and holds objects."""
-    own = _evaluate(dtype)
-    if own is None or not own.has_objects or _is_from_another_library(dtype):
+    if _is_from_another_library(dtype):
         return []
-    fields = _State(*dtype.states[0][:8]).fields
-    if fields is None:
+    state = _State(*dtype.states[0][:8])
+    if state.fields is None or not state.flags & _COUNTS_REFERENCES:
         return []
-    return [_field_name(name) for name, _ in fields.entries()]
+    return [_field_name(name) for name, _ in state.fields.entries()]
 
 
 def _evaluate(value: Any) -> NumpyType | None:

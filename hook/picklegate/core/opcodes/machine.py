@@ -100,8 +100,8 @@ class Machine:
 
         self.record: Record = outer.record if outer else Record()
         self.attributes: Attributes = outer.attributes if outer else Attributes(self.record, budget)
-        self._calls = Calls(self.record, self.attributes, budget, keeps_values=keep_values)
-        self._mutations = Mutations(self.record, self._calls, self.attributes, budget)
+        self.calls = Calls(self.record, self.attributes, budget, keeps_values=keep_values)
+        self._mutations = Mutations(self.record, self.calls, self.attributes, budget)
         self._arrays: InlineArrays | None = None
         if inline_arrays:
             self._arrays = InlineArrays(self.cursor, self._load_inner_pickle)
@@ -119,7 +119,7 @@ class Machine:
 
     @property
     def keep_values(self) -> bool:
-        return self._calls.keeps_values
+        return self.calls.keeps_values
 
     @property
     def first_array(self) -> FirstArray | None:
@@ -149,11 +149,11 @@ class Machine:
             self.memo = Memo()
 
         keeps_values_anyway = self.keep_values
-        self._calls.keeps_values = keeps_values_anyway or keep_values
+        self.calls.keeps_values = keeps_values_anyway or keep_values
         try:
             self._run_to_stop(may_skim=fresh_memo)
         finally:
-            self._calls.keeps_values = keeps_values_anyway
+            self.calls.keeps_values = keeps_values_anyway
 
         self.cursor.leave_frame()
         if self._arrays:
@@ -361,7 +361,7 @@ class Machine:
             self.record.tally.count_callee(callee)
             if type(args) is tuple:
                 self.record.tally.count_arguments(callee, args)
-        result = self._calls.call(callee, args, self.offset, is_bare=is_bare)
+        result = self.calls.call(callee, args, self.offset, is_bare=is_bare)
         if self._arrays:
             self._arrays.after_call(result)
         self.stack.append(result)
@@ -450,7 +450,7 @@ class Machine:
             return
         if is_tuple and kind == "reduce_package" and len(identity) == 4:
             _, _, callee, args = identity
-            self._calls.call_for_package(callee, args, self.offset)
+            self.calls.call_for_package(callee, args, self.offset)
         elif kind in ("module", b"module", b"reduce_package") or is_object(kind):
             self.record.note_oddity("a persistent id is not as torch writes it", self.offset)
 

@@ -134,17 +134,19 @@ class QuickLoop:
                     args = stack[-1]
                     form = None
                     if type(callee) is Global and type(args) is tuple:  # noqa: SIM102
-                        if drops_data and len(args) < _MOST_ARGUMENTS:
+                        if len(args) < _MOST_ARGUMENTS:
                             form = (code, callee, *map(type, args))
                     if form in known_calls:
                         tally.count_callee(callee)
                         value = known_calls[form]
+                        if not drops_data:
+                            value = machine.calls.repeat(callee, args, base + at)
                         del stack[-2:]
                     else:
                         machine.act(code, base + at)
                         value = stack.pop()
                         if form and is_decided_by_types(callee, args):
-                            known_calls[form] = value
+                            known_calls[form] = callee.stand_ins["fresh"]
                     at += 1
 
                 elif code == 0x51 and drops_storages:  # BINPERSID

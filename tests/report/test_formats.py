@@ -39,7 +39,13 @@ def files():
 @posix_only
 def test_snapshot(files, name):
     outcome = picklegate("check", ".", "--format", name)
-    expected = (Path(__file__).parent / f"snapshot.{name}").read_text()
+    snapshot = Path(__file__).parent / f"snapshot.{name}"
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        is_one_line = name == "json"
+        snapshot.write_text(
+            json.dumps(outcome.json, indent=2) + "\n" if is_one_line else outcome.out
+        )
+    expected = snapshot.read_text()
     assert outcome.code == 1
     if name in ("json", "sarif"):
         assert outcome.json == json.loads(expected)

@@ -3,10 +3,26 @@
 import hashlib
 import json
 from datetime import date, timedelta
+from pathlib import Path
 
 import pytest
 
-from tests.support import BAD, GOOD, check, commit, git, naming, policy, stage, write
+from tests.support import (
+    BAD,
+    GOOD,
+    call,
+    check,
+    commit,
+    git,
+    naming,
+    pickled,
+    policy,
+    ref,
+    stage,
+    text,
+    write,
+    zipped,
+)
 
 BASE = ("--base-policy", "../org.yaml")
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'1' * 64}\nsize 9\n"
@@ -71,8 +87,11 @@ def test_content_that_is_not_in_lfs_is_not_fetched():
     write("m.pt", POINTER)
     assert verdict("m.pt", "", "", "--fetch") == "content-missing"  # There is no repository.
     git("init", "-q")
+    git("init", "-q", "--bare", "../remote.git")
+    git("remote", "add", "origin", Path("../remote.git").resolve().as_uri())
     write("m.pt", f"/annex/objects/SHA256E-s9--{'1' * 64}.pt\n")
-    assert "annex" in check("m.pt", "--fetch").findings[0]["message"]
+    outcome = check("m.pt", "--fetch")
+    assert outcome.findings[0]["message"].endswith("git-annex pointer, and the content is not here")
 
 
 @pytest.mark.parametrize(
@@ -103,6 +122,33 @@ def test_a_file_that_is_read_for_the_base_alone_keeps_its_exemption(content):
         assert outcome.json["warnings"] == []
     write("../org.yaml", EXCLUDE)
     assert check("m.pkl", *BASE).files["m.pkl"]["reason"] == "excluded by ../org.yaml"
+
+
+def test_exclude_comes_before_trust():
+    write("m.pkl", GOOD)
+    write("../org.yaml", DENY)
+    policy(f"{EXCLUDE}\ntrust: [{{path: m.pkl, sha256: '{hashlib.sha256(GOOD).hexdigest()}'}}]")
+    assert check("m.pkl", *BASE).files["m.pkl"]["reason"] == "excluded by .picklegate.yaml"
+
+
+def test_a_trusted_pointer_needs_no_content(repo):
+    write("m.pt", POINTER)
+    assert verdict("m.pt", f"trust: [{{path: m.pt, sha256: '{'1' * 64}'}}]", "") == "trusted"
+
+
+def test_a_pickle_beside_data_that_is_not_opened_passes_with_a_warning():
+    write("m.zip", zipped({"a.pkl": GOOD, "b.h5": b"\x89HDF\r\n\x1a\n" + bytes(99)}))
+    outcome = check("m.zip")
+    assert outcome.files["m.zip"]["status"] == "pass"
+    assert "HDF5" in outcome.json["warnings"][0]["message"]
+
+
+def test_the_listed_globals_are_those_that_the_file_imports_by_name():
+    fetched = call("builtins.getattr", ref("a.Colour"), text("RED"))
+    computed = call("builtins.str", text("a")) + text("Net") + b"\x93"
+    write("m.pkl", pickled(b"(", fetched, computed, b"t"))
+    listed = check("m.pkl").files["m.pkl"]["globals"]
+    assert listed == ["a.Colour", "builtins.getattr", "builtins.str"]
 
 
 def test_a_trust_holds_through_its_last_day():

@@ -80,6 +80,8 @@ def is_library_class(module: str, name: str) -> bool:
     open files are not.
     """
     dotted = f"{module}.{name}"
+    if dotted in tables.ORDINARY_WRAPPERS.split():
+        return True
     if not re.fullmatch(_CLASS_NAME, name) or is_imported_danger(name) or _act_of(dotted):
         return False
     if module.partition(".")[0] in sys.stdlib_module_names:
@@ -87,6 +89,18 @@ def is_library_class(module: str, name: str) -> bool:
     if any(_PURPOSES.get(prefix) in tables.NEVER_ORDINARY for prefix in _prefixes(dotted)):
         return False
     return bool(known_danger(dotted) or suspected_danger(module, name))
+
+
+def is_library_method(dotted: str) -> bool:
+    """Whether a name is a method of such a class, and has no danger of its own besides.
+
+    A frozen `scipy.stats.randint` keeps its own `randint_gen._entropy` among its attributes.
+    """
+    owner, _, method = dotted.rpartition(".")
+    if is_dunder(method) or is_imported_danger(method) or _act_of(dotted):
+        return False
+    module, _, class_name = owner.rpartition(".")
+    return is_library_class(module, class_name)
 
 
 def is_imported_danger(name: str) -> bool:

@@ -243,6 +243,10 @@ DATA_CLASSES = """
 # No ordinary object is made of the classes in modules with these purposes.
 NEVER_ORDINARY = (_FOR_PROGRAMS, _FOR_BYTECODE)
 
+# Classes that are dangerous by name, but that ordinary objects hold. Each of SciPy's discrete
+# distributions keeps one of its own methods in a `vectorize`.
+ORDINARY_WRAPPERS = "numpy.vectorize"
+
 # A wildcard does not cover the last name of anything above, since `mine.import_module` is sure to
 # be importlib's. These last names are the exception: a package may well have its own.
 EVERYDAY_NAMES = """

@@ -26,6 +26,7 @@ from tests.support import (
 
 REPORTS = ROOT / "tests" / "data" / "cases" / "reports"
 FROZEN = "scipy.stats._distn_infrastructure.rv_continuous_frozen"
+RANDINT = "scipy.stats._discrete_distns.randint_gen"
 
 
 def case(name):
@@ -99,6 +100,20 @@ def test_a_librarys_dangerous_class_gets_one_command_that_survives_retraining():
     assert check("elsewhere.joblib").code == 1
 
 
+def method(owner, name):
+    """A bound method, as pickle writes one."""
+    return call("builtins.getattr", bare(owner), text(name))
+
+
+def test_a_discrete_distribution_with_its_vectorized_method_gets_that_command_too():
+    write("m.pkl", pickled(bare("numpy.vectorize"), method(RANDINT, "_entropy")))
+    assert picklegate("fix", "m.pkl").code == 1
+    follow(picklegate("check", "m.pkl").out)
+    assert check("m.pkl").code == 0
+    allowed = {entry["global"] for entry in written()["allow"]}
+    assert allowed == {"numpy.vectorize", RANDINT, f"{RANDINT}._entropy"}
+
+
 def test_the_policy_fragment_for_a_dangerous_class_passes_the_file():
     write("search.joblib", case("search.joblib"))
     finding = next(each for each in check(".").findings if each["rule"] == "dangerous")
@@ -114,6 +129,10 @@ def test_the_policy_fragment_for_a_dangerous_class_passes_the_file():
         naming("subprocess.Popen"),
         naming(FROZEN, "os.system"),
         pickled(call("cloudpickle.cloudpickle._make_function")),
+        pickled(call("numpy.vectorize", ref("os.system"))),
+        pickled(method(RANDINT, "_entropy") + b")R"),
+        pickled(method(RANDINT, "from_file")),
+        pickled(method("subprocess.Popen", "wait")),
     ],
 )
 def test_programs_and_bytecode_get_no_entry(content):

@@ -17,7 +17,7 @@ import sys
 from datetime import date, timedelta
 from typing import Literal, NamedTuple
 
-from picklegate.core.danger import is_library_class, is_plain_value
+from picklegate.core.danger import is_library_class, is_library_method, is_plain_value
 from picklegate.core.names import is_listable
 from picklegate.core.policy.match import Policies, wildcard_allows, wildcards_over
 from picklegate.core.policy.model import Entry, cite, days_left
@@ -101,8 +101,9 @@ class Admitter:
         if not sightings or finding.from_base or not is_listable(sightings[0].dotted):
             return _NO_ENTRY
 
+        is_called = evidence.is_called(finding)
         if finding.rule == "dangerous":
-            admission = _dangerous_name(path, sightings[0])
+            admission = _dangerous_name(path, sightings[0], is_called=is_called)
         elif finding.rule != "not-allowed":
             admission = _NO_ENTRY
         elif preset:
@@ -110,7 +111,6 @@ class Admitter:
         elif evidence.is_torchscript and _is_torchscript_class(sightings[0]):
             admission = Admission(_entry_for(TORCHSCRIPT_CLASSES, path))
         else:
-            is_called = evidence.is_called(finding)
             admission = self._unknown_name(path, sightings[0], is_called=is_called)
         return self._heed_expiry(admission, path, finding, sightings[0])
 
@@ -177,8 +177,14 @@ def _entry_for(name: str, path: str) -> Entry:
     return Entry(name, (lasting_pattern(path),))
 
 
-def _dangerous_name(path: str, sighting: Sighting) -> Admission:
-    if not is_library_class(sighting.module, sighting.name):
+def _dangerous_name(path: str, sighting: Sighting, *, is_called: bool) -> Admission:
+    """Offer an entry for what a library's ordinary objects hold: its classes and their methods."""
+    is_stored_method = "bound" in sighting.uses and not is_called
+    if is_stored_method:
+        is_ordinary_part = is_library_method(sighting.dotted)
+    else:
+        is_ordinary_part = is_library_class(sighting.module, sighting.name)
+    if not is_ordinary_part:
         return _NO_ENTRY
     entry = Entry(sighting.dotted, (lasting_pattern(path),), advice.REVIEWED)
     return Admission(entry, doubt="dangerous")

@@ -21,8 +21,8 @@ ALLOW_CALLED_FUNCTION = (
     " yourself."
 )
 ALLOW_DANGEROUS = (
-    "If you saved these objects yourself, allow their classes for this path. That survives"
-    " retraining, but any file put there can then run code through them."
+    "If you saved these objects yourself, allow these names for this path. That survives"
+    " retraining, but any file put there can then run code of its choice through them."
 )
 RENEW = (
     "`picklegate fix` does not replace an expired entry. If you still accept the name, renew it"

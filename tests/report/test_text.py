@@ -8,6 +8,7 @@ from tests.support import (
     ROOT,
     check,
     commit,
+    git,
     naming,
     picklegate,
     policy,
@@ -105,6 +106,17 @@ def test_a_trust_entry_that_strict_overrides_is_mentioned():
     picklegate("trust", "m.pkl", "--reason", "Reviewed.")
     report = said("check", "m.pkl", "--base-policy", "base.yaml")
     assert "The trust entry at .picklegate.yaml:3 does not count" in report and "`strict`" in report
+
+
+def test_the_summary_says_when_only_a_base_policys_restrictions_applied(repo):
+    write("base.yaml", "presets: [sklearn]")
+    write("m.pkl", naming(FOREST))
+    git("config", "picklegate.basePolicy", "base.yaml")
+    assert said("check", "--no-policy", "m.pkl").endswith(
+        "1 failed; --no-policy, so the defaults applied, with the restrictions of base.yaml"
+    )
+    named = said("check", "--no-policy", "m.pkl", "--base-policy", "base.yaml")
+    assert named.endswith("1 passed; --no-policy, so base.yaml applied")
 
 
 def test_under_the_bases_policy_the_first_refusal_says_to_merge_the_policy_alone(repo):

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from picklegate.core.policy.model import Policy
 from picklegate.core.records import Finding
 from picklegate.remedies import Fix
 from picklegate.report.rules import WORDING, heading
@@ -144,7 +145,7 @@ def counts(report: Report) -> dict[str, int]:
 
 def summary(report: Report) -> str:
     """A report's last line: what became of the files, and under which policy."""
-    return f"picklegate: {_tally(report)}; {_policy_in_force(report)}"
+    return f"picklegate: {_tally(report)}; {policy_in_force(report)}"
 
 
 def _tally(report: Report) -> str:
@@ -160,7 +161,8 @@ def _tally(report: Report) -> str:
     return f"{files}: {', '.join(parts)}"
 
 
-def _policy_in_force(report: Report) -> str:
+def policy_in_force(report: Report) -> str:
+    """Which policies the files were held to, as in `no policy file, so the defaults applied`."""
     own = report.policies.own
     base = report.policies.base
     has_base = base.text is not None
@@ -176,9 +178,20 @@ def _policy_in_force(report: Report) -> str:
     cause = f"no policy file{as_of}"
     if report.ignores_policy:
         cause = "--no-policy"
-    if has_base:
-        return f"{cause}, so {base.source} applied"
-    return f"{cause}, so the defaults applied"
+    if not has_base:
+        return f"{cause}, so the defaults applied"
+    if _only_restricts(base):
+        return f"{cause}, so the defaults applied, with the restrictions of {base.source}"
+    return f"{cause}, so {base.source} applied"
+
+
+def _only_restricts(base: Policy) -> bool:
+    """Whether a base policy keeps the defaults and lets nothing more pass.
+
+    `--no-policy` cuts the one in git's configuration down to that.
+    """
+    lets_more_pass = base.presets or base.allow or base.trust or base.exclude or base.limits
+    return not lets_more_pass and base.defaults is not False
 
 
 def _short(ref: str) -> str:

@@ -133,6 +133,19 @@ def test_an_output_of_another_writer_is_replaced_only_by_the_policys_choice(repo
     assert converted_lengths() == [2] and b"mine" in kept()
 
 
+@pytest.mark.parametrize(
+    "rule",
+    ["weights-only: [m/]", "no-pickle: [m/]", "deny: [torch._utils._rebuild_tensor_v2]"],
+)
+def test_the_check_offers_each_swap_that_the_policy_forces(repo, rule):
+    commit({POLICY.name: rule, "m/model.safetensors": b"unsigned"})
+    save_model(2)  # at protocol 4, which `weights_only=True` refuses
+    git("add", "-A")
+    assert "picklegate fix --convert" in picklegate("check", "--staged").out
+    convert_and_commit()
+    assert converted_lengths() == [2]
+
+
 def test_a_conversion_that_cannot_be_made_is_not_answered_with_a_preset(repo):
     stage({"training_args.bin": ARGUMENTS, ".gitignore": "*.json"})
     outcome = picklegate("fix", "--convert")

@@ -7,7 +7,7 @@ from typing import Any
 from picklegate.convert.advice import bytecode
 from picklegate.convert.advice.kinds import Library, Reads
 from picklegate.convert.advice.routes import KERAS_MODEL, is_keras_model
-from picklegate.convert.advice.trials import Demand
+from picklegate.convert.advice.trials import Ruling
 from picklegate.convert.masking import mask
 from picklegate.core.blobs import Blob
 from picklegate.core.records import Contents
@@ -31,7 +31,7 @@ _NUMPY_SCALAR = (
 )
 
 
-def about_the_file(library: Library, contents: Contents, demand: Demand) -> Iterator[str]:
+def about_the_file(library: Library, contents: Contents, ruling: Ruling) -> Iterator[str]:
     """What the file's kind calls for, and which line of the user's code put a name into it."""
     # Advice on converting or saving is beside the point for a file that is damaged or irregular.
     if library.advice and (library.reads is Reads.OWN_PICKLE or not contents.problems):
@@ -45,8 +45,8 @@ def about_the_file(library: Library, contents: Contents, demand: Demand) -> Iter
     is_own_checkpoint = library.reads is Reads.ANYTHING and contents.top == "dict"
     if not is_own_checkpoint:
         return
-    unwanted = names & demand.refused_names
-    if demand.needs_weights_only:
+    unwanted = names & ruling.refused_names
+    if ruling.needs_weights_only:
         unwanted = names  # torch's restricted loader takes neither of those below
     if "argparse.Namespace" in unwanted:
         yield _NAMESPACE
@@ -68,11 +68,11 @@ def about_bytecode(library: Library, value: Any, blob: Blob, contents: Contents)
         yield library.bytecode_advice
 
 
-def about_giving_up(library: Library, demand: Demand) -> Iterator[str]:
+def about_giving_up(library: Library, ruling: Ruling) -> Iterator[str]:
     """For a pickle that is too long to try, point to `fix --convert` if that could clear it."""
     needs_a_pickle = library.reads in (Reads.TORCH, Reads.TORCH_OF_SAME_NAME)
-    is_hopeless = library.reads is Reads.OWN_PICKLE or (needs_a_pickle and demand.forbids_pickles)
-    if demand.leaves_no_choice and not is_hopeless:
+    is_hopeless = library.reads is Reads.OWN_PICKLE or (needs_a_pickle and ruling.forbids_pickles)
+    if ruling.leaves_no_choice and not is_hopeless:
         yield _TOO_LONG
 
 

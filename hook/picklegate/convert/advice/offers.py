@@ -16,7 +16,8 @@ is automatic, and keeps the name `best.pt`.
 
 What always holds:
 - An offer has been planned in full, so only damaged tensor data can make it fail.
-- An automatic offer leaves out no data. No offer uses `--drop` or `--key` on weights.
+- An automatic offer leaves out no data. Another may: `--key state_dict` takes the weights alone,
+  and `--drop` leaves out a value that has no form in the output. Neither ever leaves out weights.
 - Advice costs about what the check does. A file that the policy passes is read again only if its
   name promises a drop-in, and an adviser that is not thorough gives up on a long pickle.
 """
@@ -30,7 +31,7 @@ from picklegate.convert.advice import bytecode, hints, libraries, summary
 from picklegate.convert.advice.earlier import is_our_json, signed_outputs
 from picklegate.convert.advice.fit import Fit, fit_of
 from picklegate.convert.advice.kinds import Library, Reads, Subject
-from picklegate.convert.advice.trials import Demand, Trials, demand_of, may_have_drop_in
+from picklegate.convert.advice.trials import Ruling, Trials, ruling_of, may_have_drop_in
 from picklegate.convert.conversion import Conversion, Settings
 from picklegate.convert.read import naming
 from picklegate.convert.read.files import Files
@@ -53,6 +54,7 @@ class Offer(NamedTuple):
     replaces_inputs: bool  # the inputs can go, once the `code_changes` are made
     code_changes: tuple[str, ...]  # clauses, such as "load `best.plain.pt` in its place"
     is_automatic: bool  # `fix --convert` makes it: it needs no thought, or there is no choice
+    can_swap: bool  # it is automatic, and `fix --convert` may replace whatever is in its way
     why: str  # a few words on what it achieves
 
     @property
@@ -98,8 +100,8 @@ class Adviser:
     def __init__(self, files: Files, *, is_thorough: bool = False) -> None:
         self._files = files
         self._is_thorough = is_thorough
-        # By index and demand. All the shards of a model share one trial.
-        self._sets: dict[tuple[str, Demand], Advice] = {}
+        # By index and ruling. All the shards of a model share one trial.
+        self._sets: dict[tuple[str, Ruling], Advice] = {}
 
     def consult(
         self, path: str, blob: Blob, contents: Contents, findings: Sequence[Finding] = ()
@@ -107,14 +109,14 @@ class Adviser:
         """What to do about a file. Without findings, only a drop-in is offered."""
         if not contents.has_pickle and not contents.problems:
             return Advice()
-        demand = demand_of(findings)
+        ruling = ruling_of(findings)
         index = naming.find_index(path, self._files)
         if index is None:
-            return self._advise(path, blob, contents, demand)
-        advice = self._sets.get((index, demand))
-        if advice is None or not _holds_for_shard(advice, path, demand):
-            advice = self._advise(path, blob, contents, demand)
-            self._sets[index, demand] = advice
+            return self._advise(path, blob, contents, ruling)
+        advice = self._sets.get((index, ruling))
+        if advice is None or not _holds_for_shard(advice, path, ruling):
+            advice = self._advise(path, blob, contents, ruling)
+            self._sets[index, ruling] = advice
         return advice
 
     def plain_copy(self, path: str, blob: Blob, contents: Contents) -> Offer | None:
@@ -122,47 +124,39 @@ class Adviser:
         library = self._identify_unread(path, contents)
         if contents.problems or not library.takes_plain:
             return None
-        demand = demand_of(())
+        ruling = ruling_of(())
         with ExitStack() as resources:
             library, source, _ = self._examine(path, blob, contents, resources, alone=True)
             if source is None:
                 return None
-            conversion = Trials(source, path, library, contents, demand).plain_torch_file()
+            conversion = Trials(source, path, library, contents, ruling).plain_torch_file()
             if conversion is None:
                 return None
-            return _offer(conversion, library, demand)
+            return _offer(conversion, library, ruling)
 
-    def _advise(self, path: str, blob: Blob, contents: Contents, demand: Demand) -> Advice:
+    def _advise(self, path: str, blob: Blob, contents: Contents, ruling: Ruling) -> Advice:
         examined = _Examined(self._identify_unread(path, contents))
         value = None
         offer = None
         with ExitStack() as resources:
-            if _is_worth_reading(examined.library, contents, demand):
+            if _is_worth_reading(examined.library, contents, ruling):
                 examined = self._examine(path, blob, contents, resources)
             library, source, is_too_long = examined
             if source:
                 value = source.checkpoints[path].value
             if source and not is_too_long:
-                conversion = Trials(source, path, library, contents, demand).best()
+                conversion = Trials(source, path, library, contents, ruling).best()
                 if conversion:
-                    offer = _offer(conversion, library, demand)
+                    offer = _offer(conversion, library, ruling)
             sentences = [
-                *hints.about_the_file(library, contents, demand),
+                *hints.about_the_file(library, contents, ruling),
                 *hints.about_bytecode(library, value, blob, contents),
             ]
         if is_too_long:
-            sentences += hints.about_giving_up(library, demand)
-        if offer and offer.in_the_way and not self._is_cleared_by_fix(offer, demand):
+            sentences += hints.about_giving_up(library, ruling)
+        if offer and offer.in_the_way and not offer.can_swap:
             sentences.append(hints.about_file_in_the_way(offer.in_the_way[0], offer.outputs))
         return Advice(tuple(sentences), offer, library.why_kept)
-
-    def _is_cleared_by_fix(self, offer: Offer, demand: Demand) -> bool:
-        """Whether `fix --convert` replaces the files in an offer's way, as after retraining."""
-        if not offer.is_automatic or self._files.repository is None:
-            return False
-        if demand.leaves_no_choice:
-            return True
-        return set(offer.in_the_way).issubset(signed_outputs(offer.path, self._files))
 
     def _identify_unread(self, path: str, contents: Contents) -> Library:
         subject = Subject(path, self._files, contents.top or "", None, contents.format)
@@ -213,23 +207,23 @@ def perform(
     return list(summary.remarks(conversion, with_edits=False))
 
 
-def _is_worth_reading(library: Library, contents: Contents, demand: Demand) -> bool:
+def _is_worth_reading(library: Library, contents: Contents, ruling: Ruling) -> bool:
     if contents.problems:
         return False
-    if not demand.is_refused:
+    if not ruling.is_refused:
         return may_have_drop_in(library, contents)
     # Nothing is offered for a library's own pickle, but its value shows where the bytecode is.
     return library.reads is not Reads.OWN_PICKLE or bytecode.is_in(contents)
 
 
-def _holds_for_shard(advice: Advice, path: str, demand: Demand) -> bool:
+def _holds_for_shard(advice: Advice, path: str, ruling: Ruling) -> bool:
     """Whether the advice on one shard holds for another. A rewrite in place is of one alone."""
     if advice.offer:
         return path in advice.offer.inputs
-    return not demand.needs_weights_only
+    return not ruling.needs_weights_only
 
 
-def _offer(conversion: Conversion, library: Library, demand: Demand) -> Offer:
+def _offer(conversion: Conversion, library: Library, ruling: Ruling) -> Offer:
     source = conversion.source
     settings = conversion.settings
     existing = [path for path in conversion.outputs if source.files.exists(path)]
@@ -243,6 +237,7 @@ def _offer(conversion: Conversion, library: Library, demand: Demand) -> Offer:
         in_the_way.append(conversion.rival)
 
     fit = fit_of(conversion, library)
+    is_automatic = fit.is_drop_in or (fit.replaces_inputs and ruling.leaves_no_choice)
     return Offer(
         path=source.path,
         settings=settings,
@@ -252,9 +247,19 @@ def _offer(conversion: Conversion, library: Library, demand: Demand) -> Offer:
         keeps_weights=conversion.keeps_weights,
         replaces_inputs=fit.replaces_inputs,
         code_changes=fit.code_changes,
-        is_automatic=fit.is_drop_in or (fit.replaces_inputs and demand.leaves_no_choice),
+        is_automatic=is_automatic,
+        can_swap=is_automatic and _fix_may_replace(in_the_way, source, ruling),
         why=_why(conversion, library, fit),
     )
+
+
+def _fix_may_replace(in_the_way: Sequence[str], source: Source, ruling: Ruling) -> bool:
+    """`fix --convert` writes over a file only if it wrote that, or the policy leaves no choice."""
+    if source.files.repository is None:
+        return False  # it works only in git
+    if ruling.leaves_no_choice or not in_the_way:
+        return True
+    return set(in_the_way).issubset(signed_outputs(source.path, source.files))
 
 
 def _why(conversion: Conversion, library: Library, fit: Fit) -> str:

@@ -26,8 +26,8 @@ from picklegate.core.opcodes.values import Node
 from picklegate.core.records import Contents, Finding
 
 
-class Demand(NamedTuple):
-    """What a file's findings ask of a conversion."""
+class Ruling(NamedTuple):
+    """How the policy has ruled on a file, as far as that bears on converting it."""
 
     rules: frozenset[str]
     refused_names: frozenset[str]
@@ -46,14 +46,14 @@ class Demand(NamedTuple):
 
     @property
     def leaves_no_choice(self) -> bool:
-        """Whether no entry or preset could clear the findings."""
+        """Whether no entry or preset could clear the findings, so the file has to change."""
         return self.forbids_pickles or self.needs_weights_only or "denied" in self.rules
 
 
-def demand_of(findings: Sequence[Finding]) -> Demand:
+def ruling_of(findings: Sequence[Finding]) -> Ruling:
     # torch objects to some uses of names that a plain torch file has too, such as OrderedDict.
     names = [each.name for each in findings if each.name and each.rule != "weights-only"]
-    return Demand(
+    return Ruling(
         rules=frozenset(each.rule for each in findings),
         refused_names=frozenset(canonical(name, python2=True) for name in names),
     )
@@ -71,21 +71,21 @@ class Trials:
     """The candidates for the file at `path`, which is one of the source's checkpoints."""
 
     def __init__(
-        self, source: Source, path: str, library: Library, contents: Contents, demand: Demand
+        self, source: Source, path: str, library: Library, contents: Contents, ruling: Ruling
     ) -> None:
         self._source = source
         self._path = path
         self._value = source.checkpoints[path].value
         self._library = library
         self._contents = contents
-        self._demand = demand
+        self._ruling = ruling
 
     def best(self) -> Conversion | None:
         for_library = self._for_its_library()
         if for_library and fit_of(for_library, self._library).is_drop_in:
             return for_library
         in_place = self._in_place_if_called_for()
-        if in_place or not self._demand.is_refused:
+        if in_place or not self._ruling.is_refused:
             return in_place
         return for_library or self._plain_copy_if_called_for() or self._for_own_code()
 
@@ -107,7 +107,7 @@ class Trials:
 
     def _in_place_if_called_for(self) -> Conversion | None:
         is_found_by_name = self._library.reads is Reads.TORCH_OF_SAME_NAME
-        if not is_found_by_name and not self._demand.needs_weights_only:
+        if not is_found_by_name and not self._ruling.needs_weights_only:
             return None
         conversion = self._in_place()
         if conversion and fit_of(conversion, self._library).replaces_inputs:
@@ -131,14 +131,14 @@ class Trials:
             return None
         # JSON is a poor home for anything but settings, so it is offered as a last resort.
         suits_the_format = holds_weights(self._value) or values.is_training_arguments(self._value)
-        if not suits_the_format and not self._demand.forbids_pickles:
+        if not suits_the_format and not self._ruling.forbids_pickles:
             return None
         conversion = self._safetensors(Settings(key=self._key_to_unwrap()))
         if conversion is None:
             return None
         if conversion.tensors or conversion.is_settings:
             return conversion
-        if self._demand.forbids_pickles and conversion.keeps_all_data:
+        if self._ruling.forbids_pickles and conversion.keeps_all_data:
             return conversion
         return None
 
@@ -159,10 +159,10 @@ class Trials:
         return {}
 
     def _torch(self, settings: Settings) -> Conversion | None:
-        if self._demand.forbids_pickles or not self._library.takes_plain:
+        if self._ruling.forbids_pickles or not self._library.takes_plain:
             return None
         conversion = _plan(self._source.only(self._path), settings)
-        if conversion and self._demand.refused_names.isdisjoint(conversion.names):
+        if conversion and self._ruling.refused_names.isdisjoint(conversion.names):
             return conversion
         return None
 

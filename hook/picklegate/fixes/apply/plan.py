@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from picklegate.convert.advice.offers import Adviser, Offer
+from picklegate.convert.advice.trials import ruling_of
 from picklegate.convert.read import naming
 from picklegate.convert.read.files import Files
 from picklegate.core.policy import patterns
@@ -20,9 +21,6 @@ from picklegate.gate.runner import Opened
 from picklegate.gate.scope import Scope
 from picklegate.results import Access
 from picklegate.sources.disk_view import DiskView
-
-# No entry or preset clears these rules, so the file itself has to change.
-_RULES_THAT_FORCE = ("pickle-forbidden", "denied", "weights-only")
 
 
 class Swap(NamedTuple):
@@ -130,7 +128,7 @@ class Planner:
         if stale and opened.result.outcome in ("passed", "failed"):
             # An earlier release wrote no policy. Act as if it had listed this file.
             findings = (*findings, Finding("pickle-forbidden", "it was converted before"))
-        is_forced = any(finding.rule in _RULES_THAT_FORCE for finding in findings)
+        is_forced = ruling_of(findings).leaves_no_choice
         if not is_forced:
             findings = ()  # the adviser then tries only conversions that need no change of code
         offer = self._adviser.consult(path, opened.blob, opened.contents, findings).offer

@@ -4,9 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from picklegate.convert.advice.earlier import signed_outputs
-from picklegate.convert.advice.offers import Advice, Adviser, Offer
-from picklegate.convert.read.files import Files
+from picklegate.convert.advice.offers import Advice, Adviser
 from picklegate.core.names import is_listable
 from picklegate.core.policy import catalog
 from picklegate.core.records import Finding
@@ -25,8 +23,13 @@ class Evidence(NamedTuple):
     called: frozenset[str] = frozenset()  # the canonical names that loading calls
     is_torchscript: bool = False
     advice: Advice = Advice()
-    can_swap: bool = False  # `fix --convert` would make the conversion that the advice offers
     sha256: str | None = None  # known only where `trust` is to be offered
+
+    @property
+    def can_swap(self) -> bool:
+        """Whether `fix --convert` would make the conversion that the advice offers."""
+        offer = self.advice.offer
+        return offer is not None and offer.can_swap
 
     def sightings_of(self, finding: Finding) -> list[Sighting]:
         return self.sightings.get(finding.name or "", [])
@@ -43,7 +46,7 @@ class Evidence(NamedTuple):
         return finding.cause != "line-ends"  # trusted or not, such a file does not load
 
 
-def gather(opened: Opened, adviser: Adviser, files: Files) -> Evidence:
+def gather(opened: Opened, adviser: Adviser) -> Evidence:
     path = opened.result.path
     findings = opened.result.findings
 
@@ -58,8 +61,7 @@ def gather(opened: Opened, adviser: Adviser, files: Files) -> Evidence:
         evidence = evidence._replace(sha256=opened.sha256 or opened.blob.sha256())
     with _ONE_AT_A_TIME:
         advice = adviser.consult(path, opened.blob, opened.contents, findings)
-        can_swap = _can_swap(advice.offer, findings, files)
-    return evidence._replace(advice=advice, can_swap=can_swap)
+    return evidence._replace(advice=advice)
 
 
 def _called_names(sightings: Sequence[Sighting]) -> Iterator[str]:
@@ -73,13 +75,3 @@ def _called_names(sightings: Sequence[Sighting]) -> Iterator[str]:
         for position, argument in sighting.handed:
             if marks and argument and position in marks.calls:
                 yield argument
-
-
-def _can_swap(offer: Offer | None, findings: Sequence[Finding], files: Files) -> bool:
-    """`fix --convert` writes over a file only if it wrote that, or the policy leaves no choice."""
-    if offer is None or not offer.is_automatic:
-        return False
-    is_forced = any(finding.rule in ("pickle-forbidden", "denied") for finding in findings)
-    if is_forced or not offer.in_the_way:
-        return True
-    return set(offer.in_the_way) <= set(signed_outputs(offer.path, files))

@@ -17,7 +17,6 @@ from picklegate.sources.view import View
 
 if TYPE_CHECKING:
     from picklegate.convert.advice.offers import Adviser
-    from picklegate.convert.read.files import Files
     from picklegate.fixes.suggest.evidence import Evidence
     from picklegate.fixes.suggest.fixer import Fixer
 
@@ -34,7 +33,7 @@ class Examiner:
         if opened.result.findings:
             from picklegate.fixes.suggest.evidence import gather
 
-            self.evidence[opened.result.path] = gather(opened, self._adviser, self._files)
+            self.evidence[opened.result.path] = gather(opened, self._adviser)
 
     def fixer(self, report: Report, *, may_edit_policy: bool = True) -> Fixer:
         from picklegate.fixes.suggest.fixer import Fixer
@@ -57,11 +56,6 @@ class Examiner:
     @cached_property
     def _adviser(self) -> Adviser:
         from picklegate.convert.advice.offers import Adviser
-
-        return Adviser(self._files)
-
-    @cached_property
-    def _files(self) -> Files:
         from picklegate.convert.read.files import Files
 
-        return Files(self._project.repository, self._project.root, self._view)
+        return Adviser(Files(self._project.repository, self._project.root, self._view))

@@ -225,7 +225,7 @@ class _Fixing:
             *summary.policy_additions(
                 self._file.policy.source, added, is_staged=stages_policy, is_dry_run=is_dry_run
             ),
-            *summary.what_patterns_do(self._patterns),
+            *summary.about_retraining(self._plan, self._patterns),
         ]
         for caution in fixer.cautions:
             lines += COMPLETE.prose(caution)

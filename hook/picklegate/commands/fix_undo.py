@@ -27,7 +27,7 @@ def run(project: Project, repository: Repository, run_name: str, *, is_dry_run: 
             index, Shell(project), checkpoints=present, settings=settings
         )
         lines = list(summary.undone(undoing, is_dry_run=is_dry_run))
-        if is_dry_run:
+        if is_dry_run or undoing.changes_nothing:
             say(*lines)
         else:
             undo.draft_undo(undoing, originals, pending)

@@ -57,6 +57,20 @@ def test_what_is_replaced_and_what_is_rewritten_get_lasting_patterns(repo):
     assert POLICY.read_text() == first
 
 
+@pytest.mark.parametrize("ignored", ["", "*.bin"])
+def test_every_run_says_to_run_it_again_since_an_unstaged_pickle_fails_nothing(repo, ignored):
+    save_model(1)
+    git("add", "-A")
+    stage({".gitignore": ignored})
+    for length in (1, 2):
+        said = " ".join(picklegate("fix", "--convert").out.split())
+        assert "again after every retraining" in said and "old conversion stays in use" in said
+        commit()
+        save_model(length + 1)
+        git("add", "--update")  # as `git commit -a` does
+        assert check("--staged").code == 0 and converted_lengths() == [length]
+
+
 def test_a_pattern_leaves_no_other_tracked_file_failing(repo):
     save_model(1, folder="model-1")
     write("run-1/rng_state.pth", RNG_STATE)

@@ -12,6 +12,7 @@ from tests.fixes.apply.runs import (
     OTHER_ARGUMENTS,
     POLICY,
     RNG_STATE,
+    converted_lengths,
     kept,
     save_model,
     state,
@@ -87,6 +88,37 @@ def test_runs_are_undone_latest_first_and_newer_work_is_never_overwritten(repo):
     assert "m/pytorch_model.bin has changed since" in shell(first).err
     os.rename("m/pytorch_model.bin", "../newer.bin")
     assert shell(first).code == 0 and state() == first_state
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_undoing_a_retraining_warns_that_the_old_weights_win(repo, shards):
+    save_model(1)
+    git("add", "-A")
+    assert "warning" not in shell(convert() + " --dry-run").out
+    commit()
+    save_model(2, shards)
+    said = " ".join(shell(convert()).out.split())
+    assert "the earlier m/model.safetensors" in said and "take the old weights" in said
+    assert converted_lengths() == [1]
+    convert()
+    assert converted_lengths() == [2] * shards
+
+
+@pytest.mark.parametrize("edits_policy", [False, True])
+def test_a_second_undo_says_that_nothing_had_to_change(repo, edits_policy):
+    save_a_run()
+    git("add", "-A")
+    command = convert()
+    if edits_policy:
+        stage({POLICY.name: POLICY.read_text() + "deny: [pkg.Bad]\n"})
+    assert "restored m/training_args.bin" in shell(command).out
+    undone = state()
+    again = shell(command)
+    assert (again.code, state()) == (0, undone)
+    assert again.out == "Nothing had to change: the files are already as that run found them.\n"
+
+    git("rm", "--cached", "-q", "m/training_args.bin")
+    assert shell(command).out.count("restored") == 1 and state() == undone
 
 
 def test_later_edits_of_the_policy_stay(repo):

@@ -37,13 +37,17 @@ def policy_additions(
     yield from _indented(lines)
 
 
-def what_patterns_do(patterns: Mapping[str, Sequence[str]]) -> list[str]:
-    if not patterns:
+def about_retraining(plan: Plan, patterns: Mapping[str, Sequence[str]]) -> list[str]:
+    """The hook cannot be relied on as a reminder, since a replaced pickle's path is untracked."""
+    if not plan.swaps and not patterns:
         return []
-    return COMPLETE.prose(
-        "With these patterns, every clone refuses such pickles when they are saved anew."
-        " Run `fix --convert` again then, and it replaces the earlier results."
+    advice = (
+        "Run `fix --convert` again after every retraining."
+        " The policy refuses a new pickle only once it is staged."
     )
+    if any(not swap.offer.is_in_place for swap in plan.swaps):
+        advice += " Until then the old conversion stays in use, and nothing fails."
+    return COMPLETE.prose(advice)
 
 
 def way_back(folder: str, size: int, command: str) -> list[str]:
@@ -82,7 +86,11 @@ def code_changes(plan: Plan) -> Iterator[str]:
 
 
 def undone(undoing: Undoing, *, is_dry_run: bool) -> Iterator[str]:
-    yield "Would put back as they were:" if is_dry_run else "Put back as they were:"
+    if undoing.changes_nothing:
+        yield "Nothing had to change: the files are already as that run found them."
+        return
+    if undoing.files:
+        yield "Would put back as they were:" if is_dry_run else "Put back as they were:"
     for changed in sorted(undoing.files, key=lambda changed: changed.path):
         action = "deleted" if changed.sha256_before is None else "restored"
         yield f"    {action:<9}{changed.path}"
@@ -90,6 +98,12 @@ def undone(undoing: Undoing, *, is_dry_run: bool) -> Iterator[str]:
     if policy:
         yield f"{policy.policy.source} has been edited since, so only that run's patterns go."
         yield from _indented(policy.changes)
+    if undoing.old_weights:
+        yield from COMPLETE.prose(
+            f"warning: this leaves the earlier {listed(undoing.old_weights, _MOST_NAMED)} beside"
+            " the newer pickle, and loaders then take the old weights. To use the new ones, run"
+            " `fix --convert` again, or delete the earlier conversion."
+        )
 
 
 def _describe(offer: Offer) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from picklegate import atomic
 from picklegate.core.errors import Refused, UserError
 from picklegate.fixes.apply import attributes
+from picklegate.fixes.apply.index import Index
 from picklegate.fixes.apply.originals import ChangedFile, Originals, Run, copier, sha256_of
 from picklegate.fixes.apply.transaction import Transaction
 from picklegate.policy_editing.file import PolicyFile, items_of
@@ -13,8 +14,22 @@ from picklegate.policy_editing.file import PolicyFile, items_of
 class Undoing(NamedTuple):
     """How each file of a run is to be put back."""
 
-    files: list[ChangedFile]  # these become exactly what they were
+    files: list[ChangedFile]  # these become exactly what they were, and are not so yet
     edited_policy: PolicyFile | None  # edited since the run, so it only loses the run's patterns
+
+    @property
+    def changes_nothing(self) -> bool:
+        return not self.files and self.edited_policy is None
+
+    @property
+    def old_weights(self) -> list[str]:
+        """The safetensors files that come back, which the run replaced with a newer pickle's."""
+        return [
+            changed.path
+            for changed in self.files
+            if changed.path.endswith(".safetensors")
+            and changed.sha256_before not in (None, changed.sha256_after)
+        ]
 
 
 def plan_undo(run: Run, pending: Transaction) -> Undoing:
@@ -24,6 +39,8 @@ def plan_undo(run: Run, pending: Transaction) -> Undoing:
     for changed in run.files:
         pending.watch(changed.path)
         present = sha256_of(pending.location(changed.path))
+        if present == changed.sha256_before and _is_staged_as_before(changed, pending.index):
+            continue
         if present in (changed.sha256_after, changed.sha256_before, None):
             files.append(changed)
         elif changed.path == run.policy_path:
@@ -44,8 +61,16 @@ def draft_undo(undoing: Undoing, originals: Originals, pending: Transaction) -> 
         if entry is None or pending.index.has_object(entry.id):
             pending.stage_as(changed.path, entry)
     policy = undoing.edited_policy
-    if policy and policy.changes:
+    if policy:
         pending.write(policy.policy.source, policy.encoded())
+
+
+def _is_staged_as_before(changed: ChangedFile, index: Index) -> bool:
+    before = changed.entry_before
+    now = index.staged_entry(changed.path)
+    if before and now and before != now:
+        return not index.has_object(before.id)  # git has pruned it, so it cannot come back
+    return before == now
 
 
 def _draft_file(changed: ChangedFile, originals: Originals, pending: Transaction) -> None:
@@ -65,11 +90,14 @@ def _draft_file(changed: ChangedFile, originals: Originals, pending: Transaction
     pending.replace(changed.path, written)
 
 
-def _without_patterns(run: Run, pending: Transaction) -> PolicyFile:
+def _without_patterns(run: Run, pending: Transaction) -> PolicyFile | None:
+    """The policy less the patterns that the run added, or None if it has none of them left."""
     file = PolicyFile(pending.location(run.policy_path), run.policy_path)
     positions = {}
     for key, added in run.patterns.items():
         listed = items_of(file.policy, key)
         positions[key] = [position for position, pattern in enumerate(listed) if pattern in added]
+    if not any(positions.values()):
+        return None
     file.remove(positions)
     return file

@@ -99,3 +99,12 @@ def test_someone_elses_model():
     policy("exclude: [extra.pkl]")
     assert picklegate("check", "downloaded").code == 0
     assert exit_codes(STRANGER["sh"][0]) == [1, 1]
+
+
+def test_converting_someone_elses_model():
+    write("downloaded/model.pt", sample("torch/state_dict.pt"))
+    write("downloaded/extra.pkl", BAD)
+    write("downloaded/.picklegate.yaml", 'exclude: ["**"]')
+    git("init", "-q", "downloaded")
+    assert exit_codes(STRANGER["sh"][1]) == [1, 0]
+    assert Path("converted/model.pt").exists() and not Path("converted/extra.pkl").exists()

@@ -11,6 +11,7 @@ import pytest
 from tests.convert.making import CASES, VECTOR, checkpoint, data_of, mapping
 from tests.support import (
     BAD,
+    GUARD,
     WRITTEN,
     bare,
     check,
@@ -54,7 +55,7 @@ def test_a_trainers_output_becomes_ready_for_a_hub():
     assert len(vae) == 4 and not any(".bin" in name for name in vae)
     assert after["optimizer.pt"] == before["optimizer.pt"]
     assert b"numpy._core" not in after["rng_state.pth"]
-    remaining = outcome.out.split("Pickles that remain:\n")[1].splitlines()
+    remaining = outcome.out.split("Pickles that remain:\n")[1].split("\n\n")[0].splitlines()
     assert [line.split(":")[0].strip() for line in remaining] == [
         "optimizer.pt",
         "pytorch_model.bin",
@@ -188,11 +189,22 @@ def test_what_only_its_library_reads_is_kept_whole_or_the_export_fails(case, nam
 def test_a_file_that_needs_a_change_of_code_is_listed_last_with_how_to_keep_it():
     write("run/mine.pt", sample("torch/checkpoint_namespace.pth.tar"))
     outcome = export()
-    last = outcome.out.split("\n\n")[-1]
+    last = outcome.out.split("\n\n")[-2]
     assert outcome.code == 1 and "mine.pt -> mine.plain.pt" in last and "args[" in last
     follow_last_command(outcome)
     shutil.rmtree("out")
     assert export().code == 0 and "mine.pt" in os.listdir("out")
+
+
+def test_the_report_ends_with_the_policy_that_applied(monkeypatch):
+    write("downloaded/canary.pkl", GUARD)
+    write("downloaded/.picklegate.yaml", 'exclude: ["**"]')
+    outside = picklegate("convert", "downloaded", "-o", "out")
+    assert outside.code == 1 and "Only for files that you trust" in outside.out
+    assert outside.out.endswith("\npicklegate: no policy file, so the defaults applied\n")
+    monkeypatch.chdir("downloaded")
+    inside = picklegate("convert", ".", "-o", "../other")
+    assert inside.code == 0 and inside.out.endswith("\npicklegate: policy .picklegate.yaml\n")
 
 
 def test_a_whole_module_is_not_cut_down_unasked():

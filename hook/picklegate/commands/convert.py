@@ -78,6 +78,7 @@ def _convert_folder(project: Project, folder: str, output: str) -> int:
     from picklegate.convert.folder import Export
     from picklegate.gate import base_policy
     from picklegate.gate.check import check
+    from picklegate.report.wording import policy_in_force
 
     export = Export(folder, output, project.repository)
     # The gate's paths start from the project's root, and the export's from the folder.
@@ -95,6 +96,8 @@ def _convert_folder(project: Project, folder: str, output: str) -> int:
         return Shell(project).edit_policy(name, *operands)
 
     say(*folder_report.lines(export, output, command))
+    # The policy decides what is copied as it is, and a downloaded folder can bring its own.
+    say("", f"picklegate: {policy_in_force(report)}")
     return 0 if export.loads_as_source else 1
 
 

@@ -1,4 +1,4 @@
-"""What `convert FOLDER` prints. What the user must act on comes last."""
+"""What `convert FOLDER` says of the files. Those that the user must act on come last."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -67,7 +67,7 @@ def _how_to_keep(paths: Sequence[str], export: Export, command: Command) -> Iter
         elif rules:
             others.append(path)
     if allowable:
-        yield "  To keep a file as it is, allow the names in it, and convert the folder again:"
+        yield "  Only for files that you trust: to keep them, allow their names and convert again:"
         yield f"      {command('fix', allowable)}"
     if others:
         yield "  A file is copied as it is only if the policy passes it. For the details, run:"

@@ -31,7 +31,7 @@ from picklegate.convert.advice import bytecode, hints, libraries, summary
 from picklegate.convert.advice.earlier import is_our_json, signed_outputs
 from picklegate.convert.advice.fit import Fit, fit_of
 from picklegate.convert.advice.kinds import Library, Reads, Subject
-from picklegate.convert.advice.trials import Ruling, Trials, ruling_of, may_have_drop_in
+from picklegate.convert.advice.trials import Ruling, Trials, may_have_drop_in, ruling_of
 from picklegate.convert.conversion import Conversion, Settings
 from picklegate.convert.read import naming
 from picklegate.convert.read.files import Files

@@ -19,7 +19,7 @@ import uuid
 import pytest
 
 from picklegate.core.policy import catalog
-from tests.core.opcodes.test_pickles import object_wrapper
+from tests.core.opcodes.test_pickles import object_wrapper, wrapper
 from tests.core.test_uses import LONG, rules_of, state
 from tests.support import bare, binary, call, pickled, ref, text
 
@@ -65,6 +65,12 @@ def record(size, flags, **fields):
 def array_of(element, items):
     empty = call("numpy._core.multiarray._reconstruct", ref("numpy.ndarray"), b"K\0\x85", b"C\1b")
     return empty + row(b"K\1", b"K\1\x85", element, b"\x89", items) + b"b"
+
+
+def masked(element, items, fill_value):
+    classes = ref("numpy.ma.MaskedArray") + ref("numpy.ndarray")
+    empty = call("numpy.ma.core._mareconstruct", classes, b"K\0\x85", text("b"))
+    return empty + row(b"K\1", b"K\1\x85", element, b"\x89", items, b"C\1\0", fill_value) + b"b"
 
 
 def partial(function, args=b")", keywords=b"}", attributes=b"N"):
@@ -117,7 +123,9 @@ IRREGULAR = {
     "items for an array": array_of(OBJECT, b"]") + b"NNs",
     "attributes as an argument": call("types.SimpleNamespace", b"}"),
     "attributes that are computed": ORDERED + call("builtins.dict", b"]") + b"b",
-    "an attribute whose name is computed": ORDERED + b"}" + call("builtins.str") + b"Nsb",
+    "a slot whose name is computed": ORDERED + b"N}" + call("builtins.str") + b"Ns\x86b",
+    "a class under a computed name": ORDERED + b"}" + call("builtins.str") + A_CLASS + b"sb",
+    "a decoy by a computed name": call("builtins.list", ORDERED + b"}" + TENSOR + b"Nsb"),
     "another object's attributes": ORDERED + b"N" + state("__dict__", b"}") + b"\x86b",
     "a special method": namespace("__torch_function__", A_CLASS),
     "a decoy as an argument": call(FROM_CPU, DECOY, b"NNN"),
@@ -152,6 +160,41 @@ IRREGULAR = {
     ),
     "a decoy whose class runs code for attributes": call(
         FROM_TYPE, REBUILD, ref("torch.nn.parameter.Buffer"), b")", state("to", A_CLASS)
+    ),
+    "a partial that is handed back": call(
+        "torch.jit._pickle.build_intlist", partial("builtins.set")
+    ),
+    "a partial after other objects": (
+        call("torch.jit._pickle.build_intlist", TENSOR) * 2
+        + call("torch.jit._pickle.build_intlist", call("functools.partial", A_CLASS))
+    ),
+    "a tensor that shares the file's dict": call(
+        "torch._tensor._rebuild_from_type", REBUILD, ref("torch.nn.parameter.Parameter"), b")}"
+    ),
+    "a write into a parameter": call(WITH_STATE, TENSOR, b"\x89N", state("real", TENSOR)),
+    "a write into a tensor": call(
+        FROM_TYPE, REBUILD, ref("torch.Tensor"), b")", state("imag", b"N")
+    ),
+    "a computed attribute of a tensor": call(
+        WITH_STATE, TENSOR, b"\x89N", b"}" + call("builtins.str") + b"Ns"
+    ),
+    "a view of another array": call("numpy._core.numeric._frombuffer", array_of(OBJECT, b"]")),
+    "a decoy in place of an array": object_wrapper(b"\x89") + pickled(DECOY),
+    "a decoy as a fill value": masked(OBJECT, b"]", DECOY),
+    "fields with one name": dtype(
+        "V8",
+        names=row(text("a")),
+        fields=state("a", row(OBJECT, b"K\0")) + text("a") + row(FLOAT, b"K\0") + b"s",
+        size=8,
+    ),
+    "fields whose long names differ late": dtype(
+        "V8",
+        names=row(text("n" * 5000 + "a")),
+        fields=(
+            state("n" * 5000 + "a", row(OBJECT, b"K\0"))
+            + (text("n" * 5000 + "b") + row(FLOAT, b"K\0") + b"s")
+        ),
+        size=8,
     ),
     "a class in place of an array": object_wrapper(b"\x89") + pickled(A_CLASS),
     "a partial in place of an array": object_wrapper(b"\x89") + pickled(partial("builtins.set")),
@@ -206,6 +249,7 @@ DANGEROUS = {
     ),
     "a partial with computed arguments": partial("builtins.str", call("builtins.tuple", b"]")),
     "a partial with state twice": partial("builtins.int") + row(A_CLASS, b")NN") + b"b",
+    "a call of a partial without state": call("functools.partial", A_CLASS) + b")R",
     "a partial of getattr": partial("builtins.getattr"),
 }
 ORDINARY = {
@@ -213,6 +257,9 @@ ORDINARY = {
     "a type as a factory": call("collections.defaultdict", ref("builtins.list")),
     "a type as an attribute": state("args", DECOY),
     "a version as an attribute": namespace("__version__", text("1")),
+    "an attribute whose name is computed": ORDERED + b"}" + call("builtins.str") + b"Nsb",
+    "a tensor's names on another object": namespace("real", TENSOR),
+    "a decoy in a masked array": masked(OBJECT, listed(DECOY), b"N"),
     "a decoy in a decoy": namespace("inner", DECOY),
     "a decoy in an ordered dict": ORDERED + text("args") + DECOY + b"s",
     "a decoy in an array of objects": array_of(OBJECT, listed(DECOY)),
@@ -297,6 +344,25 @@ def test_what_python_really_writes_passes(protocol):
         types.SimpleNamespace(kind=float, inner=types.SimpleNamespace(factory=list)),
     ]
     assert rules_of(pickle.dumps(values, protocol), "") == set()
+
+
+def test_a_log_of_many_pickles_with_decoys_is_checked_once():
+    entry = pickle.dumps({"args": types.SimpleNamespace(kind=float), "seen": {1, 2}}, 3)
+    assert rules_of(entry * 3000, "") == set()
+    assert rules_of(entry * 3 + pickled(call("builtins.list", DECOY)) + entry, "") == {"irregular"}
+
+
+def test_a_decoy_is_followed_through_a_memo_that_is_kept():
+    first = pickled(DECOY, b"q\0")
+    assert rules_of(first + pickled(call("builtins.list", b"h\0")), "") == {"irregular"}
+
+
+def test_an_arrays_first_byte_excuses_no_call_that_could_work():
+    program = b"o."
+    array = wrapper(shape=b"K\2\x85") + program
+    assert rules_of(pickled(b"(", TENSOR, array, b"t"), "") == set()
+    assert rules_of(pickled(b"(", call("functools.partial", A_CLASS), array, b"t"), "") != set()
+    assert rules_of(pickled(b"(", ref("types.SimpleNamespace"), array, b"t"), "") == {"irregular"}
 
 
 def test_a_partial_counts_as_a_use_of_what_it_wraps():

@@ -1,5 +1,6 @@
 """The defaults' promise against real torch and numpy, from both sides."""
 
+import contextlib
 import inspect
 import io
 import pickle
@@ -12,6 +13,7 @@ import numpy.ma.mrecords
 import pytest
 import torch
 
+from picklegate.core.opcodes.attributes import TENSOR_WRITERS
 from picklegate.core.policy import catalog
 from tests.interop.programs import CLASSES, FUNCTIONS, REAL
 from tests.interop.watching import attack, effects_of, passes
@@ -63,6 +65,17 @@ def test_only_numpys_records_make_up_attributes_of_their_own():
     assert found == {np.record, np.recarray, numpy.ma.mrecords.MaskedRecords}
 
 
+def test_only_the_known_attributes_write_into_a_tensor():
+    writers = set()
+    for name in dir(torch.Tensor):
+        memory = np.zeros(2, np.complex64)
+        with contextlib.suppress(Exception):
+            setattr(torch.from_numpy(memory), name, torch.ones(2))
+        if memory.any():
+            writers.add(name)
+    assert writers == set(TENSOR_WRITERS)
+
+
 def with_attributes(value, **attributes):
     vars(value).update(attributes)
     return value
@@ -104,6 +117,9 @@ def arrays():
         np.dtype(("O", (2, 3))),
         np.array(["a"], np.dtypes.StringDType()),
         np.array([types.SimpleNamespace(dtype=np.float32), np.float32], object),
+        np.dtype(("O", [("a", "O")])),
+        types.SimpleNamespace(**{np.str_("a"): 1}),
+        np.ma.array([types.SimpleNamespace(dtype=np.float32)], dtype=object),
         np.matrix([[1]]),
         np.rec.array([(1, 2.0)]),
         np.rec.array([(1, "a")], [("a", "i4"), ("__index_level_0__", "O")]),

@@ -334,6 +334,13 @@ def test_a_name_that_is_cut_inside_a_character_is_still_too_long():
     assert "length limit" in problems_in(pickled(f"cmade_up\n{name}\n".encode()))[0]
 
 
+def test_a_long_name_is_never_cut_short_in_silence():
+    name = "a" * 200 + ".os.system"
+    escaped = b"V" + b"\\U00000061" * 200 + b".os.system\n"
+    assert names_in(pickled(text("pkg"), escaped, b"\x93")) == {f"pkg.{name}"}
+    assert "length limit" in problems_in(pickled(ref("pkg", "\N{EURO SIGN}" * 1001)))[0]
+
+
 def test_a_long_memo_index_ends_at_a_nul_unless_padding_hides_it():
     def stored_at(index):
         return pickled(text("made_up"), b"p" + index + b"\n0g5\n", text("B"), b"\x93")

@@ -37,14 +37,18 @@ from picklegate.core.opcodes.values import (
     Span,
     is_kind,
     is_object,
+    require_kept,
 )
 
 # Setting one of these makes an object share another's attributes, or changes what it is.
 _IDENTITY_ATTRIBUTES = ("__dict__", "__class__")
+# Setting one of these on a tensor writes into its memory, which it may share with other values.
+TENSOR_WRITERS = ("real", "imag")
 _CONSTANT_KINDS = ("dtype", "constant")
 
 _NOT_SPELLED_OUT = "it gives an object attributes whose names are not spelled out"
 _REPLACES_MACHINERY = "it replaces an object's class or one of its special methods"
+_WRITES_MEMORY = "it writes into a tensor that has already been built"
 _DECOY_IS_USED = "it gives an object a method of its own choosing, and hands that to a library"
 
 
@@ -58,18 +62,27 @@ class Attributes:
         self._object_fields: set[str] = set()  # the names in any dtype whose fields hold objects
         self.looked_into: list[Any] = []  # complete only if the reading keeps all values
 
-    def check_state(self, target: Node, state: Any, offset: int, *, keeps_values: bool) -> None:
-        """Check the state that becomes an object's attributes: a dict, or a pair of dicts."""
+    def check_state(
+        self, target: Node, state: Any, offset: int, *, keeps_values: bool, is_tensor: bool = False
+    ) -> None:
+        """Check the state that becomes an object's attributes: a dict, or a pair of dicts.
+
+        The loader copies the first dict into the object's `__dict__`, and calls `setattr` for the
+        second, which holds the values of `__slots__`. torch calls `setattr` for both.
+        """
         parts = [state]
         if type(state) is tuple and len(state) == 2:
-            parts = list(state)  # the second holds the values of `__slots__`
+            parts = list(state)
 
         is_decoy = False
-        for part in parts:
+        for position, part in enumerate(parts):
             if part is DROPPED or part is FORGOTTEN:
                 raise NotKept
             if is_kind(part, "dict"):
-                is_decoy |= self._check_dict(part, offset)
+                self._budget.spend_work(len(part.pairs))
+                if is_tensor or position == 1:
+                    self._check_setters(part, offset, is_tensor=is_tensor)
+                is_decoy |= self._makes_a_decoy(part, offset)
             elif is_object(part) or type(part) is Global:
                 self._record.note_oddity(_NOT_SPELLED_OUT, offset)
 
@@ -78,22 +91,29 @@ class Attributes:
         if is_decoy:
             self._decoys[id(target)] = (target, offset)
 
-    def _check_dict(self, attributes: Node, offset: int) -> bool:
-        """Note what no object may be given, and say whether these attributes make a decoy."""
-        self._budget.spend_work(len(attributes.pairs))
+    def _check_setters(self, attributes: Node, offset: int, *, is_tensor: bool) -> None:
+        """For some names, `setattr` does more than store a value."""
+        for name in attributes.pairs[::2]:
+            require_kept(name)
+            if not isinstance(name, str | Span):
+                self._record.note_oddity(_NOT_SPELLED_OUT, offset)
+            elif name in _IDENTITY_ATTRIBUTES:
+                self._record.note_oddity(_REPLACES_MACHINERY, offset)
+            elif is_tensor and name in TENSOR_WRITERS:
+                self._record.note_oddity(_WRITES_MEMORY, offset)
+
+    def _makes_a_decoy(self, attributes: Node, offset: int) -> bool:
         is_decoy = False
         for name, value in attributes.entries():
             if type(name) is str and name[:2] != "__" and type(value) not in (Global, Node):
                 continue  # as nearly all are
-            if name is FORGOTTEN:
-                raise NotKept
-            is_callable = _is_default_callable(value)
-            is_special = isinstance(name, str) and is_dunder(name)
-            if not isinstance(name, str | int | Span):
-                self._record.note_oddity(_NOT_SPELLED_OUT, offset)
-            elif name in _IDENTITY_ATTRIBUTES or (is_special and is_callable):
+            require_kept(name)
+            # A name that is computed, as numpy's strings are, could turn out to be any.
+            is_special = not isinstance(name, str) or is_dunder(name)
+            is_callable = is_default_callable(value)
+            if is_special and is_callable:
                 self._record.note_oddity(_REPLACES_MACHINERY, offset)
-            is_decoy |= is_callable or is_special
+            is_decoy |= is_special or is_callable
         return is_decoy
 
     def note_object_fields(self, names: list[str], *, keeps_values: bool) -> None:
@@ -116,10 +136,10 @@ class Attributes:
         # Each array inside this one passes its class to a call, which makes that no element.
         if type(value) is Global and not self._record.tally.is_stored(value):
             return False
-        return _is_default_callable(value)
+        return is_default_callable(value)
 
     def check_decoys(self) -> None:
-        """Call this when a pickle ends or breaks off.
+        """Call this when a pickle breaks off, or when nothing more can be done with its values.
 
         Nodes only ever gain contents, so a decoy that could be reached at any moment can still be.
         """
@@ -130,6 +150,12 @@ class Attributes:
                 _, offset = self._decoys[id(value)]
                 self._record.note_oddity(_DECOY_IS_USED, offset)
                 return
+
+    def forget(self) -> None:
+        """Call this once the values have been checked, and no later pickle can fetch them."""
+        self._decoys.clear()
+        self._object_fields.clear()
+        self.looked_into.clear()
 
     def _reachable(self, root: Any, stop_at: Callable[[Node], bool]) -> Iterator[Any]:
         from picklegate.core.graph import walk
@@ -144,10 +170,10 @@ class Attributes:
             yield value
 
 
-def _is_default_callable(value: Any) -> bool:
+def is_default_callable(value: Any) -> bool:
     """Whether a value can be called, and passes with no preset but the defaults."""
     if type(value) is Node:
-        return value.kind in PARTIALS and _is_default_callable(value.args[0])
+        return value.kind in PARTIALS and is_default_callable(value.args[0])
     if type(value) is not Global:
         return False
     if value.default_marks:

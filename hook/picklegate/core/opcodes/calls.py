@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from picklegate.core.budget import PICKLE, Budget
 from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, PARTIALS, is_dunder
 from picklegate.core.opcodes import dtypes, partials
-from picklegate.core.opcodes.attributes import Attributes
+from picklegate.core.opcodes.attributes import Attributes, is_default_callable
 from picklegate.core.opcodes.byte_values import (
     ENCODE,
     LATIN1_NAMES,
@@ -44,6 +44,9 @@ from picklegate.core.opcodes.values import (
     require_kept,
 )
 
+CALLS_AN_OBJECT = "it calls an object, where ordinary pickles call only globals"
+_RELAYS_CHAINED = "it has one of pickle's helpers call another"
+
 _FORWARDERS = (
     "torch._tensor._rebuild_from_type",
     "torch._tensor._rebuild_from_type_v2",
@@ -53,7 +56,7 @@ _NAMESPACE = "types.SimpleNamespace"
 _PARAMETER_WITH_STATE = "torch._utils._rebuild_parameter_with_state"
 _STATE_POSITION = 3  # in all four of those
 # Setting an attribute runs no Python code on these, as it can on their subclasses.
-_PLAIN_TENSORS = ("torch.Tensor", "torch.nn.parameter.Parameter")
+_CLASSES_WITHOUT_HOOKS = ("torch.Tensor", "torch.nn.parameter.Parameter")
 # It can return the very tensor that it was given, which the file may go on using.
 _RETURNS_ITS_ARGUMENT = "torch._utils._rebuild_device_tensor_from_cpu_tensor"
 
@@ -75,6 +78,8 @@ class Calls:
         self, record: Record, attributes: Attributes, budget: Budget, *, keeps_values: bool
     ) -> None:
         self.keeps_values = keeps_values
+        # Until then, which object a call is handed does not matter. See `is_decided_by_types`.
+        self.has_default_partial = False
         self._record = record
         self._attributes = attributes
         self._budget = budget
@@ -84,7 +89,8 @@ class Calls:
         if is_kind(callee, *PARTIALS) and type(args) is tuple:
             wrapped = partials.wrapped_call(callee, args)
             if wrapped:
-                return self._call_for_helper(wrapped.callee, wrapped.args, offset)
+                return self._relayed_call(wrapped.callee, wrapped.args, offset)
+            callee.maker.uses.add("irregular")
         if type(callee) is not Global or type(args) is not tuple:
             return self._odd_call(callee, args, offset)
 
@@ -111,8 +117,7 @@ class Calls:
             callee.uses.update(["called", "irregular"])
             self._record.note_oddity("it makes a call whose arguments are no tuple", offset)
         else:
-            oddity = "it calls an object, where ordinary pickles call only globals"
-            self._record.note_oddity(oddity, offset)
+            self._record.note_oddity(CALLS_AN_OBJECT, offset)
         if self.keeps_values and type(args) is tuple:
             return Node((callee,), args)
         return COMPUTED
@@ -127,6 +132,9 @@ class Calls:
                     argument.uses.add("called")
             elif type(argument) is Node and is_object(argument):
                 callee.handed.add((position, None))
+                if is_default_callable(argument):
+                    # A partial may go only where its class may, or a callee could hand it back.
+                    callee.handed.add((position, argument.args[0].canonical))
         self._budget.spend_work(4 * len(call.args) + PICKLE * (len(callee.handed) - known))
 
         if callee.default_marks and call.args and is_kind(call.args[-1], "keywords"):
@@ -134,7 +142,7 @@ class Calls:
             self._record.note_oddity(oddity, call.offset)
 
     def _result(self, call: Call) -> Node:
-        """The object that a call makes, where the callee may look into all of its arguments."""
+        """The object that a call makes. attributes.py is told that the callee saw its arguments."""
         if self.keeps_values and call.callee.default_marks:
             self._attributes.looked_into.append(call.args)
         return self._object(call)
@@ -144,23 +152,23 @@ class Calls:
             return Node(call.callee, call.args)
         return call.callee.stand_ins["fresh"]
 
-    def _call_for_helper(self, callee: Any, args: Any, offset: int) -> Any:
-        """A call that a helper makes. Helpers never call one another, so this cannot run deep."""
-        if _is_helper(callee):
+    def _relayed_call(self, callee: Any, args: Any, offset: int) -> Any:
+        """A call that another callee makes. No relay may call a relay, so this cannot run deep."""
+        if _is_relay(callee):
             callee.uses.add("irregular")
-            self._record.note_oddity("it has one of pickle's helpers call another", offset)
+            self._record.note_oddity(_RELAYS_CHAINED, offset)
             return COMPUTED
         return self.call(callee, args, offset)
 
     def call_for_package(self, callee: Any, args: Any, offset: int) -> None:
         """torch.package makes a call for a persistent id of the kind "reduce_package"."""
-        self._call_for_helper(callee, args, offset)
+        self._relayed_call(callee, args, offset)
 
     def check_partial(self, partial: Node, offset: int) -> None:
         """Once a partial has its state, anything that holds it may call it with no arguments."""
         wrapped = partials.check_state(partial)
         if wrapped and wrapped.callee.default_marks:
-            self._call_for_helper(wrapped.callee, wrapped.args, offset)
+            self._relayed_call(wrapped.callee, wrapped.args, offset)
 
     def _follow_getattr(self, call: Call) -> Any:
         """Only a constant attribute of a global, or of a direct instance of one, is followed."""
@@ -203,12 +211,14 @@ class Calls:
     def _follow_partial(self, call: Call) -> Any:
         if not partials.may_wrap(call.args):
             return self._cannot_follow(call)
+        if is_default_callable(call.args[0]):
+            self.has_default_partial = True
         return self._object(call)
 
     def _follow_creator(self, call: Call) -> Any:
         """An instance made through copyreg, as the oldest protocols make them."""
-        if not call.args or any(map(_is_helper, call.args[:2])):
-            self._record.note_oddity("it has one of pickle's helpers call another", call.offset)
+        if not call.args or any(map(_is_relay, call.args[:2])):
+            self._record.note_oddity(_RELAYS_CHAINED, call.offset)
             return self._cannot_follow(call)
         cls = call.args[0]
         rest = call.args[1:]
@@ -229,7 +239,7 @@ class Calls:
         if base_name == "builtins.object":
             return self.call(cls, (), offset, is_bare=True)
 
-        self._call_for_helper(base, (value,), offset)
+        self._relayed_call(base, (value,), offset)
         if type(cls) is not Global:
             return self._odd_call(cls, (), offset)
         cls.uses.add("instantiated")
@@ -244,13 +254,19 @@ class Calls:
         if len(call.args) != _STATE_POSITION + 1:
             return self._result(call)  # it fails before it calls anything
         rebuild, cls, args, state = call.args
-        self._call_for_helper(rebuild, args, call.offset)
+        self._relayed_call(rebuild, args, call.offset)
         tensor = self._object(call)
         if type(cls) is Global and cls.default_marks is None:
             return tensor  # the preset or entry for that class vouches for its state
 
-        self._attributes.check_state(tensor, state, call.offset, keeps_values=self.keeps_values)
-        is_plain = type(cls) is Global and cls.canonical in _PLAIN_TENSORS
+        self._check_tensor_state(tensor, state, call.offset)
+        cls_name = cls.canonical if type(cls) is Global else None
+        # The first version makes the file's own dict the `__dict__` of any subclass, so that either
+        # could be changed through the other. torch never wrote it for its own subclasses.
+        if not call.callee.canonical.endswith("_v2") and cls_name != "torch.Tensor":
+            oddity = "it restores one of torch's own tensor classes in a way that torch never does"
+            self._record.note_oddity(oddity, call.offset)
+        is_plain = cls_name in _CLASSES_WITHOUT_HOOKS
         is_fresh = type(rebuild) is Global and rebuild.canonical != _RETURNS_ITS_ARGUMENT
         if self.keeps_values and not (is_plain and is_fresh):
             self._attributes.looked_into.append(tensor)
@@ -260,11 +276,22 @@ class Calls:
         if len(call.args) != _STATE_POSITION + 1:
             return self._result(call)  # it fails before it does anything
         parameter = self._object(call)
-        state = call.args[_STATE_POSITION]
-        self._attributes.check_state(parameter, state, call.offset, keeps_values=self.keeps_values)
+        self._check_tensor_state(parameter, call.args[_STATE_POSITION], call.offset)
         if self.keeps_values:
             self._attributes.looked_into.append(call.args[:_STATE_POSITION])
         return parameter
+
+    def _check_tensor_state(self, tensor: Node, state: Any, offset: int) -> None:
+        self._attributes.check_state(
+            tensor, state, offset, keeps_values=self.keeps_values, is_tensor=True
+        )
+
+    def _check_buffer(self, call: Call) -> Any:
+        """An array over another object's memory could read its pointers, or outlive it."""
+        if call.args and is_object(call.args[0]):
+            oddity = "it makes an array over the memory of another object"
+            self._record.note_oddity(oddity, call.offset)
+        return self._result(call)
 
     def _check_codec(self, call: Call) -> Any:
         """Python looks for an unknown codec by importing a module of that name."""
@@ -303,6 +330,7 @@ _FOLLOWERS: dict[str, _Follower] = {
     **dict.fromkeys(CREATORS, Calls._follow_creator),
     **dict.fromkeys(_FORWARDERS, Calls._follow_forwarder),
     _PARAMETER_WITH_STATE: Calls._follow_parameter_with_state,
+    "numpy._core.numeric._frombuffer": Calls._check_buffer,
     dtypes.DTYPE: Calls._check_dtype,
     _NAMESPACE: Calls._check_namespace,
 }
@@ -314,12 +342,16 @@ def _follower_of(callee: Global) -> _Follower | None:
     return _FOLLOWERS.get(callee.canonical)
 
 
-def _is_helper(value: object) -> bool:
+def _is_relay(value: object) -> bool:
+    """Whether a value is a function that passes a call on to one of its arguments."""
     return type(value) is Global and (value.is_creator or value.canonical in _FORWARDERS)
 
 
 def is_decided_by_types(callee: Global, args: tuple[Any, ...]) -> bool:
-    """Whether a later call with arguments of the same types would record nothing new."""
+    """Whether a later call with arguments of the same types would record nothing new.
+
+    That holds only while `Calls.has_default_partial` is false.
+    """
     if callee.canonical in _ALWAYS_KEPT:
         return False
     # Of the names that are followed, only a namespace is made often, and it has no arguments.

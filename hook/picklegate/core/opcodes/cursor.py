@@ -137,9 +137,8 @@ class Cursor:
         self._safe_end = 0
         if end is None or end == self.position:
             return False
-        was_crossed = end < self.position
         # A loader that skips to the frame's end finds something to read only if the file goes on.
-        if was_crossed or self.blob.reaches(end + 1):
+        if self.blob.reaches(end + 1):
             self.broken_frame = True
         return True
 

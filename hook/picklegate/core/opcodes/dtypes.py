@@ -34,6 +34,7 @@ _TYPE_CODE = r"(?a)[<>|=]?([biufcSUVMmO])(\d{0,18})(\[\w+\])?"
 _TYPE_NAME = r"(?a)[<>|=]?[\w?]+(\[\w+\])?"
 _POINTER_SIZE = 8
 _MOST_DIMENSIONS = 64
+_LONGEST_FIELD_NAME = 8192  # bytes
 
 # Bits of a dtype's flags.
 _COUNTS_REFERENCES = 0x01
@@ -95,8 +96,6 @@ def is_made_from_a_name(args: tuple[Any, ...]) -> bool:
 
 def pickled_dtype(value: Any) -> NumpyType:
     """Evaluate one of numpy's own dtypes as numpy pickles it, and refuse anything else."""
-    if is_kind(value, _STRING_DTYPE):
-        return NumpyType("T", 16, has_objects=True)
     found = _evaluate(value)
     if found is None or _is_from_another_library(value):
         raise Irregular("an array's dtype is not one that numpy writes")
@@ -129,8 +128,9 @@ def is_sound(dtype: Node, budget: Budget) -> bool:
         return False
     holds_objects = any(part.has_objects for part in parts)
     if own.code == "O":
-        return not parts and _flags_agree(state.flags, holds_objects=True)
-    if holds_objects and (own.code != "V" or _overlap(parts)):
+        is_only_an_object = parts in ([], [_Field(0, _POINTER_SIZE, has_objects=True)])
+        return is_only_an_object and _flags_agree(state.flags, holds_objects=True)
+    if holds_objects and _overlap(parts):
         return False
     return _flags_agree(state.flags, holds_objects=holds_objects)
 
@@ -147,6 +147,8 @@ def object_field_names(dtype: Node) -> list[str]:
 
 def _evaluate(value: Any) -> NumpyType | None:
     """What a dtype's call and state say of it, or None if they are not in numpy's form."""
+    if is_kind(value, _STRING_DTYPE):
+        return NumpyType("T", 16, has_objects=True)
     if not is_kind(value, DTYPE):
         return None
     require_details(value)
@@ -183,7 +185,7 @@ def _declared_type(first_argument: Any) -> NumpyType | None:
 
 def _is_from_another_library(dtype: Node) -> bool:
     """Whether it is made from a class that numpy lacks, such as `ml_dtypes.bfloat16`."""
-    if not dtype.args or type(dtype.args[0]) is not Global:
+    if dtype.kind != DTYPE or not dtype.args or type(dtype.args[0]) is not Global:
         return False
     return dtype.args[0].default_marks is None
 
@@ -218,16 +220,16 @@ def _fields(names: Any, fields: Any, size: int, budget: Budget) -> list[_Field] 
     by_name = {}
     for name, entry in fields.entries():
         # An entry is a dtype, an offset and perhaps a title, under which it is then listed again.
-        if not isinstance(name, str | Span) or type(entry) is not tuple or len(entry) < 2:
+        if not _is_field_name(name) or type(entry) is not tuple or len(entry) < 2:
             return None
         field = _field(entry[0], entry[1])
-        if field is None or field.end > size:
+        if field is None or field.end > size or _field_name(name) in by_name:
             return None
         by_name[_field_name(name)] = field
 
     named = []
     for name in names:
-        if not isinstance(name, str | Span) or _field_name(name) not in by_name:
+        if not _is_field_name(name) or _field_name(name) not in by_name:
             return None
         named.append(by_name[_field_name(name)])
     if set(named) != set(by_name.values()):
@@ -246,9 +248,15 @@ def _field(dtype: Any, offset: Any) -> _Field | None:
     return _Field(offset, offset + size, found.has_objects)
 
 
+def _is_field_name(name: Any) -> bool:
+    if isinstance(name, Span):
+        return name.encoding is not None and name.length <= _LONGEST_FIELD_NAME
+    return isinstance(name, str)
+
+
 def _field_name(name: str | Span) -> str:
     if isinstance(name, Span):
-        return name.text(1024)
+        return name.text()
     return name
 
 

@@ -17,11 +17,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from picklegate.core.errors import Irregular
-from picklegate.core.names import PARTIALS
 from picklegate.core.opcodes.cursor import Cursor
 from picklegate.core.opcodes.dtypes import element_count, pickled_dtype
 from picklegate.core.opcodes.record import Record
-from picklegate.core.opcodes.values import Global, Node, is_kind, require_details, require_kept
+from picklegate.core.opcodes.values import (
+    Global,
+    Node,
+    is_array,
+    is_kind,
+    is_object,
+    require_details,
+    require_kept,
+)
 
 WRAPPERS = (
     "joblib.numpy_pickle.NumpyArrayWrapper",
@@ -89,8 +96,9 @@ class InlineArrays:
         if state["allow_mmap"] is not False:
             raise Irregular(f"{_ODD_WRAPPER}: its objects could be mapped as raw bytes")
         array = self._load_inner_pickle()
-        # The wrapper stands for this value from now on, and nothing may stand for a callable.
-        if type(array) is Global or is_kind(array, *PARTIALS):
+        # joblib calls an array's methods on this value, and the wrapper stands for it from now on.
+        is_plain_data = type(array) is not Global and not is_object(array)
+        if not (is_plain_data or is_array(array)):
             raise Irregular(f"{_ODD_WRAPPER}: it holds no array")
         return array
 

@@ -1,6 +1,6 @@
 """Finishing a pickle of more than a thousand opcodes, quickly and in little memory.
 
-Contract: the record comes out as it would if the machine took one opcode at a time. The one
+Contract: a file gets the verdict that it would if the machine took one opcode at a time. The one
 exception is that a pickle which names nothing is only skimmed, so it may be damaged in ways that
 go unnoticed. Tests compare the two ways on generated pickles.
 

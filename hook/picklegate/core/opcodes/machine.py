@@ -98,6 +98,7 @@ class Machine:
         self.cursor = Cursor(blob, start, _LONGEST_INLINE_KEPT if keep_values else _LONGEST_INLINE)
         self.offset = start  # where the current opcode starts
 
+        self._is_inner = outer is not None
         self.record: Record = outer.record if outer else Record()
         self.attributes: Attributes = outer.attributes if outer else Attributes(self.record, budget)
         self.calls = Calls(self.record, self.attributes, budget, keeps_values=keep_values)
@@ -152,24 +153,29 @@ class Machine:
         self.calls.keeps_values = keeps_values_anyway or keep_values
         try:
             self._run_to_stop(may_skim=fresh_memo)
+        except Damaged:
+            self.attributes.check_decoys()  # a loader has acted on all that came before
+            raise
         finally:
             self.calls.keeps_values = keeps_values_anyway
 
+        if fresh_memo and not self._is_inner:
+            self.settle()
         self.cursor.leave_frame()
         if self._arrays:
             self._arrays.after_pickle(self.record)
         return self.stack[-1]
 
     def _run_to_stop(self, *, may_skim: bool) -> None:
-        try:
-            if not self.step(BATCH):
-                from picklegate.core.opcodes import long_pickles
+        if not self.step(BATCH):
+            from picklegate.core.opcodes import long_pickles
 
-                long_pickles.finish(self, may_skim=may_skim)
-        except Damaged:
-            self.attributes.check_decoys()  # a loader has acted on all that came before
-            raise
+            long_pickles.finish(self, may_skim=may_skim)
+
+    def settle(self) -> None:
+        """Make the checks that need all the values. With a kept memo, call this at the very end."""
         self.attributes.check_decoys()
+        self.attributes.forget()
 
     def abandon(self) -> None:
         """Call this after `load` has failed."""

@@ -33,6 +33,7 @@ from picklegate.core.opcodes.values import (
     Node,
     NotKept,
     Stage,
+    is_array,
     is_kind,
     require_kept,
 )
@@ -118,10 +119,12 @@ class Mutations:
 
         has_hooked_items = target.stage == "hooked" or _has_hook(target.pairs)
         was_made_with_items = bool(target.args) and is_kind(target.args[-1], "dict")
+        # Only a class that shows its items as attributes minds, and its marks say so.
         if has_hooked_items or was_made_with_items:
             target.maker.uses.add("hooked")
 
-        # State does come twice, to an object that is among its own constructor's arguments.
+        # State twice is not odd in itself. If a child's constructor takes a list of siblings that
+        # holds the child, pickle gives it state inside that list, and again afterwards.
         has_hooked_state = any(map(_could_hold_hook, earlier_parts))
         if has_hooked_state or (has_hooked_items and is_append):
             self._record.note_oddity(_HOOK_IS_CALLED, offset)
@@ -137,13 +140,13 @@ class Mutations:
         keeps_values = self._calls.keeps_values
         if maker.canonical == dtypes.DTYPE:
             self._check_dtype(target, offset)
-        if marks.takes.get(0) == "array":
+        if is_array(target):
             self._attributes.check_elements(target, state, offset)
         # A wrapper's `subclass` is a class, but nothing calls a method of that name.
         if marks.attributes and not joblib.is_in_own_form(target):
             self._attributes.check_state(target, state, offset, keeps_values=keeps_values)
-        if marks.state and keeps_values and not _only_stores(maker, state):
-            self._attributes.looked_into.append(state)
+        if marks.state and keeps_values:
+            self._attributes.looked_into.append(_parts_that_are_read(target, state))
 
     def _check_dtype(self, dtype: Node, offset: int) -> None:
         if not dtypes.is_sound(dtype, self._budget):
@@ -193,19 +196,14 @@ def _at_stage(stand_in: Node, stage: Stage) -> Node:
     return stand_in.maker.stand_ins[stage]
 
 
-def _only_stores(maker: Global, state: Any) -> bool:
-    """Whether this is an array's state with objects in it, which numpy stores untouched."""
-    is_array = maker.canonical.endswith("._reconstruct")
-    if not is_array or type(state) is not tuple or len(state) != 5:
-        return False
-    _, shape, dtype, is_fortran, objects = state
-    is_plain_layout = type(shape) is tuple and all(type(length) is int for length in shape)
-    return (
-        is_plain_layout
-        and isinstance(is_fortran, int)
-        and is_kind(objects, "list")
-        and dtypes.is_object_dtype(dtype)
-    )
+def _parts_that_are_read(target: Node, state: Any) -> Any:
+    """All of the state, but for the elements of an array of objects, which numpy only stores."""
+    if not is_array(target) or type(state) is not tuple or len(state) < 5:
+        return state
+    version, shape, dtype, is_fortran, elements, *mask_and_fill_value = state
+    if is_kind(elements, "list") and dtypes.is_object_dtype(dtype):
+        return (version, shape, dtype, is_fortran, *mask_and_fill_value)
+    return state
 
 
 def _parts_of(states: Any) -> list[Any]:

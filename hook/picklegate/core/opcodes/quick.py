@@ -62,6 +62,7 @@ class QuickLoop:
         stack = machine.stack
         marked = machine.marked
         memo = machine.memo.dense
+        calls = machine.calls
         tally = machine.record.tally
         known_calls = self._known_calls
         known_builds = self._known_builds
@@ -126,6 +127,7 @@ class QuickLoop:
                     at += 1
 
                 elif code == 0x86:  # TUPLE2
+                    # The deepest first, so that a short stack fails before it is changed.
                     value = (stack.pop(-2), stack.pop())
                     at += 1
 
@@ -136,11 +138,11 @@ class QuickLoop:
                     if type(callee) is Global and type(args) is tuple:  # noqa: SIM102
                         if len(args) < _MOST_ARGUMENTS:
                             form = (code, callee, *map(type, args))
-                    if form in known_calls:
+                    if form in known_calls and not calls.has_default_partial:
                         tally.count_callee(callee)
                         value = known_calls[form]
                         if not drops_data:
-                            value = machine.calls.repeat(callee, args, base + at)
+                            value = calls.repeat(callee, args, base + at)
                         del stack[-2:]
                     else:
                         machine.act(code, base + at)

@@ -10,10 +10,11 @@ from picklegate.core.opcodes.values import Global, Node, Span, require_kept
 from picklegate.core.sightings import Sighting
 
 _MOST_ODDITIES = 8
-_NAME_BYTES = 4 * (MAX_NAME_LENGTH + 1)  # of UTF-8; enough to show that any name is too long
+# Enough to show that any name is too long. An escape such as `\U00000061` takes ten bytes.
+_NAME_BYTES = 10 * (MAX_NAME_LENGTH + 1)
 
 
-class Checkpoint(NamedTuple):
+class Bookmark(NamedTuple):
     """How much a record held at some moment."""
 
     globals: int
@@ -25,7 +26,7 @@ class Record:
     def __init__(self) -> None:
         self.globals: dict[tuple[object, ...], Global] = {}
         self.tally = Tally()
-        self.recently_named: set[Global] = set()  # since the last checkpoint
+        self.recently_named: set[Global] = set()  # since the last bookmark
         self.oddities: dict[int, str] = {}  # by offset: what no ordinary pickle does
         self.nested_files: dict[object, tuple[int, Any]] = {}  # by identity: offset and bytes
         self.name_parts: set[str] = set()  # the strings that names were made of
@@ -53,16 +54,16 @@ class Record:
             handed=frozenset(found.handed),
         )
 
-    def checkpoint(self) -> Checkpoint:
+    def bookmark(self) -> Bookmark:
         """Call this before reading bytes that may turn out to be no pickle."""
         self.recently_named.clear()
-        return Checkpoint(len(self.globals), len(self.oddities), len(self.nested_files))
+        return Bookmark(len(self.globals), len(self.oddities), len(self.nested_files))
 
-    def roll_back(self, checkpoint: Checkpoint) -> None:
-        """Forget what is new since a checkpoint. New uses of an earlier global stay."""
-        _truncate(self.globals, checkpoint.globals)
-        _truncate(self.oddities, checkpoint.oddities)
-        _truncate(self.nested_files, checkpoint.nested_files)
+    def roll_back(self, bookmark: Bookmark) -> None:
+        """Forget what is new since a bookmark. New uses of an earlier global stay."""
+        _truncate(self.globals, bookmark.globals)
+        _truncate(self.oddities, bookmark.oddities)
+        _truncate(self.nested_files, bookmark.nested_files)
 
     def note_oddity(self, oddity: str, offset: int) -> None:
         if len(self.oddities) < _MOST_ODDITIES:
@@ -124,7 +125,7 @@ def _text_of(operand: object) -> str:
         return operand
     if isinstance(operand, Span):
         if operand.encoding:
-            return operand.text(MAX_NAME_LENGTH + 1)
+            return operand.text(_NAME_BYTES)
         operand = operand.window().read_at(0, _NAME_BYTES)
     if not isinstance(operand, bytes):
         raise Damaged("a global's name is not a string")

@@ -32,7 +32,7 @@ _STARTS_OF_A_RUN = b"\x8cKMJG"
 _POSSESSIVE = b"+" if sys.version_info >= (3, 11, 5) else b""
 
 
-class Run(NamedTuple):
+class Skipped(NamedTuple):
     """What some literals would have added to the stack and to the memo."""
 
     pushed: int
@@ -52,26 +52,26 @@ def skim(cursor: Cursor, budget: Budget) -> bool:
             return opcode.action == "stop"
 
 
-def skip_literals(cursor: Cursor) -> Run:
+def skip_literals(cursor: Cursor) -> Skipped:
     """Step over a run of strings, of numbers, or of the two in turn, as in a vocabulary."""
     if cursor.peek(1) not in _STARTS_OF_A_RUN:
-        return Run(0, 0)  # the patterns are not even worth compiling
+        return Skipped(0, 0)  # the patterns are not even worth compiling
     for pattern, unit in _literal_runs():
         units = _REPEATS_PER_MATCH * cursor.skip_repeats(pattern)
         if units:
-            return Run(units * unit.pushed, units * unit.memoized)
-    return Run(0, 0)
+            return Skipped(units * unit.pushed, units * unit.memoized)
+    return Skipped(0, 0)
 
 
 @cache
-def _literal_runs() -> list[tuple[re.Pattern[bytes], Run]]:
+def _literal_runs() -> list[tuple[re.Pattern[bytes], Skipped]]:
     memoized_string = b"\x8c" + _counted(length_width=1) + b"\x94"
     number = b"(?:K.|M..|J....|G.{8})"
     units = {
-        memoized_string: Run(pushed=1, memoized=1),
-        memoized_string + number: Run(pushed=2, memoized=1),
-        number + memoized_string: Run(pushed=2, memoized=1),
-        number: Run(pushed=1, memoized=0),
+        memoized_string: Skipped(pushed=1, memoized=1),
+        memoized_string + number: Skipped(pushed=2, memoized=1),
+        number + memoized_string: Skipped(pushed=2, memoized=1),
+        number: Skipped(pushed=1, memoized=0),
     }
     runs = []
     for unit, effect in units.items():

@@ -13,8 +13,11 @@ somewhere else: into a container, into an object's state, or out as the pickle's
     TUPLE2
     STOP                              int: 1, so it is stored.
 
-Invariant: a tally is never too low, for that would hide a stored global. Only this module changes
-one. The machine and its quick loop report every push and every call to it.
+Only this module changes a tally. The machine and its quick loop report every push and every call.
+
+Invariant: `is_held` is never wrongly false, and neither is `is_stored` for a default function. For
+other names `is_stored` can be, late in a long pickle: memory.py may forget a tuple that was a
+call's arguments, and fetching that again is not counted. No rule may rest on it there.
 """
 
 from collections import defaultdict

@@ -160,6 +160,14 @@ def is_object(value: object) -> bool:
     return type(value) is Node and value.maker not in PLAIN_CONTAINERS
 
 
+def is_array(value: object) -> bool:
+    """Whether a value is an array that one of numpy's own functions made, to be given its state."""
+    if type(value) is not Node or type(value.maker) is not Global:
+        return False
+    marks = value.maker.default_marks
+    return marks is not None and marks.takes.get(0) == "array"
+
+
 def require_kept(*values: object) -> None:
     """Start the reading again unless it is known what type each of these values has."""
     for value in values:

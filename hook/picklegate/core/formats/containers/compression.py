@@ -158,7 +158,8 @@ def _next_stream(blob: Blob, position: int, codec: str) -> int | None:
         return None
     if following == "xz":
         return start
-    # An .lzma header can begin with zeros: those that are left over after the empty streams.
+    # An .lzma header can itself begin with zeros. Of 20 zeros, say, the first 18 are an empty
+    # stream, and the last 2 belong to the next header, so step back over those.
     start -= (start - position) % EMPTY_LZMA_STREAM
     head = blob.read_at(start, _LONGEST_MAGIC)
     if codec_of(head) == "lzma" or ANY_LZMA.match(head):

@@ -34,6 +34,7 @@ from picklegate.core.danger import known_danger
 from picklegate.core.formats.scan import Place, Scan
 from picklegate.core.formats.streams import text
 from picklegate.core.formats.streams.reading import Reading, Run, read
+from picklegate.core.opcodes.calls import CALLS_AN_OBJECT
 from picklegate.core.opcodes.joblib import FirstArray
 from picklegate.core.opcodes.values import Global
 from picklegate.core.uses import depends_on_use
@@ -105,7 +106,7 @@ def _report(scan: Scan, run: Run, readings: _Readings, place: Place) -> None:
     for offset, oddity in main.record.oddities.items():
         scan.odd_use(oddity, place, offset)
     for side in readings.sides:
-        _report_side_reading(scan, side, named, readings.first_array, place)
+        _report_side_reading(scan, run, side, named, readings.first_array, place)
 
     _read_nested_files(scan, readings, place)
     for offset in main.storage_starts:
@@ -127,7 +128,12 @@ def _report_line_ends(scan: Scan, main: Reading, place: Place) -> list[Global]:
 
 
 def _report_side_reading(
-    scan: Scan, side: Reading, in_main: list[Global], first_array: FirstArray | None, place: Place
+    scan: Scan,
+    run: Run,
+    side: Reading,
+    in_main: list[Global],
+    first_array: FirstArray | None,
+    place: Place,
 ) -> None:
     has_wrong_memo = _has_wrong_memo(side, first_array)
     main_globals = {found.dotted for found in in_main}
@@ -143,10 +149,21 @@ def _report_side_reading(
     if has_wrong_memo:
         return
     for offset, oddity in side.record.oddities.items():
-        # An array's first byte is some opcode by chance, and finds the wrapper on the stack.
         is_first_byte_of_array = first_array is not None and offset == first_array.offset
-        if not is_first_byte_of_array:
+        if not (is_first_byte_of_array and _is_harmless_chance(run, offset, oddity)):
             scan.odd_use(oddity, place, offset)
+
+
+def _is_harmless_chance(run: Run, offset: int, oddity: str) -> bool:
+    """Whether the oddity at an array's first byte is one that ordinary numbers spell.
+
+    That byte is taken for an opcode, and finds the array's wrapper on top of the stack. BUILD and
+    APPEND can then hand over nothing but the wrapper. OBJ calls an earlier object in the same list
+    or dict, and no object that passes on the defaults can be called, but for a partial. Calling
+    one of those is followed, or else makes `partial` dangerous.
+    """
+    is_build_or_append = run.blob.read_at(offset, 1) in (b"b", b"a")
+    return is_build_or_append or oddity == CALLS_AN_OBJECT
 
 
 def _has_wrong_memo(side: Reading, first_array: FirstArray | None) -> bool:

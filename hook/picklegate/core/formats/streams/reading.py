@@ -30,7 +30,7 @@ from picklegate.core.errors import Damaged, Irregular, LimitExceeded
 from picklegate.core.formats.scan import Expect
 from picklegate.core.formats.streams import legacy, text
 from picklegate.core.opcodes.machine import Machine
-from picklegate.core.opcodes.record import Checkpoint
+from picklegate.core.opcodes.record import Bookmark
 from picklegate.core.opcodes.table import FIRST_BYTES
 from picklegate.core.opcodes.values import Node, NotKept
 
@@ -87,6 +87,7 @@ class Reading:
     def to_the_end(self) -> "Reading":
         while self._read_next():
             pass
+        self.machine.settle()
         if self.machine.cursor.broken_frame:
             self._is_certain = True
             self.damage = Damaged(
@@ -133,17 +134,17 @@ class Reading:
             return False
 
         follows_a_pickle = self._has_loaded_any()
-        checkpoint = self.record.checkpoint()
+        bookmark = self.record.bookmark()
         try:
             value = self.machine.load(fresh_memo=self.way != "kept-memo")
             if legacy.is_magic(value):
-                is_due = True  # the other four pickles are
+                is_due = True  # torch's magic number promises four more pickles
                 goes_on = self._read_legacy_file()
             else:
                 self._note_sound_pickle(value)
                 goes_on = True
         except (Damaged, LimitExceeded) as error:
-            self._note_failure(error, checkpoint, is_due=is_due)
+            self._note_failure(error, bookmark, is_due=is_due)
             goes_on = False
 
         if is_due:
@@ -198,7 +199,7 @@ class Reading:
         return self.machine.top_container
 
     def _note_failure(
-        self, error: Damaged | LimitExceeded, checkpoint: Checkpoint, *, is_due: bool
+        self, error: Damaged | LimitExceeded, bookmark: Bookmark, *, is_due: bool
     ) -> None:
         """Keep what a failed attempt recorded if it was a pickle, and forget it otherwise."""
         self.machine.abandon()
@@ -211,7 +212,7 @@ class Reading:
                 self.damage = error
             return
 
-        self.record.roll_back(checkpoint)
+        self.record.roll_back(bookmark)
         package = self._package_imported_at_the_cut()
         if package:
             self._is_certain = True

@@ -118,6 +118,13 @@ def workflow_property(text: str) -> str:
     return workflow_data(text).replace(":", "%3A").replace(",", "%2C")
 
 
+def option_words(option: str, value: str) -> list[str]:
+    """An option and its value, as words of a command line."""
+    if value.startswith("-"):
+        return [f"{option}={value}"]  # On its own, the value would be taken for an option.
+    return [option, value]
+
+
 def shell_line(words: Iterable[str], *, windows: bool = os.name == "nt") -> str:
     """Join words into a line for a POSIX shell, or for PowerShell on Windows."""
     if not windows:

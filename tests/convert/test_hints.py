@@ -20,6 +20,38 @@ def test_only_a_trainers_arguments_are_called_needless():
     assert "only record" not in scripts and "vars(args)" in scripts
 
 
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("training_args.bin", "hub/sft/training_args.bin"),
+        ("rng_state.pth", "trainer/tf4_numpy1/checkpoint-2/rng_state.pth"),
+    ],
+)
+def test_a_trainers_file_is_not_blamed_on_the_users_code(name, source):
+    write(name, sample(source))
+    advice = " ".join(consult(name, [Finding("weights-only")]).sentences)
+    assert "code that saves it" not in advice and "each new one" in advice
+    assert ".gitignore" in advice and "`git rm --cached`" in advice
+
+
+def test_the_users_own_file_is_to_be_saved_with_plain_values():
+    write("m.pt", checkpoint(mapping(w=VECTOR, args=NAMESPACE)))
+    assert "code that saves it" in " ".join(consult("m.pt", [Finding("weights-only")]).sentences)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_search"),
+    [
+        ("sklearn.model_selection._search.RandomizedSearchCV", True),
+        ("sklearn.model_selection._search_successive_halving.HalvingGridSearchCV", True),
+        ("sklearn.linear_model._logistic.LogisticRegressionCV", False),
+    ],
+)
+def test_a_search_is_told_to_save_its_best_estimator(name, is_search):
+    advice = advice_on("m.pkl", pickled(bare(name)))
+    assert ("search.best_estimator_" in advice) == is_search and "skops" in advice
+
+
 def test_a_name_alone_earns_no_advice():
     assert advice_on("training_args.bin", checkpoint(call("mine.function"))) == ""
     assert advice_on("training_args.bin", sample("hub/sft/training_args.bin")[:-40]) == ""

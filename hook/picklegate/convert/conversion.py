@@ -17,6 +17,7 @@ from picklegate.convert.torch.write import TorchFile
 from picklegate.convert.walk import Blocked, Path, Walk, drops
 from picklegate.convert.weights import holds_weights
 from picklegate.core.errors import Refused, Unreadable, UserError
+from picklegate.escape import option_words
 
 # A refusal names the keys of one shard. The next shard may have others.
 _MOST_ROUNDS_OF_DROPS = 4
@@ -36,13 +37,13 @@ class Settings(NamedTuple):
         """The words after `picklegate convert PATH`."""
         words = []
         if self.to != "safetensors":
-            words += _option("--to", self.to)
+            words += option_words("--to", self.to)
         if self.key is not None:
-            words += _option("--key", self.key)
+            words += option_words("--key", self.key)
         for key in self.drop:
-            words += _option("--drop", key)
+            words += option_words("--drop", key)
         if self.output is not None:
-            words += _option("-o", self.output)
+            words += option_words("-o", self.output)
         if self.share_tied:
             words.append("--share-tied")
         if self.force:
@@ -301,12 +302,6 @@ def cannot_write(error: OSError) -> UserError:
 
 def _write_one(writer: Writer, on_bytes: OnBytes, file: IO[bytes]) -> None:
     writer(file, on_bytes)
-
-
-def _option(name: str, value: str) -> list[str]:
-    if value.startswith("-"):
-        return [f"{name}={value}"]  # on its own, the value would be taken for an option
-    return [name, value]
 
 
 def _mismatch(

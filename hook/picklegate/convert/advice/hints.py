@@ -17,6 +17,13 @@ _TOO_LONG = (
     "No conversion was tried, since that would hold up the check. `picklegate fix --convert`"
     " takes the time to try."
 )
+_SAVE_PLAIN_VALUES = (
+    "To mend it for good, have the code that saves it store only tensors and plain Python values,"
+    " at the default `pickle_protocol`."
+)
+_SAVED_BY_A_TRAINER = (
+    "A trainer saves this file the same way each time, so each new one will be refused too."
+)
 _IN_MAIN = (
     "A name in `__main__` means whichever script is running, so the file loads only from the one"
     " that saved it. Move the class into a module, import it, and save again."
@@ -33,6 +40,10 @@ _NUMPY_SCALAR = (
 
 def about_the_file(library: Library, contents: Contents, ruling: Ruling) -> Iterator[str]:
     """What the file's kind calls for, and which line of the user's code put a name into it."""
+    if ruling.needs_weights_only and library.is_saved_by_trainer:
+        yield _SAVED_BY_A_TRAINER
+    elif ruling.needs_weights_only:
+        yield _SAVE_PLAIN_VALUES
     # Advice on converting or saving is beside the point for a file that is damaged or irregular.
     if library.advice and (library.reads is Reads.OWN_PICKLE or not contents.problems):
         yield library.advice

@@ -10,6 +10,7 @@ import re
 from typing import Any
 
 from picklegate.convert.advice.kinds import Library, Reads, Subject, is_state_dict
+from picklegate.convert.advice.resuming import lies_beside_resume_state
 from picklegate.convert.conversion import Conversion
 from picklegate.convert.read import naming
 
@@ -17,14 +18,6 @@ _WEIGHTS_NAME = re.compile(
     r"(?P<stem>(diffusion_|open_clip_)?pytorch_model|adapter_model)"
     r"(\.(?P<early_variant>\w+))?(?P<shard>-\d+-of-\d+(\.(?P<late_variant>\w+))?)?\.bin",
     re.ASCII,
-)
-# What shows that a folder is a checkpoint to resume from.
-_RESUME_STATE = (
-    "optimizer.pt",  # the Trainer
-    "optimizer.bin",  # accelerate
-    "random_states_0.pkl",  # accelerate, even without an optimizer
-    "optimizer_0",  # FSDP's folder of shards
-    "latest",  # DeepSpeed's note of which folder holds its state
 )
 _CLASS_NAME = re.compile(r"[A-Z]\w*", re.ASCII)
 _AUTO_CLASS = re.compile(r"AutoModel[A-Za-z0-9]*")
@@ -49,7 +42,7 @@ def hub_weights(subject: Subject) -> Library | None:
     if name["shard"] and not naming.find_index(subject.path, subject.files):
         return None
     library = _by_name(subject, name["stem"], name["early_variant"] or name["late_variant"])
-    is_for_resuming = any(subject.has(state) for state in _RESUME_STATE)
+    is_for_resuming = lies_beside_resume_state(subject)
     if library is None and not is_for_resuming:
         return None
     if subject.value is not None and not is_state_dict(subject.value):

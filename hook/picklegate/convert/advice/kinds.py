@@ -66,6 +66,7 @@ class Library(NamedTuple):
     why_drop_in: str = ""  # why a conversion needs no change of code
     needs_original: str = ""  # a warning, if it cannot do without what a conversion changes
     takes_plain: bool = True  # whether `--to torch` leaves anything of use
+    is_saved_by_trainer: bool = False  # so the user cannot change what goes into it
     weights_key: str | None = None  # where the weights are, if they are wrapped
     output_name: str | None = None  # the name that it looks for, if not the usual one
     loading: str = ""  # Python that loads the safetensors, with `{}` for their folder

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from picklegate.convert.advice.hub import hub_weights
 from picklegate.convert.advice.kinds import TORCH_FORMATS, Library, Reads, Subject, is_state_dict
+from picklegate.convert.advice.resuming import is_resume_state
 from picklegate.convert.advice.routes import KERAS_MODEL, route_for
 from picklegate.convert.conversion import Conversion
 from picklegate.convert.read import naming, values
@@ -20,10 +21,6 @@ from picklegate.convert.source import Source
 from picklegate.convert.weights import holds_weights
 from picklegate.core.opcodes.values import Node
 
-_RESUME_STATE = re.compile(
-    r"(optimizer|scheduler|scaler|sampler)(_\d+)?\.(pt|bin)|rng_state(_\d+)?\.pth"
-    r"|random_states_\d+\.pkl|.*_(optim|model)_states\.pt|pytorch_model_fsdp(_\d+)?\.bin"
-)
 _RLLIB_FILES = ("algorithm_state.pkl", "policy_state.pkl", "class_and_ctor_args.pkl")
 _SKLEARN_FLAVOR = re.compile(rb"(?m)^ +sklearn:")
 # The keys that weights are wrapped in, best first.
@@ -207,15 +204,17 @@ def _mmengine(subject: Subject) -> Library | None:
 
 
 def _resume_state(subject: Subject) -> Library | None:
-    if not _RESUME_STATE.fullmatch(subject.name):
+    if not is_resume_state(subject):
         return None
     return Library(
         Reads.TORCH_OF_SAME_NAME,
         "Optimizer, scheduler and RNG state serve only to resume training, and the trainer reads"
-        " them only as torch files. Unless you need that, leave them out of git (.gitignore).",
+        " them only as torch files. Unless you need that, add them to .gitignore, and take them"
+        " out of git with `git rm --cached`.",
         why_kept="the trainer resumes only from a torch file",
         why_drop_in="the trainer still resumes from it, and it names only what tensors need",
         needs_original="a Trainer resumes only from a torch file of the original's name; keep that",
+        is_saved_by_trainer=True,
     )
 
 
@@ -236,8 +235,10 @@ def _training_arguments(subject: Subject) -> Library | None:
         Reads.NOTHING,
         "Training arguments only record a run's settings, and a model hub flags them as a pickle."
         " The Trainer always writes them, so to stop it at the source, add `training_args.bin` to"
-        " .gitignore and save JSON instead, from `args.to_json_string()`.",
+        " .gitignore, take it out of git with `git rm --cached`, and save JSON instead, from"
+        " `args.to_json_string()`.",
         why_drop_in="loading the model never needs the pickle",
+        is_saved_by_trainer=True,
         takes_plain=False,
     )
 

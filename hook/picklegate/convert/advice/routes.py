@@ -8,6 +8,10 @@ _SKOPS = (
     "needs no pickle: use `skops.io.dump`. `skops.io.load` asks you to trust some types by name,"
     " such as a forest's `Tree`."
 )
+_SEARCH = (
+    "A search also holds what it tried, such as distributions and scorers. Predicting needs none of"
+    f" that, so save `search.best_estimator_` in its place. That model {_SKOPS}"
+)
 # By how the name of an object's class starts.
 _ROUTES = {
     ("xgboost.",): "An XGBoost model needs no pickle: `model.save_model('model.json')`.",
@@ -63,6 +67,8 @@ def route_for(name: str) -> str | None:
     """The advice for an object, given the global that made it."""
     if is_keras_model(name):
         return KERAS_MODEL
+    if name.startswith("sklearn.") and name.endswith("SearchCV"):
+        return _SEARCH
     for starts, route in _ROUTES.items():
         if name.startswith(starts):
             return route

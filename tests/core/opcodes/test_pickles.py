@@ -313,6 +313,12 @@ def test_an_old_array_that_starts_like_a_use_of_its_wrapper_is_ordinary(start):
     assert problems_in(pickled(b"](", text("w"), wrapper(), start.ljust(6, b"\xff"), b"e")) == []
 
 
+@pytest.mark.parametrize("start", [b"0l\x81", b"\x83ABb"])
+def test_an_old_array_among_attributes_is_ordinary_too(start):
+    attributes = b"}(" + text("w") + wrapper() + start.ljust(6, b"\xff") + b"u"
+    assert problems_in(pickled(call("types.SimpleNamespace"), attributes, b"b")) == []
+
+
 @pytest.mark.parametrize("length", [10, 300, 2000])
 @pytest.mark.parametrize(("opcode", "filler"), [(b"i", b"\xff"), (b"p", b"\0"), (b"g", b"\0")])
 def test_an_old_array_that_starts_like_a_line_of_text_is_ordinary(opcode, filler, length):

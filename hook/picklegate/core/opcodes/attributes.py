@@ -83,7 +83,7 @@ class Attributes:
                 if is_tensor or position == 1:
                     self._check_setters(part, offset, is_tensor=is_tensor)
                 is_decoy |= self._makes_a_decoy(part, offset)
-            elif is_object(part) or type(part) is Global:
+            elif is_object(part):
                 self._record.note_oddity(_NOT_SPELLED_OUT, offset)
 
         if is_decoy and not keeps_values:

@@ -373,7 +373,7 @@ def with_keywords(args: Any, keywords: Any) -> Any:
 
 
 def may_be_callable(value: object) -> bool:
-    return type(value) in (Global, Node) or value is FORGOTTEN
+    return type(value) is Global or is_object(value) or value is FORGOTTEN
 
 
 def fails_in_every_loader(callee: object, args: object) -> bool:

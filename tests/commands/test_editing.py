@@ -120,6 +120,33 @@ def test_trust_replaces_the_paths_old_hash(repo):
     assert picklegate("trust", "absent.pkl", "--reason", "ok").code == 2
 
 
+@pytest.mark.parametrize(
+    ("base", "content", "counts"),
+    [
+        ("strict: true", BAD, False),
+        ("deny: [os.*]", BAD, False),
+        ("strict: true", naming("pkg.Net"), True),
+        ("presets: [sklearn]", BAD, True),
+    ],
+)
+def test_trust_warns_if_the_base_policy_overrides_the_entry(repo, base, content, counts):
+    write("base.yaml", base)
+    git("config", "picklegate.basePolicy", "base.yaml")
+    write("m.pkl", content)
+    outcome = picklegate("trust", "m.pkl", "--reason", "Reviewed.")
+    assert outcome.code == 0 and ("does not count" not in outcome.out) == counts
+    assert (check("m.pkl").code == 0) == counts
+
+
+def test_trust_in_the_base_policy_itself_draws_no_warning(repo):
+    write("base.yaml", "strict: true\n")
+    git("config", "picklegate.basePolicy", "base.yaml")
+    write("m.pkl", BAD)
+    outcome = picklegate("trust", "m.pkl", "--reason", "Reviewed.", "--policy", "base.yaml")
+    assert outcome.code == 0 and "does not count" not in outcome.out
+    assert check("m.pkl").code == 0
+
+
 def test_the_offered_trust_command_is_for_the_staged_bytes(repo):
     stage({"m.pkl": BAD})
     write("m.pkl", GOOD)

@@ -6,10 +6,12 @@ from tests.support import (
     BAD,
     GOOD,
     ROOT,
+    call,
     check,
     commit,
     git,
     naming,
+    pickled,
     picklegate,
     policy,
     sample,
@@ -17,7 +19,7 @@ from tests.support import (
     write,
 )
 
-WHAT_A_PRESET_TRUSTS = "not a file built against it"
+WHAT_A_PRESET_TRUSTS = "a crafted file can still run code"
 FOREST = "sklearn.ensemble._forest.RandomForestClassifier"
 TREE = "sklearn.tree._classes.DecisionTreeClassifier"
 
@@ -37,10 +39,11 @@ def test_what_a_preset_trusts_is_said_once_wherever_one_is_offered():
     assert WHAT_A_PRESET_TRUSTS in said("allow", "--preset", "sklearn")
 
 
-def test_presets_go_unmentioned_where_none_is_offered():
+def test_presets_go_unexplained_where_none_is_offered():
     write("a.pkl", naming("pkg.Net"))
     write("b.pkl", naming(FOREST, "os.system"))
-    assert "preset" not in said("check", ".")
+    report = said("check", ".")
+    assert WHAT_A_PRESET_TRUSTS not in report and "--preset" not in report
 
 
 def test_without_a_policy_a_librarys_names_are_still_ordinary():
@@ -66,7 +69,7 @@ def test_files_that_one_preset_clears_are_folded():
     write("b.pkl", naming(TREE))
     write("c.pkl", naming(TREE, "pkg.Net"))
     report = said("check", ".")
-    assert "a.pkl, and 1 more like it 2 ordinary names from sklearn" in report
+    assert "a.pkl, and 1 more like it 2 ordinary names from sklearn, which a preset would" in report
     assert "c.pkl pkg.Net" in report
 
 
@@ -106,6 +109,31 @@ def test_a_trust_entry_that_strict_overrides_is_mentioned():
     picklegate("trust", "m.pkl", "--reason", "Reviewed.")
     report = said("check", "m.pkl", "--base-policy", "base.yaml")
     assert "The trust entry at .picklegate.yaml:3 does not count" in report and "`strict`" in report
+
+
+def test_strict_is_named_where_it_is_why_an_entry_does_not_count():
+    write("m.pkl", BAD)
+    picklegate("allow", "os.system", "--dangerous", "--path", "m.pkl", "--reason", "Reviewed.")
+    write("strict.yaml", "strict: true")
+    assert "strict.yaml is `strict`" in said("check", "m.pkl", "--base-policy", "strict.yaml")
+    write("denying.yaml", "strict: true\ndeny: [os.*]")
+    assert "`strict`" not in said("check", "m.pkl", "--base-policy", "denying.yaml")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_warned_of"),
+    [
+        ("canary_pkg.touch", True),
+        ("xml.sax.make_parser", True),
+        ("ours.build", False),
+        ("logging.getLogger", False),
+    ],
+)
+def test_a_file_that_calls_an_unknown_function_is_not_to_be_loaded(repo, name, is_warned_of):
+    stage({"ours.py": "def build(): ...", "m.pkl": pickled(call(name))})
+    report = said("check", "m.pkl")
+    assert "loading calls" in report
+    assert ("do not load the file unless" in report) == is_warned_of
 
 
 def test_the_summary_says_when_only_a_base_policys_restrictions_applied(repo):

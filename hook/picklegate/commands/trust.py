@@ -1,15 +1,21 @@
 """`picklegate trust`: accept one exact file, whatever it holds."""
 
 import os
+from contextlib import suppress
 
 from picklegate.commands import editing
-from picklegate.commands.parser import Parser, checked
+from picklegate.commands.parser import Parser, checked, say
 from picklegate.core.errors import UserError
 from picklegate.core.policy.load import parse_sha256
 from picklegate.core.policy.model import Trust
+from picklegate.fixes.suggest.advice import about_overridden_trust
+from picklegate.gate import base_policy, scope
+from picklegate.gate.check import check
 from picklegate.gate.project import Project
 from picklegate.policy_editing.file import PolicyFile, unplaced
 from picklegate.policy_editing.patterns import literal_pattern
+from picklegate.report.style import COMPLETE
+from picklegate.results import Options
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -35,7 +41,23 @@ def main(parser: Parser, arguments: list[str]) -> int:
         if sha256 is None:
             raise UserError(f"{args.path}: not a file that can be read; check the path")
         _set_entry(file, path, Trust(literal_pattern(path), sha256, reason, args.expires))
-        return editing.finish(project, file)
+        exit_code = editing.finish(project, file)
+        # The entry is written by now. If the file or the base policy is absent, `check` says so.
+        with suppress(UserError):
+            _warn_if_overridden(project, path)
+        return exit_code
+
+
+def _warn_if_overridden(project: Project, path: str) -> None:
+    """Warn if the base policy in git's configuration fails the file, trusted or not."""
+    base = base_policy.find(project)
+    if base is None:
+        return
+    trusted_file = scope.named(project, [project.location(path)])
+    for result in check(project, trusted_file, Options(base=base)).failed:
+        if result.overridden_trust:
+            warning = about_overridden_trust(result.overridden_trust, base)
+            say(*COMPLETE.prose(f"warning: {warning}"))
 
 
 def _path_meant_by(project: Project, argument: str) -> str:

@@ -4,9 +4,10 @@ An error has a heading, its findings, its hints and its steps:
 
     error[dangerous]: runs/1/agent.pkl, and 2 more like it
         os.system (it runs programs or reaches the operating system)
-        4 ordinary names from sklearn
+        4 ordinary names from sklearn, which a preset would allow
         hint: A scikit-learn model needs no pickle: use skops (`skops.io.dump`) or ONNX.
-        Save the file again without these names, or take it out of git.
+        Do not load it unless you trust its source. Change the code that saves it to store plain
+        data instead, or take it out of git.
           git rm --cached -f runs/1/agent.pkl
 
 A name is ordinary if a preset has it. A step is a fix that `picklegate fix` does not apply.
@@ -210,7 +211,8 @@ def _tallies(group: Group) -> Iterator[str]:
     if ordinary:
         sizes = Counter(name.partition(".")[0] for name in ordinary)
         packages = wording.listed([package for package, _ in sizes.most_common()], _MOST_PACKAGES)
-        yield f"{wording.counted(len(ordinary), 'ordinary name')} from {packages}"
+        names = wording.counted(len(ordinary), "ordinary name")
+        yield f"{names} from {packages}, which a preset would allow"
 
 
 def _heading(group: Group, style: Style) -> str:

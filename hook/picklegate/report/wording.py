@@ -16,8 +16,8 @@ from picklegate.results import Changes, Notice, Outcome, Report
 # Said wherever a preset is offered or added, once in a report.
 ABOUT_PRESETS = (
     "A preset allows one library's names, and trusts that library with whatever state a file"
-    " holds: it keeps out unknown code and accidents, not a file built against it. For strangers'"
-    " files, rely on the defaults (`--no-policy`) and `weights_only=True`."
+    " holds. It keeps out unknown code and accidents, but a crafted file can still run code. For"
+    " strangers' files, rely on the defaults (`--no-policy`) and `weights_only=True`."
 )
 _ABOUT_ORDINARY_NAMES = (
     "Ordinary names are those that a library writes in its own files. A hostile file can use them"

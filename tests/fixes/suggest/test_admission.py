@@ -219,6 +219,14 @@ def test_torchscript_is_named_and_gets_one_entry():
     assert written()["allow"] == [{"global": "__torch__.*", "paths": ["/inpaint.pt"]}]
 
 
+def test_strict_is_named_as_why_allowed_torchscript_fails():
+    write("inpaint.pt", case("inpaint.pt"))
+    write("base.yaml", "strict: true")
+    assert picklegate("fix", ".").code == 0
+    outcome = picklegate("check", ".", "--base-policy", "base.yaml")
+    assert outcome.code == 1 and "base.yaml is `strict`" in outcome.out
+
+
 def test_a_plain_pickle_gets_no_torchscript_wildcard():
     write("m.pkl", naming("__torch__.Net"))
     picklegate("fix", "m.pkl")

@@ -132,9 +132,12 @@ class Admitter:
         if not is_called:
             return Admission(entry, remarks=tuple(remarks))
         if _is_library_function(sighting.canonical):
-            remarks.append("loading calls this function, which ordinary files do not")
+            remarks.append(advice.CALLS_LIBRARY_FUNCTION)
             return Admission(entry, doubt="called-function", remarks=tuple(remarks))
-        remarks.append("loading calls it")
+        if origin or is_plain_value(sighting.canonical):
+            remarks.append(advice.CALLS_KNOWN_NAME)
+        else:
+            remarks.append(advice.CALLS_UNKNOWN_NAME)
         return Admission(entry, remarks=tuple(remarks))
 
     def _heed_expiry(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from picklegate.convert.advice.offers import Offer
 from picklegate.core.policy.match import Policies
-from picklegate.core.policy.model import cite, days_left
+from picklegate.core.policy.model import Policy, Trust, cite, days_left
 from picklegate.core.records import Finding
 from picklegate.fixes.suggest.evidence import Evidence
 from picklegate.gate.warnings import KEEP_LINE_ENDS
@@ -13,6 +13,12 @@ from picklegate.results import FileResult
 
 RENEWAL_DAYS = 90
 REVIEWED = "Reviewed and accepted."  # the `reason` of a suggested entry
+
+# Remarks on a name that loading calls.
+_DO_NOT_LOAD = "do not load the file unless you know what that call does"
+CALLS_KNOWN_NAME = "loading calls it"
+CALLS_UNKNOWN_NAME = f"loading calls it, so {_DO_NOT_LOAD}"
+CALLS_LIBRARY_FUNCTION = f"loading calls this function, which ordinary files do not; {_DO_NOT_LOAD}"
 
 ALLOW = "If you know this name and what it does, allow it for these paths."
 ALLOW_TORCHSCRIPT = "If you made this archive or trust its source, allow it for these paths."
@@ -44,14 +50,14 @@ _TORCHSCRIPT = (
     "This is a TorchScript archive. It ships code, which `torch.jit.load` runs and picklegate does"
     " not check."
 )
-_WEIGHTS_ONLY = (
-    "`weights-only` in the policy covers this path, so no entry or preset helps. To mend it for"
-    " good, have the code that saves it store only tensors and plain Python values, at the default"
-    " `pickle_protocol`."
-)
+_WEIGHTS_ONLY = "`weights-only` in the policy covers this path, so no entry or preset helps."
+# A base policy gives findings under these rules whether or not it is `strict`.
+_BINDING_WITHOUT_STRICT = ("denied", "pickle-forbidden", "weights-only")
+_STORE_PLAIN_DATA = "Change the code that saves it to store plain data instead"
 _GET_ANOTHER_COPY = "Do not load it. Get a copy from a source that you trust"
 # How to get a file that passes, by a finding's rule, or by its cause where that says more.
 _INSTEAD_BY_RULE = {
+    "dangerous": f"Do not load it unless you trust its source. {_STORE_PLAIN_DATA}",
     "unreadable": "Replace it with a sound copy",
     "irregular": _GET_ANOTHER_COPY,
     "unresolved": _GET_ANOTHER_COPY,
@@ -79,7 +85,7 @@ def looks_like(package: str) -> str:
 
 def removing(finding: Finding, *, is_in_git: bool) -> str:
     """The last resort: save the file differently, or do without it."""
-    instead = _INSTEAD_BY_RULE.get(finding.rule, "Save the file again without these names")
+    instead = _INSTEAD_BY_RULE.get(finding.rule, _STORE_PLAIN_DATA)
     instead = _INSTEAD_BY_CAUSE.get(finding.cause or "", instead)
     if is_in_git:
         return f"{instead}, or take it out of git."
@@ -109,7 +115,11 @@ def hints(file: FileResult, evidence: Evidence, policies: Policies) -> Iterator[
         )
     if "content-missing" in rules and not file.fetch:
         yield "In a clone, `--fetch` checks an LFS file without downloading its weights."
-    yield from _about_trust(file, evidence, policies)
+    if file.overridden_trust:
+        yield about_overridden_trust(file.overridden_trust, policies.base)
+    else:
+        yield from _about_strict(file, policies.base)
+        yield from _about_stale_trust(file, evidence, policies)
     if evidence.is_torchscript:
         yield _TORCHSCRIPT
     if "weights-only" in rules:
@@ -117,18 +127,28 @@ def hints(file: FileResult, evidence: Evidence, policies: Policies) -> Iterator[
     yield from evidence.advice.sentences
 
 
-def _about_trust(file: FileResult, evidence: Evidence, policies: Policies) -> Iterator[str]:
-    """Say why a file fails although a `trust` entry names its path."""
-    if file.overridden_trust:
-        base = policies.base
-        why = "comes first"
-        if base.strict:
-            why = "is `strict`"
+def about_overridden_trust(entry: Trust, base: Policy) -> str:
+    why = "comes first"
+    if base.strict:
+        why = "is `strict`"
+    return (
+        f"The trust entry at {cite(entry)} does not count, because the base policy {base.source}"
+        f" {why}. Only a trust entry there can accept this file."
+    )
+
+
+def _about_strict(file: FileResult, base: Policy) -> Iterator[str]:
+    """Say so if it is `strict` that keeps the repository's policy from passing a file."""
+    rules_of_base = {finding.rule for finding in file.findings if finding.from_base}
+    if base.strict and rules_of_base.difference(_BINDING_WITHOUT_STRICT):
         yield (
-            f"The trust entry at {cite(file.overridden_trust)} does not count, because the base"
-            f" policy {base.source} {why}. Only a trust entry there can accept this file."
+            f"The base policy {base.source} is `strict`, so no entry in this repository's policy"
+            " can pass such a file."
         )
-        return
+
+
+def _about_stale_trust(file: FileResult, evidence: Evidence, policies: Policies) -> Iterator[str]:
+    """Say why a file fails although a `trust` entry names its path."""
     for entry in policies.trusts_for(file.path):
         if days_left(entry) < 0:
             yield f"The trust entry at {cite(entry)} expired on {entry.expires}."

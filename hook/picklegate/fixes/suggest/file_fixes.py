@@ -7,6 +7,7 @@ from typing import NamedTuple
 from picklegate.convert.advice.offers import Offer
 from picklegate.core.policy.model import Entry, Trust
 from picklegate.core.records import Finding
+from picklegate.escape import option_words
 from picklegate.fixes.shell import Shell
 from picklegate.fixes.suggest import advice
 from picklegate.fixes.suggest.admission import TORCHSCRIPT_CLASSES, Admission
@@ -214,7 +215,7 @@ def _entry_options(entry: Entry) -> list[str]:
     """The options that make `allow` write an entry's paths, reason and last day."""
     words = _repeated("--path", entry.paths)
     if entry.reason:
-        words += _repeated("--reason", [entry.reason])
+        words += option_words("--reason", entry.reason)
     if entry.expires:
         words += ["--expires", entry.expires.isoformat()]
     return words
@@ -223,10 +224,7 @@ def _entry_options(entry: Entry) -> list[str]:
 def _repeated(option: str, values: Iterable[str]) -> list[str]:
     words = []
     for value in values:
-        if value.startswith("-"):
-            words.append(f"{option}={value}")  # or it would be taken for another option
-        else:
-            words += [option, value]
+        words += option_words(option, value)
     return words
 
 

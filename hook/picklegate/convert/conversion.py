@@ -9,7 +9,7 @@ from picklegate import atomic
 from picklegate.convert.read import naming
 from picklegate.convert.read.tensors import Tensor
 from picklegate.convert.safetensors import pair
-from picklegate.convert.safetensors.split import Plan
+from picklegate.convert.safetensors.split import Split
 from picklegate.convert.safetensors.write import OnBytes, Writer, json_writer, safetensors_writer
 from picklegate.convert.source import Source
 from picklegate.convert.torch.simplify import Change, Rewrite
@@ -89,7 +89,7 @@ class Conversion:
     @property
     def is_flat(self) -> bool:
         """Whether it writes safetensors that need no JSON file to be understood."""
-        return all(isinstance(walk, Plan) and walk.is_flat for walk in self.walks.values())
+        return all(isinstance(walk, Split) and walk.is_flat for walk in self.walks.values())
 
     @property
     def is_settings(self) -> bool:
@@ -99,7 +99,7 @@ class Conversion:
     @property
     def is_only_settings(self) -> bool:
         """Whether plain `json.load` reads all that it writes."""
-        return all(isinstance(walk, Plan) and walk.is_plain_json for walk in self.walks.values())
+        return all(isinstance(walk, Split) and walk.is_plain_json for walk in self.walks.values())
 
     @property
     def is_only_tensors(self) -> bool:
@@ -191,71 +191,71 @@ class Conversion:
             self._plan_parts([naming.single(self.source.path, self.settings.output)])
             return
         new_index, parts = naming.sharded(index, self.settings.output)
-        plans = self._plan_parts(parts)
-        self._add(new_index, json_writer(self._index_document(index, plans)))
+        splits = self._plan_parts(parts)
+        self._add(new_index, json_writer(self._index_document(index, splits)))
 
-    def _plan_parts(self, parts: list[naming.Part]) -> dict[naming.Part, Plan]:
-        plans = {}
+    def _plan_parts(self, parts: list[naming.Part]) -> dict[naming.Part, Split]:
+        splits = {}
         for part in parts:
             checkpoint = self.source.checkpoints[part.source]
             with self.source.reading(part.source):
-                plan = Plan(checkpoint, self.settings.key, self.settings.drop)
-            plans[part] = plan
-            self.walks[part.source] = plan
-            self.tensors |= plan.tensors
-            self.tied |= _ties(plan)
-        for part, plan in plans.items():
-            self._add_tensors_file(part, plan)
-            self._add_json_file(part, plan)
-        return plans
+                split = Split(checkpoint, self.settings.key, self.settings.drop)
+            splits[part] = split
+            self.walks[part.source] = split
+            self.tensors |= split.tensors
+            self.tied |= _ties(split)
+        for part, split in splits.items():
+            self._add_tensors_file(part, split)
+            self._add_json_file(part, split)
+        return splits
 
-    def _add_tensors_file(self, part: naming.Part, plan: Plan) -> None:
-        tensors = self._stored_tensors(plan)
+    def _add_tensors_file(self, part: naming.Part, split: Split) -> None:
+        tensors = self._stored_tensors(split)
         if not tensors:
             return
         is_torch = any(tensor.is_torch for tensor in tensors.values())
         # Ties go in the metadata as safetensors' own `save_model` records them.
-        metadata = self._ties_in(plan)
+        metadata = self._ties_in(split)
         metadata["format"] = "pt" if is_torch else "np"
         if self._signature:
             metadata[pair.SIGNATURE_KEY] = self._signature
-        if not plan.is_flat:
-            metadata[pair.HEADER_KEY] = pair.fingerprint(plan.document(self._aliases(plan)))
+        if not split.is_flat:
+            metadata[pair.HEADER_KEY] = pair.fingerprint(split.document(self._aliases(split)))
         self.byte_count += sum(tensor.byte_count for tensor in tensors.values())
         self._add(part.tensors_file, safetensors_writer(tensors, metadata))
 
-    def _add_json_file(self, part: naming.Part, plan: Plan) -> None:
-        aliases = self._aliases(plan)
-        is_only_tensors = plan.is_flat and bool(self._stored_tensors(plan))
+    def _add_json_file(self, part: naming.Part, split: Split) -> None:
+        aliases = self._aliases(split)
+        is_only_tensors = split.is_flat and bool(self._stored_tensors(split))
         if is_only_tensors and naming.is_transformers_weights(part.source):
-            if plan.types:
-                plan.notes.append("_metadata: left out, as transformers does not read it")
-        elif plan.types or aliases or not is_only_tensors:
-            self._add(part.json_file, json_writer(plan.document(aliases)))
+            if split.types:
+                split.notes.append("_metadata: left out, as transformers does not read it")
+        elif split.types or aliases or not is_only_tensors:
+            self._add(part.json_file, json_writer(split.document(aliases)))
 
-    def _ties_in(self, plan: Plan) -> dict[str, str]:
-        return {key: self.tied[key] for key in plan.tensors if key in self.tied}
+    def _ties_in(self, split: Split) -> dict[str, str]:
+        return {key: self.tied[key] for key in split.tensors if key in self.tied}
 
-    def _aliases(self, plan: Plan) -> dict[str, str]:
+    def _aliases(self, split: Split) -> dict[str, str]:
         """The keys that get no data of their own, each with the key that has it."""
         if self.settings.share_tied:
-            return self._ties_in(plan)
+            return self._ties_in(split)
         return {}
 
-    def _stored_tensors(self, plan: Plan) -> dict[str, Tensor]:
-        aliases = self._aliases(plan)
+    def _stored_tensors(self, split: Split) -> dict[str, Tensor]:
+        aliases = self._aliases(split)
         if not aliases:
-            return plan.tensors
-        return {key: tensor for key, tensor in plan.tensors.items() if key not in aliases}
+            return split.tensors
+        return {key: tensor for key, tensor in split.tensors.items() if key not in aliases}
 
-    def _index_document(self, index: naming.Index, plans: dict[naming.Part, Plan]) -> object:
+    def _index_document(self, index: naming.ShardIndex, splits: dict[naming.Part, Split]) -> object:
         weight_map: dict[str, str] = {}
-        for part, plan in plans.items():
-            problem = _mismatch(index, part, plan, weight_map)
+        for part, split in splits.items():
+            problem = _mismatch(index, part, split, weight_map)
             if problem:
                 raise Refused(f"{part.source} {problem}, so it does not match {index.source}")
             shard_name = os.path.basename(part.tensors_file)
-            weight_map |= dict.fromkeys(self._stored_tensors(plan), shard_name)
+            weight_map |= dict.fromkeys(self._stored_tensors(split), shard_name)
         metadata = {**index.metadata, "total_size": self.byte_count}
         return {"metadata": metadata, "weight_map": weight_map}
 
@@ -305,25 +305,25 @@ def _write_one(writer: Writer, on_bytes: OnBytes, file: IO[bytes]) -> None:
 
 
 def _mismatch(
-    index: naming.Index, part: naming.Part, plan: Plan, earlier_keys: Mapping[str, str]
+    index: naming.ShardIndex, part: naming.Part, split: Split, earlier_keys: Mapping[str, str]
 ) -> str | None:
     """How a shard's keys differ from what the index says of it."""
     for key, shard in index.keys.items():
-        if shard != part.source or key in plan.tensors:
+        if shard != part.source or key in split.tensors:
             continue
-        if not any(drops(dropped, key, None) for dropped in plan.dropped):
+        if not any(drops(dropped, key, None) for dropped in split.dropped):
             return f"lacks `{key}`"
-    for key in plan.tensors:
+    for key in split.tensors:
         if key in earlier_keys:
             return f"repeats `{key}`"
     return None
 
 
-def _ties(plan: Plan) -> dict[str, str]:
+def _ties(split: Split) -> dict[str, str]:
     """Each key that is the very same view of the same data as an earlier key, with that key."""
     first_keys: dict[Tensor, str] = {}
     ties = {}
-    for key, tensor in plan.tensors.items():
+    for key, tensor in split.tensors.items():
         if not tensor.byte_count:
             continue
         view = tensor

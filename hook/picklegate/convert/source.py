@@ -55,7 +55,7 @@ class Source:
     ) -> None:
         self.files = files
         self.resources = resources
-        self.index: naming.Index | None = None
+        self.index: naming.ShardIndex | None = None
         self.checkpoints: dict[str, Checkpoint] = {}
 
         members = [path]

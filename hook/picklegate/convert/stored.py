@@ -18,13 +18,13 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError
 Likeness = Literal["same", "different", "unrelated"]
 
 
-class Header(NamedTuple):
+class SafetensorsHeader(NamedTuple):
     metadata: Mapping[str, Any] = {}
     entries: Mapping[str, Any] = {}  # by key: a tensor's dtype, shape and offsets
     data_start: int = 0
 
 
-def read_header(path: str, files: Files) -> Header:
+def read_header(path: str, files: Files) -> SafetensorsHeader:
     """A safetensors file's header, which is empty if the file is anything else."""
     try:
         with files.open(path) as blob:
@@ -32,8 +32,8 @@ def read_header(path: str, files: Files) -> Header:
             entries = json.loads(blob.read_at(_SIZE_FIELD, min(size, _LARGEST_HEADER)))
         metadata = dict(entries.pop("__metadata__", {}))
     except (*NOT_OPENED, *_MALFORMED):
-        return Header()
-    return Header(metadata, entries, _SIZE_FIELD + size)
+        return SafetensorsHeader()
+    return SafetensorsHeader(metadata, entries, _SIZE_FIELD + size)
 
 
 def compare(tensors: Mapping[str, Tensor], paths: Sequence[str], files: Files) -> Likeness:
@@ -54,7 +54,7 @@ def compare(tensors: Mapping[str, Tensor], paths: Sequence[str], files: Files) -
     return likeness
 
 
-def _is_stored(tensor: Tensor, key: str, header: Header, stored: Blob) -> bool:
+def _is_stored(tensor: Tensor, key: str, header: SafetensorsHeader, stored: Blob) -> bool:
     dtype, _ = DTYPES[tensor.dtype]
     match header.entries[key]:
         case {"dtype": stored_dtype, "data_offsets": [int(start), int(end)]} if start >= 0:

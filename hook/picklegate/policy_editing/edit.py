@@ -16,7 +16,7 @@ from picklegate.core.policy import syntax
 from picklegate.policy_editing import render
 from picklegate.policy_editing.layout import (
     LINE_END,
-    Layout,
+    PolicyLayout,
     Setting,
     end_of,
     end_of_last_child,
@@ -39,7 +39,7 @@ _FIELDS_THAT_CHANGE = ("sha256", "reason", "expires")
 
 def add_items(text: str, key: str, items: Sequence[Item]) -> str:
     """Add items at the end of a key's list, and the key itself if it is missing."""
-    layout = Layout(text)
+    layout = PolicyLayout(text)
     setting = layout.find(key)
     if setting is None:
         return _add_key(layout, key, items)
@@ -55,7 +55,7 @@ def add_items(text: str, key: str, items: Sequence[Item]) -> str:
     return _as_flow_list(text, value, items)
 
 
-def _add_key(layout: Layout, key: str, items: Sequence[Item]) -> str:
+def _add_key(layout: PolicyLayout, key: str, items: Sequence[Item]) -> str:
     text = layout.text
     if layout.root and layout.is_one_flow_mapping:
         return _append_in_flow(text, layout.root, f"{key}: [{_joined(items)}]")
@@ -98,7 +98,7 @@ def _append_in_flow(text: str, container: Node, addition: str) -> str:
 
 def remove_items(text: str, positions: Mapping[str, Sequence[int]]) -> str:
     """Remove the items at these positions under each key. The keys stay."""
-    layout = Layout(text)
+    layout = PolicyLayout(text)
     containers: dict[Node, Node] = {}  # by item
     for key, chosen in positions.items():
         value = _value_of(layout, key)
@@ -138,7 +138,7 @@ def _without_flow_item(text: str, start: int, end: int) -> str:
 
 def replace_item(text: str, key: str, position: int, item: Item) -> str:
     """Put an item in another's place. In a block mapping, the comments beside its fields stay."""
-    node = syntax.items(_value_of(Layout(text), key))[position]
+    node = syntax.items(_value_of(PolicyLayout(text), key))[position]
     fields = render.as_data(item)
     if not isinstance(node, MappingNode) or is_flow(node) or isinstance(fields, str):
         return text[: start_of(node)] + render.flow(item) + text[end_of(node) :]
@@ -167,7 +167,7 @@ def pastes(text: str, source: str, additions: Mapping[str, Sequence[Item]]) -> I
 
     The lowest come first, so that pasting them leaves the others' line numbers right.
     """
-    layout = Layout(text)
+    layout = PolicyLayout(text)
     if layout.is_one_flow_mapping:
         for key, items in additions.items():
             text = add_items(text, key, items)
@@ -188,7 +188,9 @@ def pastes(text: str, source: str, additions: Mapping[str, Sequence[Item]]) -> I
         yield _paste_into(layout, source, setting, additions[setting.key.value])
 
 
-def _paste_into(layout: Layout, source: str, setting: Setting, items: Sequence[Item]) -> Paste:
+def _paste_into(
+    layout: PolicyLayout, source: str, setting: Setting, items: Sequence[Item]
+) -> Paste:
     key = setting.key.value
     first_line = syntax.line_of(setting.key)
     if layout.takes_block_items(setting.value):
@@ -208,7 +210,7 @@ def _paste_into(layout: Layout, source: str, setting: Setting, items: Sequence[I
     return Paste(f"in place of {span} of {source}", tuple(edited[start:edited_end].splitlines()))
 
 
-def _value_of(layout: Layout, key: str) -> Node:
+def _value_of(layout: PolicyLayout, key: str) -> Node:
     setting = layout.find(key)
     if setting is None:
         raise KeyError(key)

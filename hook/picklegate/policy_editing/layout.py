@@ -31,7 +31,7 @@ class Setting(NamedTuple):
     value: Node
 
 
-class Layout:
+class PolicyLayout:
     """The parsed form of one text. It goes out of date when that text is edited."""
 
     def __init__(self, text: str) -> None:

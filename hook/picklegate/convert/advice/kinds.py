@@ -11,7 +11,7 @@ from picklegate.convert.read.files import Files
 from picklegate.core.opcodes.values import Node, is_kind
 
 TORCH_FORMATS = ("torch-zip", "torch-legacy")
-_PLAIN_TENSORS = (
+_TENSOR_REBUILDERS = (
     "torch._utils._rebuild_tensor",
     "torch._utils._rebuild_tensor_v2",
     "torch._utils._rebuild_tensor_v3",
@@ -79,4 +79,4 @@ def is_state_dict(value: Any) -> bool:
     """Whether a value is a dict of ordinary tensors, and nothing else."""
     if not is_kind(value, "dict", "collections.OrderedDict") or not value.pairs:
         return False
-    return all(is_kind(item, *_PLAIN_TENSORS) for _, item in value.entries())
+    return all(is_kind(item, *_TENSOR_REBUILDERS) for _, item in value.entries())

@@ -38,7 +38,7 @@ class Part(NamedTuple):
     json_file: str
 
 
-class Index(NamedTuple):
+class ShardIndex(NamedTuple):
     """A sharded model's index."""
 
     source: str
@@ -83,7 +83,7 @@ def plain_file(source: str, output: str | None) -> str:
     return output
 
 
-def sharded(index: Index, output: str | None) -> tuple[str, list[Part]]:
+def sharded(index: ShardIndex, output: str | None) -> tuple[str, list[Part]]:
     """What a sharded model is called as safetensors: the new index, and the shards."""
     folder = None
     if output:
@@ -123,7 +123,7 @@ def find_index(source: str, files: Files) -> str | None:
     return None
 
 
-def read_index(path: str, files: Files) -> Index:
+def read_index(path: str, files: Files) -> ShardIndex:
     document = files.read_json(path)
     weight_map = document.get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
@@ -139,7 +139,7 @@ def read_index(path: str, files: Files) -> Index:
     metadata = document.get("metadata")
     if not isinstance(metadata, dict):
         metadata = {}
-    return Index(path, metadata, {key: shards[name] for key, name in weight_map.items()})
+    return ShardIndex(path, metadata, {key: shards[name] for key, name in weight_map.items()})
 
 
 def _index_names(shard_name: str) -> list[str]:

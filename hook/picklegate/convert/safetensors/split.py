@@ -39,7 +39,7 @@ _RESTORED_KEY_TYPES = ("base64", "float", *DATES)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Plan(Walk):
+class Split(Walk):
     """What goes into the two files. No tensor's data has been read yet."""
 
     def __init__(self, checkpoint: Checkpoint, key: str | None, drop: Sequence[str]) -> None:

@@ -36,7 +36,7 @@ class ChangedFile(NamedTuple):
     entry_before: Recorded | None  # in the index
 
 
-class Run(NamedTuple):
+class RunRecord(NamedTuple):
     """All that is needed to undo one `fix --convert`."""
 
     files: list[ChangedFile]
@@ -81,7 +81,7 @@ class Originals:
         names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
         return sorted(match[1] for match in map(_RECORD_NAME.fullmatch, names) if match)
 
-    def read_run(self, name: str) -> Run:
+    def read_run(self, name: str) -> RunRecord:
         known = self.run_names()
         if name not in known:
             latest = f"the latest is {known[-1]}" if known else f"there is none in {self.folder}"
@@ -91,7 +91,7 @@ class Originals:
             with open(location, "rb") as file:
                 record = json.load(file)
             files = [_changed_file(fields) for fields in record["files"]]
-            return Run(files, record["policy_path"], record["patterns"])
+            return RunRecord(files, record["policy_path"], record["patterns"])
         except (ValueError, LookupError, TypeError):
             raise UserError(
                 f"{location} is damaged; the originals lie beside it, named by their SHA-256"

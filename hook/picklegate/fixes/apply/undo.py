@@ -6,7 +6,7 @@ from picklegate import atomic
 from picklegate.core.errors import Refused, UserError
 from picklegate.fixes.apply import attributes
 from picklegate.fixes.apply.index import Index
-from picklegate.fixes.apply.originals import ChangedFile, Originals, Run, copier, sha256_of
+from picklegate.fixes.apply.originals import ChangedFile, Originals, RunRecord, copier, sha256_of
 from picklegate.fixes.apply.transaction import Transaction
 from picklegate.policy_editing.file import PolicyFile, items_of
 
@@ -32,7 +32,7 @@ class Undoing(NamedTuple):
         ]
 
 
-def plan_undo(run: Run, pending: Transaction) -> Undoing:
+def plan_undo(run: RunRecord, pending: Transaction) -> Undoing:
     """Nothing is overwritten or deleted but what the run itself wrote, so nothing is lost."""
     files = []
     edited_policy = None
@@ -90,7 +90,7 @@ def _draft_file(changed: ChangedFile, originals: Originals, pending: Transaction
     pending.replace(changed.path, written)
 
 
-def _without_patterns(run: Run, pending: Transaction) -> PolicyFile | None:
+def _without_patterns(run: RunRecord, pending: Transaction) -> PolicyFile | None:
     """The policy less the patterns that the run added, or None if it has none of them left."""
     file = PolicyFile(pending.location(run.policy_path), run.policy_path)
     positions = {}

@@ -5,7 +5,7 @@ import pytest
 from picklegate.core.records import Finding
 from tests.convert.making import CASES, VECTOR, checkpoint, convert, mapping
 from tests.convert.test_offers import NAMESPACE, UNKNOWN, WEIGHTS, advice_on, consult
-from tests.support import bare, call, pickled, ref, sample, text, write
+from tests.support import bare, call, git, pickled, picklegate, ref, sample, stage, text, write
 
 
 def module(**parameters):
@@ -31,7 +31,15 @@ def test_a_trainers_file_is_not_blamed_on_the_users_code(name, source):
     write(name, sample(source))
     advice = " ".join(consult(name, [Finding("weights-only")]).sentences)
     assert "code that saves it" not in advice and "each new one" in advice
-    assert ".gitignore" in advice and "`git rm --cached`" in advice
+
+
+@pytest.mark.parametrize("name", ["training_args.bin", "optimizer.pt"])
+def test_ignoring_a_file_comes_with_unstaging_it(repo, name):
+    stage({name: sample("hub/sft/training_args.bin")})
+    said = " ".join(picklegate("check", "--staged").out.split())
+    assert ".gitignore, take it out of git with `git rm --cached`" in said
+    git("rm", "--cached", name)
+    assert picklegate("check", "--staged").code == 0
 
 
 def test_the_users_own_file_is_to_be_saved_with_plain_values():

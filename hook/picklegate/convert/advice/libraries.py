@@ -209,8 +209,8 @@ def _resume_state(subject: Subject) -> Library | None:
     return Library(
         Reads.TORCH_OF_SAME_NAME,
         "Optimizer, scheduler and RNG state serve only to resume training, and the trainer reads"
-        " them only as torch files. Unless you need that, add them to .gitignore, and take them"
-        " out of git with `git rm --cached`.",
+        " them only as torch files. Unless you need that, add each such file to"
+        f" .gitignore{_how_to_untrack(subject)}, and keep it on disk.",
         why_kept="the trainer resumes only from a torch file",
         why_drop_in="the trainer still resumes from it, and it names only what tensors need",
         needs_original="a Trainer resumes only from a torch file of the original's name; keep that",
@@ -235,12 +235,19 @@ def _training_arguments(subject: Subject) -> Library | None:
         Reads.NOTHING,
         "Training arguments only record a run's settings, and a model hub flags them as a pickle."
         " The Trainer always writes them, so to stop it at the source, add `training_args.bin` to"
-        " .gitignore, take it out of git with `git rm --cached`, and save JSON instead, from"
+        f" .gitignore{_how_to_untrack(subject)}, and save JSON instead, from"
         " `args.to_json_string()`.",
         why_drop_in="loading the model never needs the pickle",
         is_saved_by_trainer=True,
         takes_plain=False,
     )
+
+
+def _how_to_untrack(subject: Subject) -> str:
+    """A clause to follow ".gitignore", which has no effect on a file that is already staged."""
+    if subject.files.repository is None:
+        return ""
+    return ", take it out of git with `git rm --cached`"
 
 
 def _own_code(subject: Subject) -> Library:

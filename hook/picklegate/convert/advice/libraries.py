@@ -209,8 +209,8 @@ def _resume_state(subject: Subject) -> Library | None:
     return Library(
         Reads.TORCH_OF_SAME_NAME,
         "Optimizer, scheduler and RNG state serve only to resume training, and the trainer reads"
-        " them only as torch files. Unless you need that, add each such file to"
-        f" .gitignore{_how_to_untrack(subject)}, and keep it on disk.",
+        " them only as torch files. Unless you need that, leave them out of git: add each such file"
+        f" to .gitignore{_how_to_untrack(subject)}, and keep it on disk.",
         why_kept="the trainer resumes only from a torch file",
         why_drop_in="the trainer still resumes from it, and it names only what tensors need",
         needs_original="a Trainer resumes only from a torch file of the original's name; keep that",

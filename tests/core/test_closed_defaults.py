@@ -18,10 +18,11 @@ import uuid
 
 import pytest
 
+from picklegate.core.opcodes import machine, memory
 from picklegate.core.policy import catalog
 from tests.core.opcodes.test_pickles import object_wrapper, wrapper
 from tests.core.test_uses import LONG, rules_of, state
-from tests.support import bare, binary, call, pickled, ref, text
+from tests.support import GOOD, bare, binary, call, pickled, ref, text
 
 FROM_TYPE = "torch._tensor._rebuild_from_type_v2"
 FROM_CPU = "torch._utils._rebuild_device_tensor_from_cpu_tensor"
@@ -73,12 +74,23 @@ def masked(element, items, fill_value):
     return empty + row(b"K\1", b"K\1\x85", element, b"\x89", items, b"C\1\0", fill_value) + b"b"
 
 
+def array_with(*parts, rebuild="numpy._core.multiarray._reconstruct"):
+    return call(rebuild, ref("numpy.ndarray")) + row(b"K\1", *parts) + b"b"
+
+
+def one_field(entry, name=None, names=None):
+    """A dtype of eight bytes, with its field's entry spelled out."""
+    name = name or text("a")
+    return dtype("V8", names=names or row(name), fields=b"}" + name + entry + b"s", size=8)
+
+
 def partial(function, args=b")", keywords=b"}", attributes=b"N"):
     # The function is memoized, as Python does it.
     made = call("functools.partial", ref(function) + b"r\0\0\0\1")
     return made + row(b"j\0\0\0\1", args, keywords, attributes) + b"b"
 
 
+NEW_DTYPE = call("numpy.dtype", text("f8"), b"\x89\x88")
 OBJECT = dtype("O8", flags=63)
 FLOAT = dtype("f8")
 TO_FIELD = record(8, 27, to=(OBJECT, 0))
@@ -237,6 +249,50 @@ IRREGULAR = {
     "fields that change later": (
         dtype("V8", names=b")", fields=b"}" + STORE, size=8) + b"0" + FETCH + b"NNs"
     ),
+    "a decoy for a parameter's tensor": call(WITH_STATE, DECOY, b"\x89N}"),
+    "a decoy for an array's shape": array_with(DECOY, OBJECT, b"\x89]"),
+    "a decoy in an array's shape": array_with(row(DECOY), OBJECT, b"\x89]"),
+    "a decoy for an array's order": array_with(b")", OBJECT, DECOY, b"]"),
+    "a decoy for an array's dtype": array_with(b")", DECOY, b"\x89]"),
+    "a decoy for an array's objects": array_with(b")", OBJECT, b"\x89", DECOY),
+    "a decoy after an array's objects": array_with(b")", OBJECT, b"\x89]", DECOY),
+    "a decoy for an array's state": array_with()[:-5] + DECOY + b"b",
+    "a decoy in a masked array": array_with(
+        b")", OBJECT, b"\x89", listed(DECOY), rebuild="numpy.ma.core._mareconstruct"
+    ),
+    "a decoy in a dict that is built at once": call("builtins.list", b"(N" + DECOY + b"d"),
+    "a decoy that is built at once": call(
+        "builtins.list", ORDERED + b"(" + text("to") + A_CLASS + b"db"
+    ),
+    "a decoy from an array's own pickle": call(
+        "builtins.list", object_wrapper(b"\x89") + pickled(listed(DECOY))
+    ),
+    "a partial with a list of arguments": partial("builtins.set") + b"]R",
+    "state for a dtype that is no copy": (
+        call("numpy.dtype", text("f8"), b"\x89\x89") + dtype_state() + b"b"
+    ),
+    "a dtype's state in a dict": NEW_DTYPE + b"}b",
+    "a dtype's state without flags": NEW_DTYPE + dtype_state()[:-6] + b"tb",
+    "flags that are no number": NEW_DTYPE + dtype_state()[:-6] + b"Ntb",
+    "a dtype of an unknown version": FLOAT.replace(number(3), number(5)),
+    "a size that is no number": dtype("V8", size=8).replace(number(8), b"N"),
+    "an alignment that is no number": dtype("V8", size=8).replace(number(1), b"N"),
+    "a negative size": dtype("V8", size=-1),
+    "a character and a half": dtype("U1", size=6),
+    "names without fields": dtype("V8", names=row(text("a")), size=8),
+    "fields without names": dtype("V8", fields=state("a", row(FLOAT, b"K\0")), size=8),
+    "a field that is no tuple": one_field(b"N"),
+    "a field without an offset": one_field(row(FLOAT)),
+    "a field whose offset is no number": one_field(row(FLOAT, b"N")),
+    "a field one byte before the element": one_field(row(FLOAT, number(-1))),
+    "a field that has no dtype": one_field(row(b"N", b"K\0")),
+    "a field that is listed under a number": one_field(row(FLOAT, b"K\0"), name=b"K\1"),
+    "a field's name that is a list": one_field(row(FLOAT, b"K\0"), names=row(b"]")),
+    "an object in less room than a pointer": record(4, 27, a=(dtype("O4", flags=63), 0)),
+    "a subarray that is no tuple": dtype("V8", subarray=b"K\1", size=8),
+    "a subarray without a shape": dtype("V8", subarray=row(FLOAT), size=8),
+    "a subarray of no dtype": dtype("V8", subarray=row(b"N)"), size=8),
+    "a subarray of 65 dimensions": dtype("V8", subarray=row(FLOAT, row(b"K\1" * 65)), size=8),
 }
 DANGEROUS = {
     "a stored partial class": ref("functools.partial"),
@@ -251,6 +307,10 @@ DANGEROUS = {
     "a partial with state twice": partial("builtins.int") + row(A_CLASS, b")NN") + b"b",
     "a call of a partial without state": call("functools.partial", A_CLASS) + b")R",
     "a partial of getattr": partial("builtins.getattr"),
+    "a partial that is called without state": call("functools.partial", A_CLASS) + b")R",
+    "a partial with two arguments": call("functools.partial", ref("builtins.int"), b"N"),
+    "a partial whose state is no tuple": call("functools.partial", A_CLASS) + b"Nb",
+    "a partial with too little state": partial("builtins.int", attributes=b""),
 }
 ORDINARY = {
     "stored types": listed(A_CLASS, ref("builtins.str"), ref("torch.Tensor"), ref("numpy.ndarray")),
@@ -273,6 +333,21 @@ ORDINARY = {
     "one record": call("numpy._core.multiarray.scalar", TO_FIELD, array_of(TO_FIELD, listed(b"N"))),
     "numbers that share bytes": record(8, 16, a=(FLOAT, 0), b=(FLOAT, 0)),
     "a subarray of objects": dtype("V16", subarray=row(OBJECT, b"K\2\x85"), size=16, flags=63),
+    "an array in a record": call(
+        "builtins.list", array_of(TO_FIELD, listed(row(array_of(FLOAT, binary(bytes(8))))))
+    ),
+    "a joblib array as an argument": call("builtins.list", wrapper() + bytes(6)),
+    "text of no characters": dtype("U0", size=0),
+    "text of one character": dtype("U1", size=4),
+    "an empty field within an object": record(8, 27, a=(OBJECT, 0), b=(dtype("S0", size=0), 4)),
+    "numbers that share bytes beside an object": record(
+        16, 27, a=(FLOAT, 0), b=(FLOAT, 0), c=(OBJECT, 8)
+    ),
+    "a field with a long name": one_field(row(FLOAT, b"K\0"), name=text("a" * 5000)),
+    "a subarray of 64 dimensions": dtype("V8", subarray=row(FLOAT, row(b"K\1" * 64)), size=8),
+    "a partial whose keywords come from the memo": (
+        b"}" + STORE + b"0" + partial("builtins.set", keywords=FETCH)
+    ),
 }
 EXPECTED = {
     **{name: (opcodes, {"irregular"}) for name, opcodes in IRREGULAR.items()},
@@ -382,3 +457,94 @@ def test_each_kind_that_a_mark_asks_for_exists(preset):
     assert asked_for - {None} <= {marks.kind for marks in every}
     assert not any(marks.sealed or marks.effects for marks in every)
     assert not any(None in marks.calls.values() for marks in every)
+
+
+@pytest.mark.parametrize(
+    ("opcodes", "rules"),
+    [
+        (namespace("to", ref("pkg.make")), set()),
+        (namespace("to", partial("pkg.make")), set()),
+        (namespace("to", call("builtins.getattr", ref("pkg.Color"), text("RED"))), set()),
+        (call("pkg.make", DECOY), set()),
+        (partial("pkg.make", row(DECOY)), {"irregular"}),
+        (call("numpy.dtype", ref("pkg.bfloat16"), b"\x89\x88") + dtype_state() + b"b", set()),
+        (one_field(row(FLOAT.replace(ref("numpy.dtype"), ref("pkg.make")), b"K\0")), {"irregular"}),
+    ],
+    ids=["function", "partial", "member", "object", "decoy in a partial", "dtype", "false dtype"],
+)
+def test_an_entry_vouches_for_its_own_name_and_no_more(opcodes, rules):
+    assert rules_of(pickled(call("builtins.list", opcodes)), "allow: [pkg.*, pkg.Color]") == rules
+
+
+BIT_GENERATOR = "numpy.random._pickle.__bit_generator_ctor"
+
+
+@pytest.mark.parametrize(
+    ("harmless", "irregular"),
+    [
+        (call(BIT_GENERATOR, ref("numpy.random._pcg64.PCG64")), call(BIT_GENERATOR, A_CLASS)),
+        (call(BIT_GENERATOR, b"\x96" + bytes(8)), call(BIT_GENERATOR, ORDERED)),
+        (
+            call("builtins.bytes", text("a"), text("latin1")),
+            call("builtins.bytes", text("a"), text("made_up")),
+        ),
+        (namespace("a", b"N"), namespace("__torch_function__", A_CLASS)),
+    ],
+    ids=["another global", "an object for data", "another codec", "another attribute"],
+)
+def test_the_quick_loop_does_not_take_one_use_for_an_earlier_one(harmless, irregular):
+    assert rules_of(pickled(PADDING, harmless * 2, b"N" * 20), "") == set()
+    assert rules_of(pickled(PADDING, harmless * 2, irregular, b"N" * 20), "") == {"irregular"}
+
+
+@pytest.fixture
+def short_memory(monkeypatch):
+    """Have the reader forget at once what it otherwise forgets after thousands of opcodes."""
+    monkeypatch.setattr(machine, "BATCH", 1)
+    monkeypatch.setattr(memory, "NEVER_FORGOTTEN", 0)
+    monkeypatch.setattr(memory, "TIDY_EVERY", 1)
+
+
+# The quick loop stops at each of these numbers, which is when the reader tidies its memo.
+LATER = b"I0\n0" * 3
+
+
+def forgotten(value):
+    return value + b"\x940" + LATER + b"h\0"
+
+
+@pytest.mark.parametrize(
+    ("opcodes", "rules"),
+    [
+        (ORDERED + forgotten(b"N" + state("__dict__", b"}") + b"\x86") + b"b", {"irregular"}),
+        (ORDERED + b"}" + forgotten(text("_metadata")) + b"Nsb", set()),
+        (dtype("V8", subarray=forgotten(row(FLOAT, b")")), size=8), set()),
+        (forgotten(call("_codecs.encode", text("a"), text("latin1"))) + b")R", {"irregular"}),
+        (
+            call(
+                "torch.storage._load_from_bytes",
+                forgotten(call("_codecs.encode", text(GOOD.decode("latin-1")), text("latin1"))),
+            ),
+            set(),
+        ),
+    ],
+    ids=["state", "an attribute's name", "a subarray", "a callee", "a nested file"],
+)
+def test_forgetting_changes_no_verdict(opcodes, rules, short_memory):
+    assert rules_of(pickled(opcodes), "") == rules
+
+
+@pytest.mark.parametrize(
+    ("helper", "rest"),
+    [("copyreg.__newobj__", b""), ("copyreg._reconstructor", ref("builtins.object") + b"N")],
+    ids=["newobj", "reconstructor"],
+)
+def test_forgotten_arguments_do_not_hide_that_a_class_is_stored(helper, rest, short_memory):
+    created = ref(helper) + row(ref("accelerate.state.PartialState"), rest) + b"\x94R" + LATER
+    assert rules_of(pickled(created), "presets: [huggingface]") == set()
+    assert rules_of(pickled(created, b"h\0"), "presets: [huggingface]") == {"dangerous"}
+
+
+def test_a_forgotten_object_is_still_an_object(short_memory):
+    encoded = forgotten(call("_codecs.encode", text("a"), text("latin1")))
+    assert rules_of(pickled(call(BIT_GENERATOR, encoded)), "") == {"irregular"}

@@ -45,6 +45,12 @@ def rules_of(*arguments):
         ("pkg", "Outer.Inner", "pkg.Outer.Inner", None),
         ("pkg", "os.system", "pkg.*", "dangerous"),
         ("pkg", "torch.load", "pkg.*", "dangerous"),
+        ("pkg", "glob.glob", "pkg.*", "dangerous"),
+        ("pkg", "__a__", "pkg.*", "dangerous"),
+        ("pandas", "read_csv", "pandas.*", "dangerous"),
+        ("subprocess", "PIPE", "subprocess.PIPE", "dangerous"),
+        ("pkg", "compileall", "pkg.*", "not-allowed"),
+        ("pkg", "plumbum", "pkg.*", "not-allowed"),
         ("pkg", "os", "pkg.*", "not-allowed"),
         ("pkg", "__builtins__", "pkg.*", "dangerous"),
         ("pkg.__main__", "run", "pkg.*", "not-allowed"),
@@ -164,6 +170,8 @@ def test_getattr_is_judged_as_what_it_fetches():
         call(GETATTR, ref(ENUM), call("builtins.str", text("LINEAR"))),
         call(GETATTR, ref(ENUM), text("LINEAR"), b"N"),
         call(GETATTR, call(GETATTR, ref(ENUM), text("LINEAR")), text("NAME")),
+        call(GETATTR, ref(ENUM), text("inner.LINEAR")),
+        ref(GETATTR) + b"]R",
         call(GETATTR, text("{0}"), text("format")),
     ],
 )
@@ -175,9 +183,15 @@ def test_any_other_use_of_getattr_is_dangerous(opcodes):
 def test_load_from_bytes_passes_only_on_bytes_that_were_read():
     assert not verdicts(pickled(call(LOAD, binary(GOOD))))
     assert verdicts(pickled(call(LOAD, binary(BAD)))) == {("dangerous", "os.system")}
+    assert not verdicts(pickled(call(LOAD, call("_codecs.encode", b"U\2N.", text("latin1")))))
     assert rules_of(pickled(call(LOAD, binary(b"junk")))) == {"unreadable"}
     for opcodes in (
         call("torch._tensor._rebuild_from_type_v2", ref(LOAD), b"N(" + binary(BAD) + b"tN"),
+        call(LOAD),
+        call(LOAD, binary(GOOD), b"N"),
+        call(LOAD, call("_codecs.encode", text("N."))),
+        call(LOAD, call("_codecs.encode", b"N", text("latin1"))),
+        call(LOAD, call("_codecs.encode", text("N.\N{EURO SIGN}"), text("latin1"))),
         call(LOAD, call("_codecs.encode", text("abc"), text("hex"))),
         call(LOAD, b"\x96" + len(GOOD).to_bytes(8, "little") + GOOD),
         call(LOAD, binary(GOOD)) + b"0" + ref("torch", "storage._load_from_bytes"),
@@ -209,3 +223,51 @@ def test_a_state_only_class_passes_only_when_created_bare():
 def test_a_name_known_only_at_load_time_fails_whatever_is_allowed(opcodes):
     assert rules_of(pickled(opcodes), "allow: [pkg.*]") == {"unresolved"}
     assert [fix["kind"] for fix in check(".").findings[0]["fixes"]] == ["remove", "trust"]
+
+
+def test_a_class_entry_does_not_cover_a_member_that_is_fetched_from_an_instance():
+    data = pickled(call(GETATTR, bare("pkg.Color"), text("RED")))
+    assert verdicts(data, "allow: [pkg.Color]") == {("not-allowed", "pkg.Color.RED")}
+
+
+@pytest.mark.parametrize(
+    ("denied", "name", "rules"),
+    [
+        ("torch.load", "torch.serialization.load", {"denied"}),
+        ("builtins.open", "_io.open", {"denied"}),
+        ("io.open", "builtins.open", {"denied"}),
+        ("builtins.open", "os.system", set()),
+        ("pkg.Net", "pkg.layers.Net", set()),
+    ],
+)
+def test_deny_knows_a_dangerous_name_by_its_public_spelling(denied, name, rules):
+    admitted = f"allow: [{{global: {name}, paths: [runs/], reason: ok}}]"
+    assert rules_of(pickled(ref(name)), f"{admitted}\ndeny: [{denied}]") == rules
+
+
+@pytest.mark.parametrize("others", [1, 7, 8, 20])
+def test_an_entry_without_paths_holds_among_any_number_with_paths(others):
+    elsewhere = [f"{{global: builtins.set, paths: [old{number}/]}}" for number in range(others)]
+    rules = f"deny: [{', '.join(elsewhere)}, builtins.set]"
+    assert rules_of(pickled(ref("builtins.set")), rules) == {"denied"}
+
+
+@pytest.mark.parametrize("source", [".picklegate.yaml", "../org.yaml"])
+def test_an_archive_without_a_pickle_passes_under_no_pickle(source):
+    write("../org.yaml", "")
+    write(source, "no-pickle: ['**']")
+    write("notes.zip", zipped({"notes.txt": b"plain text"}))
+    assert check("--base-policy", "../org.yaml", "notes.zip").code == 0
+
+
+def test_a_damaged_archive_could_hide_a_pickle_from_a_base_no_pickle():
+    write("../org.yaml", "no-pickle: ['**']")
+    policy("exclude: [cut.zip]")
+    write("cut.zip", zipped({"m.pkl": GOOD})[:-30])
+    assert check("--base-policy", "../org.yaml", "cut.zip").verdicts == {("unreadable", None)}
+
+
+def test_a_strict_base_policy_passes_plain_data():
+    write("../org.yaml", "strict: true")
+    write("m.pkl", GOOD)
+    assert check("--base-policy", "../org.yaml", "m.pkl").code == 0

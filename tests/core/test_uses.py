@@ -30,6 +30,8 @@ NEW_INDEX = "pandas.core.indexes.base._new_Index"
 ATTRIBUTES = "lightning.fabric.utilities.data.AttributeDict"
 # Enough to reach the fast paths, and for the memo to drop what it need not keep.
 LONG = ref("pkg.First") + b"0](" + b"\x8c\x04word\x94" * 70_000 + b"e0"
+# An object that is changed after it was fetched again makes the reader keep every value.
+KEPT = bare("pkg.First") + b"2}b00"
 
 
 def state(key, value):
@@ -101,7 +103,7 @@ def rules_of(data, rules=POLICY):
     return {rule for rule, _ in check("m.pkl").verdicts}
 
 
-@pytest.mark.parametrize("start", [b"", LONG], ids=["short", "long"])
+@pytest.mark.parametrize("start", [b"", LONG, KEPT], ids=["short", "long", "kept"])
 @pytest.mark.parametrize("name", [*ODD, *ORDINARY])
 def test_the_rules_hold_at_any_length(name, start):
     # The same thing many times over, since the fast path remembers what it has checked.
@@ -197,3 +199,83 @@ NESTED = binary(GOOD) + b"\x85"
 )
 def test_reused_arguments_do_not_hide_that_a_global_is_stored(twice):
     assert rules_of(pickled(LOADS) + pickled(twice)) == {"dangerous"}
+
+
+@pytest.mark.parametrize("start", [b"", KEPT], ids=["dropped", "kept"])
+@pytest.mark.parametrize(
+    "opcodes",
+    [
+        call(NEW_INDEX, ref("pandas.core.frame.DataFrame"), b"}"),
+        ref("pkg.Net") + text("ab") + b"}\x92",
+        b"(K\x01iargparse\nNamespace\n",
+        call("copyreg._reconstructor", ref(ATTRIBUTES), ref("builtins.dict"), HOOK) + b"}b",
+        bare("pkg.Net") + call("builtins.str") + b"Ns(Ne",
+        text("storage") + b"N\x86Q}b",
+        text("module") + ref("pkg.Net") + b"\x86Q}b",
+        text("module") + b"N\x86Q",
+        b"(" + text("reduce_package") + b"N" + NAMESPACE + b")tQ",
+    ],
+    ids=[
+        "state-only class through pandas",
+        "text for arguments with keywords",
+        "old-style instance with arguments",
+        "state after a base's items",
+        "append after a computed key",
+        "state for a storage",
+        "state for a module's class",
+        "module without a class",
+        "state-only class through torch.package",
+    ],
+)
+def test_a_roundabout_use_is_as_irregular_as_a_direct_one(opcodes, start):
+    assert rules_of(pickled(start, opcodes)) == {"irregular"}
+
+
+@pytest.mark.parametrize("start", [b"", KEPT], ids=["dropped", "kept"])
+@pytest.mark.parametrize(
+    "opcodes",
+    [
+        call("copyreg.__newobj__", NAMESPACE),
+        call("copyreg.__newobj_ex__", ref("pkg.Net"), b")", state("size", b"K\x01")),
+        ref("pkg.Net") + b")" + state("size", b"K\x01") + b"\x92",
+        call("copyreg._reconstructor", ref(ATTRIBUTES), ref("builtins.list"), b"]") + b"}b",
+        call("sklearn.tree._tree.Tree") + b"}b",
+        call(FROM_TYPE, ref("torch._utils._rebuild_tensor_v2"), NAMESPACE, b")}"),
+        bare("pkg.Net") + text("extend") + b"Ns}b",
+        bare("pkg.Net") + b"N" + state("size", b"N") + b"\x86b}b",
+        b"(" + text("module") + ref("pkg.Net") + b"NNtQ)\x81}b",
+        b"(" + text("reduce_package") + b"N" + ref("pkg.make") + b")tQ",
+        b")Q",
+    ],
+    ids=[
+        "bare through copyreg",
+        "keywords through copyreg",
+        "keywords",
+        "state after a base without items",
+        "state for what a library's class makes",
+        "library's class for a tensor",
+        "state after an item with a method's name",
+        "slots and then state",
+        "module's class by a persistent id",
+        "call through torch.package",
+        "empty persistent id",
+    ],
+)
+def test_a_roundabout_use_passes_where_a_direct_one_does(opcodes, start):
+    assert rules_of(pickled(start, opcodes)) == set()
+
+
+@pytest.mark.parametrize("helper", ["copyreg.__newobj__", FROM_TYPE])
+def test_no_helper_may_call_another(helper):
+    for opcodes in (
+        call(FROM_TYPE, ref(helper), ref("pkg.T"), b")}"),
+        call("copyreg.__newobj__", ref(helper)),
+        call("copyreg._reconstructor", ref("pkg.Net"), ref(helper), b"N"),
+    ):
+        assert problems_in(pickled(opcodes)) == ["it has one of pickle's helpers call another"]
+
+
+@pytest.mark.parametrize("arguments", [[text("range")], [text("set"), b"N"]], ids=["other", "more"])
+def test_dill_may_fetch_nothing_but_one_plain_type(arguments):
+    data = pickled(call("dill._dill._load_type", *arguments))
+    assert rules_of(data, "allow: [dill._dill._load_type]") == {"dangerous"}

@@ -90,3 +90,26 @@ def test_output_that_zlib_holds_back_is_asked_for():
 
 def test_zeros_without_end_are_not_searched_for_lzma():
     assert problems_in(gzip.compress(bytes(1 << 22)), limits=Limits(bytes=1 << 20)) == []
+
+
+def test_lzma_with_an_unusual_header_is_found_inside_another_stream():
+    inner = alone(GUARD, lc=1, dict_size=5000)
+    inner = inner[:5] + struct.pack("<Q", len(GUARD)) + inner[13:]
+    assert names_in(gzip.compress(inner + bytes(5000))) == {CANARY}
+
+
+def test_lzma_in_a_zip_that_runs_out_of_input_is_too_short():
+    data = bytearray(zipped({"m": GUARD + TEXT}, zipfile.ZIP_LZMA))
+    struct.pack_into("<I", data, data.rindex(b"PK\1\2") + 20, 100)
+    assert "shorter than the zip directory says" in problems_in(bytes(data))[0]
+
+
+def test_lzip_is_read_wherever_python_reads_it():
+    body = alone(GUARD, dict_size=1 << 16)[13:]
+    trailer = struct.pack("<IQQ", zlib.crc32(GUARD), len(GUARD), len(body) + 26)
+    data = b"LZIP\1\x10" + body + trailer
+    try:
+        lzma.decompress(data)
+    except lzma.LZMAError:
+        pytest.skip("this liblzma has no lzip")
+    assert names_in(data) == {CANARY}

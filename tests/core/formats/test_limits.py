@@ -10,7 +10,8 @@ import zipfile
 
 import pytest
 
-from picklegate.core.blobs import CHUNK, Sequential
+from picklegate.core import budget as budgets
+from picklegate.core.blobs import CHUNK, FileBlob, Sequential
 from picklegate.core.budget import Budget
 from picklegate.core.errors import LimitExceeded
 from picklegate.core.records import Limits
@@ -189,3 +190,31 @@ def test_the_work_limit_is_raised_far_enough_for_the_part_not_yet_read():
 def test_a_file_that_passes_uncompressed_passes_compressed():
     table = pickle.dumps(collections.OrderedDict(ids=[f"user_{n}" for n in range(2_200_000)]), 4)
     assert problems_in(table) == problems_in(gzip.compress(table, 1)) == []
+
+
+def test_a_large_file_may_decompress_past_the_default_limit():
+    budget = Budget(Limits(), 2 << 20)
+    budget.spend_bytes(2 * Limits().bytes)
+    with pytest.raises(LimitExceeded):
+        budget.spend_bytes(Limits().bytes)
+
+
+@pytest.mark.parametrize(
+    ("unit", "is_kept"),
+    [(b"(", True), (b"\x8c\xf0" + b"x" * 240, True), (b"N0", False)],
+    ids=["marks", "strings", "popped"],
+)
+def test_the_values_that_a_pickle_keeps_are_bounded(unit, is_kept, monkeypatch):
+    monkeypatch.setattr(budgets, "_BYTES_PER_VALUE", Limits().bytes // 10_000)
+    data = gzip.compress(pickled(ref("builtins.int"), unit * 20_000, b"N"))
+    assert ["values" in problem for problem in problems_in(data)] == ([True] if is_kept else [])
+
+
+def test_a_file_that_the_system_hands_over_in_pieces_is_read_whole(monkeypatch):
+    write("m.pkl", GOOD + GUARD)
+    descriptor = os.open("m.pkl", os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    whole_read = os.read
+    monkeypatch.setattr(os, "read", lambda file, count: whole_read(file, min(count, 7)))
+    # The size is that of a file which has shrunk since it was opened.
+    with FileBlob(descriptor, 1000) as blob:
+        assert blob.read_at(0, 1000) == GOOD + GUARD

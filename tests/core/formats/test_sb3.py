@@ -42,3 +42,8 @@ def test_only_json_that_may_hold_a_pickle_is_limited(monkeypatch, limit):
     assert "limit" in problems_in(model(json.dumps({"a": SERIALIZED, "b": numbers})))[0]
     assert problems_in(zipped({"data": json.dumps({"b": numbers})})) == []
     assert problems_in(zipped({"data": f"see :serialized: {numbers}"})) == []
+
+
+def test_malformed_json_fails_in_a_model_within_another_archive():
+    inner = model('{"a": {":serialized:": "gA')
+    assert "malformed" in problems_in(zipped({"best_model.zip": inner}))[0]

@@ -224,6 +224,7 @@ def test_with_the_wrong_memo_a_use_counts_only_if_it_is_dangerous():
         return any("stored" in each.uses for each in sightings if each.dotted == name)
 
     assert is_stored_by_the_second("builtins.getattr")
+    assert is_stored_by_the_second("accelerate.state.PartialState")
     assert not is_stored_by_the_second("made_up.function")
 
 
@@ -330,3 +331,23 @@ def test_storages_of_one_form_hide_no_other_class():
     assert other != whole
     both = whole[:-1] + b"0" + other[2:]
     assert "torch.OtherStorage" in names_in(both)
+
+
+def test_converted_line_ends_that_do_no_harm_are_no_finding():
+    contents = read(b"(Va\r\nt.")
+    assert (contents.has_converted_line_ends, contents.problems) == (True, ())
+
+
+def test_an_arrays_first_byte_may_spell_an_odd_use_by_chance():
+    before = call("collections.OrderedDict")
+    assert problems_in(pickled(b"](", before, wrapper(), b"b".ljust(6, b"\xff"), b"e")) == []
+
+
+def test_a_legacy_file_can_hold_an_empty_tensor():
+    assert problems_in(legacy_file(storage(count=b"K\0"), ["0"], bytes(8))) == []
+
+
+def test_a_compressed_legacy_file_needs_its_last_byte_and_no_more():
+    whole = legacy_file(storage(), ["0"], bytes(12))
+    assert problems_in(gzip.compress(whole)) == []
+    assert "breaks off" in problems_in(gzip.compress(whole[:-1]))[0]

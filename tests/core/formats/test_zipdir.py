@@ -8,6 +8,7 @@ import pytest
 
 from picklegate.core.blobs import BytesBlob
 from picklegate.core.budget import Budget
+from picklegate.core.errors import Irregular
 from picklegate.core.formats.containers import zipdir
 from picklegate.core.records import Limits
 from tests.support import CANARY, GOOD, GUARD, names_in, problems_in, read, torch_zip, zipped
@@ -115,9 +116,10 @@ def test_a_member_that_cannot_be_read_as_listed_fails(offset, value, message):
     assert message in problems_in(with_listing_changed(data, offset, value))[0]
 
 
-def test_a_zip64_field_that_is_too_short_is_damage():
+@pytest.mark.parametrize("size", [4, 7])
+def test_a_zip64_field_that_is_too_short_is_damage(size):
     member = zipfile.ZipInfo("m")
-    member.extra = struct.pack("<HHI", 1, 4, 0)
+    member.extra = struct.pack("<HH", 1, size) + bytes(size)
     data = with_listing_changed(zipped([(member, GOOD)]), 42, b"\xff" * 4)
     assert problems_in(data) == ["the zip directory is corrupt"]
 
@@ -153,3 +155,16 @@ def test_a_locator_that_points_at_a_record_cut_off_by_the_end_points_nowhere():
     body = BAD_ZIP[:BODY] + end64(OFFSET)
     data = body + locator(len(body) + 42) + end() + b"PK\6\6"
     assert names_in(data) == {CANARY}
+
+
+def test_a_second_zip64_field_counts_although_it_is_empty():
+    member = zipfile.ZipInfo("m")
+    member.extra = struct.pack("<HHQHH", 1, 8, 0, 1, 0)
+    assert "two zip64 fields" in problems_in(zipped([(member, GOOD)]))[0]
+
+
+def test_offsets_that_lead_to_an_archive_behind_other_bytes_are_irregular():
+    # Torch would take that directory's offsets from the first byte, and so find other members.
+    last = zipped({"a/data.pkl": GOOD.ljust(65)})
+    with pytest.raises(Irregular, match="different directories"):
+        archives(b"other" + GOOD_ZIP + last)

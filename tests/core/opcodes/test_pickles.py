@@ -3,10 +3,13 @@ import datetime
 import io
 import pickle
 import pickletools
+import types
+from random import Random
 
 import pytest
 
 from picklegate.core.opcodes import table as opcodes
+from tests.core.opcodes.generators import asked_for
 from tests.support import (
     CANARY,
     GOOD,
@@ -82,6 +85,8 @@ def test_a_truncated_legacy_file_is_never_clean():
         pickled(text("os"), b"q\x000", text("canary_pkg"), b"q\x000h\x00", text("touch"), b"\x93"),
         pickled(b"Nq\x050", text("canary_pkg"), b"\x940h\x01", text("touch"), b"\x93"),
         pickled(b"\x95\x03\0\0\0\0\0\0\0", call(CANARY)),
+        b"S''\n0ccanary_pkg\ntouch\n)R",
+        b"F" + b"0" * 300 + b"\n0ccanary_pkg\ntouch\n)R",
         GOOD + b"ccanary_pkg\ntouch\n",
     ],
 )
@@ -141,7 +146,8 @@ def test_an_argument_that_crosses_a_frame_is_refused():
 
 def test_a_computed_or_registered_name_is_unresolved():
     computed = pickled(call("builtins.str", text("os")), text("system"), b"\x93")
-    for data in (computed, pickled(b"\x82\x01)R")):
+    computed_name = pickled(text("os"), call("builtins.str", text("system")), b"\x93")
+    for data in (computed, computed_name, pickled(b"\x82\x01)R")):
         assert not all(sighting.resolved for sighting in read(data).sightings)
 
 
@@ -207,9 +213,14 @@ def test_joblibs_arrays_are_not_taken_for_opcodes(padding):
         wrapper(order=None) + bytes(6),
         wrapper(shape=call("builtins.tuple", b"]")) + bytes(6),
         wrapper(numpy_array_alignment_bytes=call("builtins.int")) + bytes(7),
+        wrapper(subclass=b"N") + bytes(6),
+        wrapper().replace(b")\x81", b"N\x85\x81") + bytes(6),
+        wrapper().partition(b"}")[0] + b"Nb",
+        wrapper().replace(text("u1"), ref("pkg.bfloat16")).replace(b"J\xff\xff\xff\xff", b"K\1")
+        + bytes(6),
         call("sklearn.neighbors._kd_tree.newObj", ref("joblib.numpy_pickle.NumpyArrayWrapper")),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 def test_a_wrapper_has_exactly_joblibs_form(opcodes):
     assert [each.rule for each in read(pickled(opcodes)).problems] == ["irregular"]
@@ -354,3 +365,119 @@ def test_a_long_memo_index_ends_at_a_nul_unless_padding_hides_it():
     assert pickle.loads(b"K\x07p5" + bytes(300) + b"\n0g5\n.") == 7
     assert names_in(stored_at(b"5" + bytes(300))) == {"made_up.B"}
     assert "padded" in problems_in(stored_at(b"0" * 4100 + b"5\0"))[0]
+
+
+def test_an_array_of_numpys_strings_is_a_pickle_of_its_own():
+    strings = call("numpy._core._internal._convert_to_stringdtype_kwargs", b"K\1")
+    assert problems_in(pickled(wrapper(dtype=strings, allow_mmap=b"\x89"), GOOD)) == []
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param(pickled(b"\x80\x06N"), id="protocol 6"),
+        pytest.param(pickled(b"N\x86"), id="short tuple"),
+        pytest.param(pickled(b"}(Nu"), id="key without a value"),
+        pytest.param(pickled(b"N\x94h\1"), id="unset memo entry"),
+        pytest.param(pickled(b"N\x94g-1\n"), id="negative memo index"),
+        pytest.param(pickled(b"Saa\n"), id="no quotes"),
+        pytest.param(pickled(b"S'\n"), id="one quote"),
+        pytest.param(pickled(b"S'a\"\n"), id="unlike quotes"),
+    ],
+)
+def test_a_pickle_that_python_refuses_is_unreadable(data):
+    with pytest.raises((ValueError, pickle.UnpicklingError)):
+        pickle.loads(data)
+    assert [problem.rule for problem in read(data).problems] == ["unreadable"]
+
+
+def put(index):
+    return b"r" + index.to_bytes(4, "little")
+
+
+def get(index):
+    return b"j" + index.to_bytes(4, "little")
+
+
+MEMOIZE = b"\x94"
+
+
+@pytest.mark.parametrize("padding", [b"", b"N0" * 600], ids=["short", "long"])
+@pytest.mark.parametrize(
+    ("stores", "index"),
+    [
+        ([put(0), put(1), put(0)], 0),
+        ([put(1), put(0)], 1),
+        ([put(1), put(0)], 0),
+        ([put(1), put(0), put(1)], 1),
+        ([put(1), put(0), put(1), MEMOIZE], 2),
+        ([put(5), MEMOIZE], 1),
+        ([put(5), put(5), MEMOIZE], 1),
+        ([put(1), MEMOIZE, MEMOIZE], 1),
+        ([MEMOIZE, put(3), MEMOIZE, MEMOIZE], 3),
+        ([put(16), put(10)], 16),
+        ([put(2), put(0), put(1), put(2), MEMOIZE], 3),
+    ],
+    ids=range(11),
+)
+def test_a_memo_with_gaps_is_numbered_as_python_numbers_it(stores, index, padding):
+    words = [text(f"module{number}") + store + b"0" for number, store in enumerate(stores)]
+    padded = [ref("builtins.int"), b"0", padding, *words, padding]
+    data = pickled(*padded, get(index), text("Net"), b"\x93", b"N0" * 9)
+    assert len(asked_for(data)) == 2
+    assert (names_in(data), problems_in(data)) == (asked_for(data), [])
+
+
+def test_a_gap_is_not_filled_by_the_values_that_a_long_pickle_memoizes_later():
+    # The memo holds index 1 alone, so each MEMOIZE overwrites that one.
+    words = b"](" + b"\x8c\1a\x94" * 1200 + b"e(" + b"\x8c\1b\x94" * 200 + b"e0"
+    start = ref("builtins.int") + put(1) + b"0"
+    data = pickled(start, words, text("Net"), b"0h\0", text("Net"), b"\x93", b"N0" * 9)
+    assert "memo entry 0" in problems_in(data)[0]
+    data = data.replace(b"0h\0", b"0h\1")
+    assert names_in(data) == asked_for(data) == {"builtins.int", "b.Net"}
+
+
+def test_any_order_of_memo_indexes_gives_the_names_that_python_asks_for():
+    random = Random(5)
+    for _ in range(200):
+        stores = random.choices([MEMOIZE, MEMOIZE, *map(put, range(5))], k=random.randint(1, 7))
+        words = [text(f"module{number}") + store + b"0" for number, store in enumerate(stores)]
+        data = pickled(*words, get(random.randrange(5)), text("Net"), b"\x93")
+        assert names_in(data) == asked_for(data), data
+
+
+def test_a_long_pickle_that_names_nothing_still_fills_a_kept_memo():
+    first = pickled(b"N0" * 600, text("canary_pkg"), MEMOIZE, text("touch"), MEMOIZE)
+    second = pickled(text("collections"), MEMOIZE, text("Counter"), MEMOIZE, b"h\0h\1\x93)R")
+    assert names_in(first + second) == {"collections.Counter", CANARY}
+
+
+@pytest.mark.parametrize("keeps_values", [False, True])
+def test_names_are_exact_after_a_vocabulary_of_several_frames(keeps_values):
+    vocabulary = {f"word{number}": number for number in range(6000)}
+    vocabulary["datetime"] = 0
+    # A class as an attribute makes the reader keep every value.
+    first = types.SimpleNamespace(kind=int if keeps_values else None)
+    data = pickle.dumps([first, vocabulary, datetime.date.min, datetime.time.min], 4)
+    assert (names_in(data), problems_in(data)) == (asked_for(data), [])
+
+
+def test_a_long_line_ends_wherever_its_line_end_falls_in_the_buffer():
+    for length in range(2040, 2056):
+        assert names_in(b"V" + b"a" * length + b"\n0" + TOUCH) == {CANARY}, length
+
+
+@pytest.mark.parametrize(("after", "is_broken"), [(b"", False), (b"\xff", True)])
+def test_a_frame_may_outlast_its_pickle_only_at_the_end_of_the_file(after, is_broken):
+    data = b"\x80\x04\x95" + (4).to_bytes(8, "little") + b"N.\xff\xff" + after
+    assert bool(problems_in(data)) == is_broken
+
+
+def test_protocol_0_spells_false_as_a_number():
+    assert problems_in(pickled(object_wrapper(b"I00\n"), GOOD)) == []
+
+
+def test_a_long_name_is_decoded_as_its_opcode_says():
+    escaped = b"V" + b"\\u0061" * 50 + b"\n"
+    assert names_in(pickled(text("made_up"), escaped, b"\x93")) == {"made_up." + "a" * 50}

@@ -1,10 +1,17 @@
+import itertools
 import pickle
 from random import Random
 
 import pytest
 from fickling.fickle import Pickled
 
-from picklegate.core.opcodes import machine, memory
+from picklegate.core.blobs import BytesBlob
+from picklegate.core.budget import Budget
+from picklegate.core.errors import Damaged
+from picklegate.core.opcodes import machine, memory, table
+from picklegate.core.opcodes.quick import QuickLoop
+from picklegate.core.opcodes.values import Global, Node, Span
+from picklegate.core.records import Limits
 from tests.core.opcodes.generators import (
     asked_for,
     misdeeds,
@@ -16,6 +23,7 @@ from tests.support import (
     CANARY,
     GUARDS,
     WRITTEN,
+    binary,
     call,
     manifest,
     names_in,
@@ -81,6 +89,123 @@ def test_the_fast_paths_agree_with_the_plain_machine(batch, monkeypatch):
         assert fast_sightings >= sightings and fast_problems >= problems - {"unreadable"}, data
         if not problems and data.count(b".") == 1:
             assert (fast_sightings, fast_problems) == (sightings, problems), data
+
+
+def described(value):
+    """A value in a form that can be compared between two machines."""
+    if isinstance(value, list | tuple):
+        return type(value), [described(item) for item in value]
+    if isinstance(value, Global):
+        return Global, value.dotted
+    if isinstance(value, Node):
+        return value.kind, value.stage, value.is_shared, described([value.items, value.pairs])
+    if isinstance(value, Span):
+        return Span, value.offset, value.length, value.encoding
+    return type(value), value
+
+
+def state_of(reader):
+    record = reader.record
+    return (
+        described([reader.stack, reader.marked, reader.memo.dense]),
+        reader.memo.sparse.keys(),
+        [record.sighting(found, None) for found in record.globals.values()],
+        record.oddities,
+    )
+
+
+def spellings_of(opcode):
+    """An opcode with a few arguments. Indexes 0 to 2 are in the memo, and 3 is the next."""
+    code = bytes([opcode.code])
+    if opcode.layout == table.BARE:
+        return [code]
+    if opcode.layout == table.LINES:
+        return [code + b"1\n" * opcode.width]
+    numbers = [number for number in (0, 1, 2, 3, 4, 255, 256, 300) if number < 256**opcode.width]
+    if opcode.layout == table.FIXED:
+        return [code + number.to_bytes(opcode.width, "little") for number in numbers]
+    return [code + number.to_bytes(opcode.width, "little") + b"a" * number for number in numbers]
+
+
+def machine_at(position, data, keep_values):
+    reader = machine.Machine(BytesBlob(data), 0, Budget(Limits(), 0), keep_values=keep_values)
+    while reader.cursor.position < position:
+        reader.step(1)
+    return reader
+
+
+MEMOIZED = b"ca\nB\n\x94\x85\x94" + text("word") + b"\x94"
+STACKS = [
+    b"](K\1K\2",
+    b"}(K\1",
+    b"ca\nB\n)\x81(K\1K\2",
+    b"](]ca\nB\n)\x81(K\1K\2",
+    b"(" + text("module") + text("storage") + b"\x86",
+    b"(ca\nB\n)",
+    b"(ca\nB\nK\1",
+    b"(ca\nB\n)\x81N",
+    b"(" + text("storage") + b"N\x86",
+    b"(" + text("module") + b"N\x86",
+    b"cbuiltins\nset\n)",
+    b"ccollections\nCounter\n)R",
+]
+
+
+@pytest.mark.parametrize("keep_values", [False, True])
+@pytest.mark.parametrize("opcode", table.OPCODES.values(), ids=lambda opcode: opcode.name)
+def test_the_quick_loop_does_with_each_opcode_what_the_machine_does(opcode, keep_values):
+    stacks = STACKS if opcode.layout == table.BARE else STACKS[:1]
+    for stack, spelled in itertools.product(stacks, spellings_of(opcode)):
+        start = len(MEMOIZED + stack)
+        data = MEMOIZED + stack + spelled + b"\xff" * 20
+        quick = machine_at(start, data, keep_values)
+        try:
+            QuickLoop(quick).run(1)
+        except Damaged:
+            with pytest.raises(Damaged):
+                machine_at(start + 1, data, keep_values)
+            continue
+        assert quick.cursor.position in (start, start + len(spelled)), data
+        plain = machine_at(quick.cursor.position, data, keep_values)
+        assert state_of(quick) == state_of(plain), data
+
+
+@pytest.mark.parametrize(
+    "spelled",
+    [
+        b"\x8c\x14" + b"a" * 20,
+        b"C\x14" + b"a" * 20,
+        text("a" * 20),
+        binary(bytes(300)),
+        b"G12345678",
+    ],
+    ids=["short text", "short bytes", "text", "bytes", "float"],
+)
+def test_the_quick_loop_never_reads_across_the_end_of_a_frame(spelled):
+    for length in (len(spelled) - 1, len(spelled) - 5):
+        data = b"\x95" + length.to_bytes(8, "little") + spelled + b"N" * 20
+        quick = machine_at(9, data, keep_values=False)
+        QuickLoop(quick).run(1)
+        assert (quick.cursor.position, quick.stack) == (9, [])
+
+
+@pytest.mark.parametrize(
+    "following", [b"\x94", b"\x93", b"\x95", b"r\3\0\0\0", b"r\2\0\0\0", b"r\4\0\0\0"]
+)
+def test_the_quick_loop_memoizes_a_value_where_the_machine_does(following):
+    data = MEMOIZED + text("other") + following + b"\xff" * 20
+    quick = machine_at(len(MEMOIZED), data, keep_values=False)
+    QuickLoop(quick).run(1)
+    assert state_of(quick) == state_of(machine_at(quick.cursor.position, data, keep_values=False))
+
+
+@pytest.mark.parametrize(
+    "spelled",
+    [b"K.", b"M..", b"J....", b"G........", b"C\2..", binary(b".."), text(".."), b"V..\n", b"Nq."],
+    ids=repr,
+)
+def test_a_skim_takes_no_byte_of_an_argument_for_the_end(spelled):
+    assert names_in(pickled(b"N0" * 600, spelled, call(CANARY), b"N0" * 9)) == {CANARY}
 
 
 def test_no_generated_pickle_that_passes_changes_a_class_or_calls_an_object():

@@ -116,6 +116,15 @@ def test_a_dot_slash_path_and_the_yml_name_work():
         ("exclude:\n- !keep x", "needs quotes"),
         ("exclude: ['a[']", "not closed"),
         ("exclude: [../a]", "outside the repository"),
+        ("no-pickle: ['C:/release']", "outside the repository"),
+        ("no-pickle: ['~/release']", "outside the repository"),
+        ("no-pickle: [.]", "matches nothing"),
+        ("no-pickle: ['#release']", "matches nothing"),
+        ('no-pickle: ["a\\tb"]', "control character"),
+        ("no-pickle: [\u201crelease/\u201d]", "typographic quotes"),
+        ("no-pickle: ['run[9-0]']", "malformed `[...]` range"),
+        ("no-pickle: [[release/]]", "one value is due"),
+        ("limits: {depth: 65}", "64 at most"),
         ("trust: [{path: a, sha256: abc}]", "64 hex digits"),
         ("weights_only: [a]", "did you mean `weights-only`?"),
         ("weights-only: true", 'write ["**"] for every file'),
@@ -161,3 +170,14 @@ def test_the_schema_keeps_in_step_with_the_loader():
             jsonschema.validate(yaml.safe_load(bad), SCHEMA)
         with pytest.raises(UserError):
             meaning(bad)
+
+
+def test_values_at_the_edge_of_what_is_allowed_are_taken():
+    loaded = load.parse("limits: {depth: 64}\nexclude: ['run[0-9]', 'run[1-1]']", "p")
+    assert (loaded.limits, loaded.exclude) == ({"depth": 64}, ("run[0-9]", "run[1-1]"))
+
+
+@pytest.mark.parametrize("nothing", ["null", "~"])
+def test_null_is_no_reason(nothing):
+    (entry,) = load.parse(f"allow: [{{global: a.B, reason: {nothing}}}]", "p").allow
+    assert entry.reason is None

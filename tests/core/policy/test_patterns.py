@@ -62,3 +62,9 @@ def test_a_pattern_for_the_file_beats_one_for_its_folder_and_then_the_last_wins(
 )
 def test_a_pattern_leads_through_the_folders_that_it_names(pattern, folder, expected):
     assert patterns.leads_through((pattern,), folder) == expected
+
+
+@pytest.mark.parametrize("count", range(1, 12))
+def test_each_pattern_counts_in_a_list_of_any_length(count):
+    listed = tuple(f"run{number}/" for number in range(count))
+    assert all(patterns.matches(listed, f"run{number}/model.pt") for number in range(count))

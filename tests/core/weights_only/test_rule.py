@@ -3,6 +3,7 @@
 import argparse
 import collections
 import pickle
+import zipfile
 
 import pytest
 
@@ -164,6 +165,7 @@ def test_a_zip_that_torch_would_not_open_fails(members, expected):
 def test_a_legacy_file_must_start_as_torch_requires():
     legacy = sample("torch/state_dict_legacy.pth")
     assert "magic number" in only_objection(b"\x80\x02N." + legacy)
+    assert "magic number" in only_objection(b"\x80\x02N.\x80\x02M\xe9\x03." + legacy)
     assert "magic number" in only_objection(legacy.replace(b"M\xe9\x03", b"M\xe8\x03", 1))
 
 
@@ -201,3 +203,37 @@ def test_an_exemption_lifts_the_repositorys_key_and_not_the_base_policys(exempti
         assert picklegate("trust", "m.pt", "--reason", "Reviewed.").code == 0
     assert check("m.pt").code == 0
     assert check("m.pt", "--base-policy", "base.yaml").verdicts == {("weights-only", None)}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        torch_zip(b"\x80\x02U\x02\xc3\xa9."),
+        torch_zip(b"\x80\x02](ctorch\nFloatTensor\n)R)bctorch\nfloat32\ne."),
+        zipped({"m/data.pkl": b"\x80\x02}.", "m/.data/version": b"3\n"}),
+        zipped({"m.pkl": pickle.dumps(range(2), 4)}),
+    ],
+    ids=["Python 2 string", "old tensor and a dtype", "version in .data", "another zip"],
+)
+def test_what_else_draws_no_objection(data):
+    assert objections(data) == []
+
+
+def test_torch_reads_no_zip_that_is_packed_otherwise_or_follows_other_bytes():
+    members = {"m/data.pkl": b"\x80\x02}.", "m/version": b"3\n"}
+    assert "packed in a way" in only_objection(zipped(members, zipfile.ZIP_BZIP2))
+    assert "first byte" in only_objection(b"#" + zipped(members), name="m.zip")
+
+
+def test_an_irregular_use_of_torchs_own_names_is_an_objection():
+    replaces_its_class = b"ccollections\nOrderedDict\n)RN}" + text("__class__") + b"Ns\x86b"
+    assert "is irregular" in only_objection(torch_zip(b"\x80\x02" + replaces_its_class + b"."))
+
+
+def test_damage_fails_an_excluded_file_under_the_base_key_only_if_it_could_be_torchs():
+    cut = b"\x80\x02}"
+    write("m.pt", zipped({"m/data.pkl": b"\x80\x02}.", "m/version": b"3\n", "m/extra": cut}))
+    write("m.pkl", cut)
+    write("base.yaml", UNDER_THE_KEY)
+    policy("exclude: [m.*]")
+    assert check("m.pt", "m.pkl", "--base-policy", "base.yaml").failed == ["m.pt"]

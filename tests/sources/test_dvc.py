@@ -311,3 +311,17 @@ def test_aliases_cannot_multiply_outputs(repo):
     """
     stage({"dvc.lock": multiplied})
     assert "is used twice" in warnings(check("--staged"))["dvc.lock"]
+
+
+def test_a_pointer_that_is_not_understood_passes_where_the_base_policy_excludes_it(repo):
+    stage({"m.pkl.dvc": "outs: 1\n"})
+    write("../org.yaml", "strict: true")
+    assert check("--staged", *BASE).failed == ["m.pkl.dvc"]
+    write("../org.yaml", "strict: true\nexclude: [m.pkl.dvc]")
+    assert check("--staged", *BASE).code == 0
+
+
+def test_an_output_in_cloud_storage_cannot_lie_under_a_base_no_pickle(repo):
+    stage({"m.pkl.dvc": pointer("s3://made-up/m.pkl", GOOD)})
+    write("../org.yaml", "no-pickle: [release/]")
+    assert check("--staged", *BASE).code == 0

@@ -73,3 +73,15 @@ def test_weights_only_sees_through_links(repo, target, rule):
     stage_links({"release/m.pt": target})
     outcome = check("--staged")
     assert (outcome.failed, outcome.verdicts) == (["release/m.pt"], {(rule, None)})
+
+
+def test_a_new_link_that_leaves_fails_when_it_is_named(repo):
+    stage_links({"release/m.pkl": "/mnt/m.pkl"})
+    policy("no-pickle: [release/]")
+    assert check("release").failed == ["release/m.pkl"]
+
+
+def test_a_base_policy_guards_a_link_that_leaves_by_a_pattern_for_files(repo):
+    stage_links({"m.pkl": "/mnt/m.pkl"})
+    write("../org.yaml", "no-pickle: ['*.pkl']")
+    assert check("--all", *BASE).failed == ["m.pkl"]

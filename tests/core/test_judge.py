@@ -46,6 +46,7 @@ def rules_of(*arguments):
         ("pkg", "os.system", "pkg.*", "dangerous"),
         ("pkg", "torch.load", "pkg.*", "dangerous"),
         ("pkg", "glob.glob", "pkg.*", "dangerous"),
+        ("pkg", "name__", "pkg.*", None),
         ("pkg", "__a__", "pkg.*", "dangerous"),
         ("pandas", "read_csv", "pandas.*", "dangerous"),
         ("subprocess", "PIPE", "subprocess.PIPE", "dangerous"),
@@ -271,3 +272,36 @@ def test_a_strict_base_policy_passes_plain_data():
     write("../org.yaml", "strict: true")
     write("m.pkl", GOOD)
     assert check("--base-policy", "../org.yaml", "m.pkl").code == 0
+
+
+@pytest.mark.parametrize(("base", "code"), [("deny: [pkg.Other]", 0), ("strict: true", 1)])
+def test_only_a_strict_base_policy_refuses_torchscript_that_is_allowed(base, code):
+    members = {"m/data.pkl": naming("__torch__.Net"), "m/constants.pkl": GOOD, "m/version": "3"}
+    write("m.pt", zipped(members))
+    write("../org.yaml", base)
+    policy("allow: [__torch__.Net]")
+    assert check("--base-policy", "../org.yaml", "m.pt").code == code
+
+
+@pytest.mark.parametrize(("base", "code"), [("defaults: true", 0), ("defaults: false", 1)])
+def test_a_base_policy_can_turn_the_defaults_off(base, code):
+    write("m.pkl", pickled(ref("builtins.set")))
+    write("../org.yaml", base)
+    assert check("--base-policy", "../org.yaml", "m.pkl").code == code
+
+
+def test_a_reason_for_a_harmless_name_lifts_no_rule_on_uses():
+    entry = "allow: [{global: pkg.Net, paths: [runs/], reason: ok}]"
+    assert rules_of(pickled(bare("pkg.Net"), b")R"), entry) == {"irregular"}
+
+
+def test_trust_takes_a_path_with_brackets_as_it_is_and_holds_for_no_other():
+    trust = f"trust: [{{path: 'm[1].pkl', sha256: '{hashlib.sha256(BAD).hexdigest()}'}}]"
+    assert rules_of(BAD, trust, "m[1].pkl") == set()
+    assert rules_of(BAD, trust, "other.pkl") == {"dangerous"}
+
+
+def test_a_global_that_is_fetched_late_among_plain_data_is_stored():
+    member = ref(GETATTR) + b"\x94(" + ref(ENUM) + text("LINEAR") + b"tR"
+    data = pickled(member, b"N0" * 600, b"h\0", b"N0" * 9)
+    assert verdicts(data, "presets: [huggingface]") == {("dangerous", GETATTR)}

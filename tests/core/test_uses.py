@@ -279,3 +279,9 @@ def test_no_helper_may_call_another(helper):
 def test_dill_may_fetch_nothing_but_one_plain_type(arguments):
     data = pickled(call("dill._dill._load_type", *arguments))
     assert rules_of(data, "allow: [dill._dill._load_type]") == {"dangerous"}
+
+
+def test_a_storages_id_neither_calls_nor_hands_back_what_is_in_it():
+    storage = b"(" + text("storage") + ref("pkg.Net") + b"NNtQ"
+    assert rules_of(pickled(storage)) == set()
+    assert rules_of(pickled(storage, b")R")) == {"irregular"}

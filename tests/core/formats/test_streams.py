@@ -348,6 +348,6 @@ def test_a_legacy_file_can_hold_an_empty_tensor():
 
 
 def test_a_compressed_legacy_file_needs_its_last_byte_and_no_more():
-    whole = legacy_file(storage(), ["0"], bytes(12))
+    whole = legacy_file(storage(count=b"M\0\x40"), ["0"], bytes(8 + 4 * 0x4000))
     assert problems_in(gzip.compress(whole)) == []
     assert "breaks off" in problems_in(gzip.compress(whole[:-1]))[0]

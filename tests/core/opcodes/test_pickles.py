@@ -430,7 +430,7 @@ def test_a_memo_with_gaps_is_numbered_as_python_numbers_it(stores, index, paddin
 
 def test_a_gap_is_not_filled_by_the_values_that_a_long_pickle_memoizes_later():
     # The memo holds index 1 alone, so each MEMOIZE overwrites that one.
-    words = b"](" + b"\x8c\1a\x94" * 1200 + b"e(" + b"\x8c\1b\x94" * 200 + b"e0"
+    words = b"](" + b"\x8c\1a\x94" * 1200 + b"e(" + b"\x8c\1b\x94" * 400 + b"e0"
     start = ref("builtins.int") + put(1) + b"0"
     data = pickled(start, words, text("Net"), b"0h\0", text("Net"), b"\x93", b"N0" * 9)
     assert "memo entry 0" in problems_in(data)[0]
@@ -456,10 +456,11 @@ def test_a_long_pickle_that_names_nothing_still_fills_a_kept_memo():
 @pytest.mark.parametrize("keeps_values", [False, True])
 def test_names_are_exact_after_a_vocabulary_of_several_frames(keeps_values):
     vocabulary = {f"word{number}": number for number in range(6000)}
-    vocabulary["datetime"] = 0
     # A class as an attribute makes the reader keep every value.
     first = types.SimpleNamespace(kind=int if keeps_values else None)
-    data = pickle.dumps([first, vocabulary, datetime.date.min, datetime.time.min], 4)
+    data = pickle.dumps(
+        [first, list(vocabulary.values()), vocabulary, datetime.date.min, datetime.time.min], 4
+    )
     assert (names_in(data), problems_in(data)) == (asked_for(data), [])
 
 
@@ -481,3 +482,19 @@ def test_protocol_0_spells_false_as_a_number():
 def test_a_long_name_is_decoded_as_its_opcode_says():
     escaped = b"V" + b"\\u0061" * 50 + b"\n"
     assert names_in(pickled(text("made_up"), escaped, b"\x93")) == {"made_up." + "a" * 50}
+
+
+def test_each_of_many_wrappers_in_a_long_pickle_has_its_own_array():
+    arrays = [wrapper(shape=b"K%c\x85" % size) + b"\xff" * size for size in range(1, 5)]
+    assert problems_in(pickled(ref("builtins.int"), b"N0" * 600, *arrays, b"N0" * 9)) == []
+
+
+def test_a_wrappers_class_may_not_be_stored():
+    assert "wrapper" in problems_in(pickled(ref("joblib.numpy_pickle.NumpyArrayWrapper")))[0]
+
+
+def test_a_later_pickle_may_use_the_kept_memo_only_near_its_end():
+    first = pickled(text("canary_pkg"), MEMOIZE, text("touch"), MEMOIZE)
+    own = text("collections") + MEMOIZE + text("Counter") + MEMOIZE
+    second = pickled(own, b"N0" * 600, b"h\0h\1\x93)R", b"N0" * 9)
+    assert names_in(first + second) == {"collections.Counter", CANARY}

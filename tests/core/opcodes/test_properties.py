@@ -141,6 +141,7 @@ STACKS = [
     b"ca\nB\n)\x81(K\1K\2",
     b"](]ca\nB\n)\x81(K\1K\2",
     b"(" + text("module") + text("storage") + b"\x86",
+    b"}(K\1K\2K\3",
     b"(ca\nB\n)",
     b"(ca\nB\nK\1",
     b"(ca\nB\n)\x81N",

@@ -68,3 +68,7 @@ def test_a_pattern_leads_through_the_folders_that_it_names(pattern, folder, expe
 def test_each_pattern_counts_in_a_list_of_any_length(count):
     listed = tuple(f"run{number}/" for number in range(count))
     assert all(patterns.matches(listed, f"run{number}/model.pt") for number in range(count))
+
+
+def test_an_accented_letter_matches_in_either_spelling():
+    assert patterns.matches(("caf\u00e9/",), "cafe\u0301/model.pt")

@@ -211,7 +211,7 @@ def test_an_exemption_lifts_the_repositorys_key_and_not_the_base_policys(exempti
         torch_zip(b"\x80\x02U\x02\xc3\xa9."),
         torch_zip(b"\x80\x02](ctorch\nFloatTensor\n)R)bctorch\nfloat32\ne."),
         zipped({"m/data.pkl": b"\x80\x02}.", "m/.data/version": b"3\n"}),
-        zipped({"m.pkl": pickle.dumps(range(2), 4)}),
+        zipped({"notes.txt": b"plain text"}),
     ],
     ids=["Python 2 string", "old tensor and a dtype", "version in .data", "another zip"],
 )

@@ -548,3 +548,8 @@ def test_forgotten_arguments_do_not_hide_that_a_class_is_stored(helper, rest, sh
 def test_a_forgotten_object_is_still_an_object(short_memory):
     encoded = forgotten(call("_codecs.encode", text("a"), text("latin1")))
     assert rules_of(pickled(call(BIT_GENERATOR, encoded)), "") == {"irregular"}
+
+
+def test_keywords_count_after_other_arguments():
+    opcodes = ref("builtins.int") + row(text("7")) + state("base", b"K\x08") + b"\x92"
+    assert rules_of(pickled(opcodes), "") == {"irregular"}

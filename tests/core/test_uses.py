@@ -285,3 +285,8 @@ def test_a_storages_id_neither_calls_nor_hands_back_what_is_in_it():
     storage = b"(" + text("storage") + ref("pkg.Net") + b"NNtQ"
     assert rules_of(pickled(storage)) == set()
     assert rules_of(pickled(storage, b")R")) == {"irregular"}
+
+
+def test_a_subclass_of_dict_from_the_oldest_protocols_can_refer_to_itself():
+    made = call("copyreg._reconstructor", ref("pkg.Net"), ref("builtins.dict"), b"}")
+    assert rules_of(pickled(made, b"2", b"}b")) == set()

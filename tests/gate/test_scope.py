@@ -178,6 +178,12 @@ def test_a_test_merge_is_compared_with_its_first_parent(event, branches, name):
     assert event(name, pull_request(topic, ABSENT_COMMIT)) == (["on-topic"], main)
 
 
+def test_the_test_merge_is_judged_although_the_event_names_an_older_head(event, branches):
+    main, _ = branches
+    merge("topic")
+    assert event("pull_request", pull_request(ABSENT_COMMIT, main))[0] == ["on-topic"]
+
+
 def test_another_merge_is_not_taken_for_the_test_merge(event, branches):
     main, topic = branches
     git("checkout", "-qb", "other", f"{main}~")

@@ -351,3 +351,8 @@ def test_a_compressed_legacy_file_needs_its_last_byte_and_no_more():
     whole = legacy_file(storage(count=b"M\0\x40"), ["0"], bytes(8 + 4 * 0x4000))
     assert problems_in(gzip.compress(whole)) == []
     assert "breaks off" in problems_in(gzip.compress(whole[:-1]))[0]
+
+
+def test_a_storage_late_in_a_long_legacy_file_has_a_known_size():
+    late = ref("builtins.int") + b"N0" * 600 + storage() + b"N0" * 9
+    assert "breaks off" in problems_in(legacy_file(late, ["0"], bytes(11)))[0]

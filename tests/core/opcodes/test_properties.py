@@ -120,7 +120,7 @@ def spellings_of(opcode):
     if opcode.layout == table.BARE:
         return [code]
     if opcode.layout == table.LINES:
-        return [code + b"1\n" * opcode.width]
+        return [code + line * opcode.width for line in (b"1\n", b"\0\n")]
     numbers = [number for number in (0, 1, 2, 3, 4, 255, 256, 300) if number < 256**opcode.width]
     if opcode.layout == table.FIXED:
         return [code + number.to_bytes(opcode.width, "little") for number in numbers]
@@ -191,7 +191,7 @@ def test_the_quick_loop_never_reads_across_the_end_of_a_frame(spelled):
 
 
 @pytest.mark.parametrize(
-    "following", [b"\x94", b"\x93", b"\x95", b"r\3\0\0\0", b"r\2\0\0\0", b"r\4\0\0\0"]
+    "following", [b"\x94", b"\x93", b"\x95", b"q\3\0\0\0", b"r\3\0\0\0", b"r\2\0\0\0", b"r\4\0\0\0"]
 )
 def test_the_quick_loop_memoizes_a_value_where_the_machine_does(following):
     data = MEMOIZED + text("other") + following + b"\xff" * 20

@@ -165,7 +165,7 @@ def test_a_zip_that_torch_would_not_open_fails(members, expected):
 def test_a_legacy_file_must_start_as_torch_requires():
     legacy = sample("torch/state_dict_legacy.pth")
     assert "magic number" in only_objection(b"\x80\x02N." + legacy)
-    assert "magic number" in only_objection(b"\x80\x02N.\x80\x02M\xe9\x03." + legacy)
+    assert "magic number" in only_objection(b"\x80\x02M\xe9\x03." + legacy)
     assert "magic number" in only_objection(legacy.replace(b"M\xe9\x03", b"M\xe8\x03", 1))
 
 

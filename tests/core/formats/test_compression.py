@@ -113,3 +113,9 @@ def test_lzip_is_read_wherever_python_reads_it():
     except lzma.LZMAError:
         pytest.skip("this liblzma has no lzip")
     assert names_in(data) == {CANARY}
+
+
+def test_an_lzma_header_may_ask_for_a_dictionary_that_it_does_not_need():
+    data = alone(GUARD)
+    data = data[:1] + struct.pack("<I", 1 << 30) + data[5:]
+    assert (names_in(data), problems_in(data)) == ({CANARY}, [])

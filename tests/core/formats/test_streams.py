@@ -7,6 +7,7 @@ import pickle
 import pytest
 
 from picklegate.core.formats.streams.legacy import MAGIC_NUMBER
+from picklegate.core.opcodes import machine, memory
 from tests.core.opcodes.test_pickles import object_wrapper, wrapper
 from tests.support import (
     CANARY,
@@ -356,3 +357,13 @@ def test_a_compressed_legacy_file_needs_its_last_byte_and_no_more():
 def test_a_storage_late_in_a_long_legacy_file_has_a_known_size():
     late = ref("builtins.int") + b"N0" * 600 + storage() + b"N0" * 9
     assert "breaks off" in problems_in(legacy_file(late, ["0"], bytes(11)))[0]
+
+
+def test_a_storages_key_can_come_from_a_memo_that_has_forgotten_it(monkeypatch):
+    monkeypatch.setattr(machine, "BATCH", 1)
+    monkeypatch.setattr(memory, "NEVER_FORGOTTEN", 0)
+    monkeypatch.setattr(memory, "TIDY_EVERY", 1)
+    earlier = ref("builtins.int") + text("94011") + b"\x940" + b"I0\n0" * 3
+    value = earlier + storage().replace(text("0"), b"h\0")
+    data = legacy_file(value, ["94011"], bytes(12))
+    assert problems_in(data) == []

@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 from picklegate.core.formats.streams.legacy import MAGIC_NUMBER
-from picklegate.core.opcodes import machine, memory
+from picklegate.core.opcodes import memory
 from tests.core.opcodes.test_pickles import object_wrapper, wrapper
 from tests.support import (
     CANARY,
@@ -360,10 +360,9 @@ def test_a_storage_late_in_a_long_legacy_file_has_a_known_size():
 
 
 def test_a_storages_key_can_come_from_a_memo_that_has_forgotten_it(monkeypatch):
-    monkeypatch.setattr(machine, "BATCH", 1)
     monkeypatch.setattr(memory, "NEVER_FORGOTTEN", 0)
     monkeypatch.setattr(memory, "TIDY_EVERY", 1)
-    earlier = ref("builtins.int") + text("94011") + b"\x940" + b"I0\n0" * 3
+    earlier = ref("builtins.int") + text("94011") + b"\x940" + b"I0\n0" * 600
     value = earlier + storage().replace(text("0"), b"h\0")
     data = legacy_file(value, ["94011"], bytes(12))
-    assert problems_in(data) == []
+    assert (read(data).format, problems_in(data)) == ("torch-legacy", [])

@@ -190,6 +190,22 @@ IRREGULAR = {
     "a computed attribute of a tensor": call(
         WITH_STATE, TENSOR, b"\x89N", b"}" + call("builtins.str") + b"Ns"
     ),
+    "an array with memory before its state": call(
+        "numpy._core.multiarray._reconstruct", ref("numpy.ndarray"), b"K\1\x85", b"C\1b"
+    ),
+    "a class for a missing string": call(
+        "numpy._core._internal._convert_to_stringdtype_kwargs", b"K\1", A_CLASS
+    ),
+    "a field that hides behind another": dtype(
+        "V16",
+        names=row(text("a")),
+        fields=(
+            state("a", row(record(16, 27, o=(OBJECT, 0), f=(FLOAT, 8)), b"K\0"))
+            + (text("b") + row(record(16, 27, f=(FLOAT, 0), o=(OBJECT, 8)), b"K\0") + b"s")
+        ),
+        size=16,
+        flags=27,
+    ),
     "a view of another array": call("numpy._core.numeric._frombuffer", array_of(OBJECT, b"]")),
     "a decoy in place of an array": object_wrapper(b"\x89") + pickled(DECOY),
     "a decoy as a fill value": masked(OBJECT, b"]", DECOY),
@@ -427,6 +443,12 @@ def test_a_log_of_many_pickles_with_decoys_is_checked_once():
     assert rules_of(entry * 3 + pickled(call("builtins.list", DECOY)) + entry, "") == {"irregular"}
 
 
+def test_arrays_that_share_their_elements_are_not_walked_again_and_again():
+    shared = listed(*[b"]"] * 5000) + STORE + b"0"
+    arrays = [array_of(OBJECT, listed(FETCH)) + b"0"] * 3000
+    assert rules_of(pickled(TO_FIELD, shared, *arrays), "") == set()
+
+
 def test_a_decoy_is_followed_through_a_memo_that_is_kept():
     first = pickled(DECOY, b"q\0")
     assert rules_of(first + pickled(call("builtins.list", b"h\0")), "") == {"irregular"}
@@ -450,9 +472,9 @@ def test_a_partial_counts_as_a_use_of_what_it_wraps():
     assert rules_of(called, f"presets: [torch-modules]\n{admitted}") == set()
 
 
-@pytest.mark.parametrize("preset", catalog.DEFAULTS)
-def test_each_kind_that_a_mark_asks_for_exists(preset):
-    every = [catalog.marks(name) for name in catalog.preset(preset).globals]
+def test_each_kind_that_a_mark_asks_for_exists():
+    names = [name for preset in catalog.DEFAULTS for name in catalog.preset(preset).globals]
+    every = [catalog.marks(name) for name in names]
     asked_for = {kind for marks in every for kind in [*marks.takes.values(), *marks.calls.values()]}
     assert asked_for - {None} <= {marks.kind for marks in every}
     assert not any(marks.sealed or marks.effects for marks in every)

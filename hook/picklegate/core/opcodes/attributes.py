@@ -123,7 +123,7 @@ class Attributes:
         self._object_fields.update(names)
 
     def check_elements(self, array: Node, state: Any, offset: int) -> None:
-        """Check the state of an array, which may have any dtype that the pickle has made so far."""
+        """Check the state of an array that could have any of the object fields met so far."""
         if not self._object_fields:
             return
         self._budget.spend_work(len(self._object_fields))

@@ -286,6 +286,14 @@ class Calls:
             tensor, state, offset, keeps_values=self.keeps_values, is_tensor=True
         )
 
+    def _check_empty_array(self, call: Call) -> Any:
+        """State frees an array's memory. If it had any, a view of that would be left dangling."""
+        shape = call.args[-2:-1]  # the arguments end with a shape and a type code
+        if shape != ((0,),):
+            oddity = "it makes an array that is not empty before it is given its state"
+            self._record.note_oddity(oddity, call.offset)
+        return self._result(call)
+
     def _check_buffer(self, call: Call) -> Any:
         """An array over another object's memory could read its pointers, or outlive it."""
         if call.args and is_object(call.args[0]):
@@ -339,6 +347,8 @@ _FOLLOWERS: dict[str, _Follower] = {
 def _follower_of(callee: Global) -> _Follower | None:
     if callee.default_marks and callee.default_marks.codec:
         return Calls._check_codec
+    if callee.makes_arrays:
+        return Calls._check_empty_array
     return _FOLLOWERS.get(callee.canonical)
 
 

@@ -107,6 +107,11 @@ def is_object_dtype(value: Any) -> bool:
     return found is not None and found.code == "O"
 
 
+def could_have_object_fields(value: Any) -> bool:
+    found = _evaluate(value)
+    return found is None or (found.code == "V" and found.has_objects)
+
+
 def is_sound(dtype: Node, budget: Budget) -> bool:
     """Whether the state that a dtype was just given agrees with itself and with its type code."""
     if _is_from_another_library(dtype):
@@ -218,6 +223,7 @@ def _fields(names: Any, fields: Any, size: int, budget: Budget) -> list[_Field] 
     require_kept(*names, *fields.pairs)
 
     by_name = {}
+    places = {}  # by name: which dtype lies at which offset
     for name, entry in fields.entries():
         # An entry is a dtype, an offset and perhaps a title, under which it is then listed again.
         if not _is_field_name(name) or type(entry) is not tuple or len(entry) < 2:
@@ -226,13 +232,15 @@ def _fields(names: Any, fields: Any, size: int, budget: Budget) -> list[_Field] 
         if field is None or field.end > size or _field_name(name) in by_name:
             return None
         by_name[_field_name(name)] = field
+        places[_field_name(name)] = (id(entry[0]), entry[1])
 
     named = []
     for name in names:
         if not _is_field_name(name) or _field_name(name) not in by_name:
             return None
         named.append(by_name[_field_name(name)])
-    if set(named) != set(by_name.values()):
+    # A key that is not among the names is a title, and must be a second name for a field that is.
+    if {places[_field_name(name)] for name in names} != set(places.values()):
         return None
     return named
 

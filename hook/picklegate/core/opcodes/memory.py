@@ -121,7 +121,7 @@ def _count_values(holders: Iterable[Collection[Any]], limit: int) -> int:
     pointers = 0
     seen: set[int] = set()
     pending = list(holders)
-    while pending and pointers <= _POINTERS_PER_VALUE * limit:
+    while pending and pointers // _POINTERS_PER_VALUE <= limit:
         holder = pending.pop()
         pointers += _POINTERS_PER_VALUE + len(holder)
         if len(holder) > 1000:

@@ -140,7 +140,7 @@ class Mutations:
         keeps_values = self._calls.keeps_values
         if maker.canonical == dtypes.DTYPE:
             self._check_dtype(target, offset)
-        if is_array(target):
+        if keeps_values and is_array(target) and _could_hold_records(state):
             self._attributes.check_elements(target, state, offset)
         # A wrapper's `subclass` is a class, but nothing calls a method of that name.
         if marks.attributes and not joblib.is_in_own_form(target):
@@ -196,9 +196,18 @@ def _at_stage(stand_in: Node, stage: Stage) -> Node:
     return stand_in.maker.stand_ins[stage]
 
 
+def _is_array_state(state: Any) -> bool:
+    """A version, shape, dtype, order and elements; a masked array adds a mask and a fill value."""
+    return type(state) is tuple and len(state) in (5, 7)
+
+
+def _could_hold_records(state: Any) -> bool:
+    return not _is_array_state(state) or dtypes.could_have_object_fields(state[2])
+
+
 def _parts_that_are_read(target: Node, state: Any) -> Any:
     """All of the state, but for the elements of an array of objects, which numpy only stores."""
-    if not is_array(target) or type(state) is not tuple or len(state) < 5:
+    if not is_array(target) or not _is_array_state(state):
         return state
     version, shape, dtype, is_fortran, elements, *mask_and_fill_value = state
     if is_kind(elements, "list") and dtypes.is_object_dtype(dtype):

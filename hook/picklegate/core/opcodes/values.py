@@ -64,7 +64,9 @@ class Global:
         self.canonical = canonical(self.dotted, python2)
         self.default_marks = catalog.default_marks(self.canonical)
         self.is_creator = self.canonical in CREATORS
-        self.takes_attributes = self.default_marks is not None and self.default_marks.attributes
+        marks = self.default_marks
+        self.takes_attributes = marks is not None and marks.attributes
+        self.makes_arrays = marks is not None and marks.takes.get(0) == "array"
 
         self.uses: set[Use] = set()
         self.handed: set[tuple[int, str | None]] = set()
@@ -162,10 +164,7 @@ def is_object(value: object) -> bool:
 
 def is_array(value: object) -> bool:
     """Whether a value is an array that one of numpy's own functions made, to be given its state."""
-    if type(value) is not Node or type(value.maker) is not Global:
-        return False
-    marks = value.maker.default_marks
-    return marks is not None and marks.takes.get(0) == "array"
+    return type(value) is Node and type(value.maker) is Global and value.maker.makes_arrays
 
 
 def require_kept(*values: object) -> None:

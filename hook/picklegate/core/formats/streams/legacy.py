@@ -61,7 +61,7 @@ def _note_size(sizes: dict[str, int], persistent_id: Any) -> None:
     """Note a storage's size in bytes. As in torch, the first mention of a key decides."""
     require_kept(persistent_id)
     if type(persistent_id) is tuple:
-        require_kept(*persistent_id)
+        require_kept(*persistent_id[:5])  # those that are matched below
     match persistent_id:
         case ("storage", Global() as kind, str(key), _, int(count), *_) if (
             count >= 0 and kind.name in TORCH_STORAGES

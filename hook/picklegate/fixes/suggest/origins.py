@@ -79,9 +79,8 @@ class Origins:
         """Outside a repository, look only three levels down: this could be a home folder."""
         found = []
         for pattern in ("*.py", "*/*.py", "*/*/*.py"):
-            for location in glob.glob(pattern):
-                found.append(disk.relative_path(os.path.abspath(location), self._project.root))
-        return sorted(found)
+            found += glob.glob(pattern, root_dir=self._project.root)
+        return sorted(path.replace(os.sep, "/") for path in found)
 
     def _definition_in(self, path: str, names: Sequence[str]) -> _Definition | None:
         """Find a definition in a file, given its nested names, such as `Outer`, `Inner`."""

@@ -12,8 +12,8 @@ import os
 import re
 from collections.abc import Sequence
 
-_REPOSITORY_NAME = re.compile(r"(models|datasets|spaces|kernels)--.+")
-_SHARED_BLOB = re.compile(r"blobs[/\\][0-9a-f]{2}[/\\][0-9a-f]{64}")
+_REPOSITORY_KINDS = ("models--", "datasets--", "spaces--", "kernels--")
+_SHARED_BLOB = r"blobs[/\\][0-9a-f]{2}[/\\][0-9a-f]{64}"
 
 
 def repository_folder(location: str) -> str | None:
@@ -21,7 +21,7 @@ def repository_folder(location: str) -> str | None:
     folder = os.path.realpath(location)
     while True:
         parent, name = os.path.split(folder)
-        if _REPOSITORY_NAME.fullmatch(name) and os.path.isdir(os.path.join(folder, "snapshots")):
+        if name.startswith(_REPOSITORY_KINDS) and os.path.isdir(os.path.join(folder, "snapshots")):
             return folder
         if parent == folder:
             return None
@@ -41,7 +41,7 @@ def leads_into_own_blobs(location: str) -> bool:
     if os.path.dirname(target) == os.path.join(repository, "blobs"):
         return True
     cache = os.path.join(os.path.dirname(repository), "")
-    return bool(_SHARED_BLOB.fullmatch(target.removeprefix(cache)))
+    return bool(re.fullmatch(_SHARED_BLOB, target.removeprefix(cache)))
 
 
 def without_linked_blobs(locations: Sequence[str]) -> list[str]:

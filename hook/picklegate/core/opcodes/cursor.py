@@ -47,8 +47,14 @@ class Cursor:
         self._index = position - self._base
         self._safe_end = 0
 
+    def fork(self) -> "Cursor":
+        """A second cursor at the same place, to read ahead with."""
+        ahead = Cursor(self.blob, self.position, self.longest_inline)
+        ahead.catch_up(self)
+        return ahead
+
     def catch_up(self, ahead: "Cursor") -> None:
-        """Go on from where a copy of this cursor has got to."""
+        """Go on from where another cursor over the same blob has got to."""
         vars(self).update(vars(ahead))
 
     def peek(self, count: int) -> bytes:

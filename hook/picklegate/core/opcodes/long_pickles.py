@@ -14,8 +14,6 @@ Four things make it cheap, and each works without the others:
 Whatever none of them can deal with, the machine carries out itself.
 """
 
-import copy
-
 from picklegate.core.budget import QUICK_OPCODE
 from picklegate.core.errors import Damaged
 from picklegate.core.opcodes import skim
@@ -25,7 +23,7 @@ from picklegate.core.opcodes.quick import QuickLoop
 from picklegate.core.opcodes.values import DROPPED, FORGOTTEN
 
 QUICK_BATCH = 4000  # opcodes
-_TEXT_BATCH = 64
+_MOST_MACHINE_STEPS = 64  # between two tries of the quick loop
 _LITERALS_PER_OPCODE = 8  # so many are skipped for the memory that one opcode can take
 
 
@@ -44,16 +42,18 @@ def finish(machine: Machine, *, may_skim: bool) -> None:
         machine.budget.spend_work(quick_steps * QUICK_OPCODE)
         memory.after(steps + quick_steps + skipped // _LITERALS_PER_OPCODE)
 
-        # The quick loop has none of protocol 0's opcodes, so there it is seldom worth trying.
-        is_text = machine.protocol == 0 and quick_steps == 0
-        steps = _TEXT_BATCH if is_text else 1
+        # The quick loop can do nothing near a frame's end, and little in protocol 0. So each time
+        # that it is tried in vain, the machine goes on for twice as long.
+        steps = min(2 * steps, _MOST_MACHINE_STEPS)
+        if quick_steps:
+            steps = 1
 
 
 def _skim_to_the_end(machine: Machine) -> bool:
     """A pickle that names nothing can do nothing, so its stack need not be followed."""
     if machine.record.recently_named or machine.keep_values:
         return False
-    ahead = copy.copy(machine.cursor)
+    ahead = machine.cursor.fork()
     try:
         names_nothing = skim.skim(ahead, machine.budget)
     except Damaged:

@@ -8,7 +8,7 @@ changes a verdict.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from picklegate.core.names import PARTIALS
@@ -61,7 +61,7 @@ class MemoryWatch:
         memo = self._machine.memo.dense
         name_parts = self._machine.record.name_parts
         start = max(self._forgotten_up_to, NEVER_FORGOTTEN)
-        memo[start:] = [_what_remains(value, name_parts) for value in memo[start:]]
+        memo[start:] = _what_remains(memo[start:], name_parts)
         self._forgotten_up_to = len(memo)
 
     def _count_if_due(self) -> None:
@@ -83,26 +83,28 @@ class MemoryWatch:
         self._position_at_counting = machine.cursor.position
 
 
-def _what_remains(value: Any, name_parts: Container[str]) -> Any:
-    """The value itself if it may well be needed again, and otherwise its placeholder."""
-    kind = type(value)
-    if kind is str:
-        is_short = len(value) <= _LONGEST_TYPE_CODE
-        if is_short or value in name_parts or value in _FORMAT_WORDS:
-            return value
-        return FORGOTTEN
-    if kind is tuple:
-        if not value or (Global in map(type, value) and _matters_to_the_tally(value)):
-            return value
-        return FORGOTTEN
-    if kind is bytes:
-        return FORGOTTEN
-    if kind is not Node or not (value.items or value.pairs or value.args):
-        return value
-    if value.kind == DTYPE or value.kind in PARTIALS:
-        return value
-    if type(value.maker) is Global:
-        return value.maker.stand_ins["finished"]
+def _what_remains(values: list[Any], name_parts: Container[str]) -> Iterator[Any]:
+    """Yield each value itself if it may well be needed again, and otherwise its placeholder."""
+    for value in values:
+        kind = type(value)
+        if kind is str:
+            is_short = len(value) <= _LONGEST_TYPE_CODE
+            is_needed = is_short or value in name_parts or value in _FORMAT_WORDS
+        elif kind is tuple:
+            is_needed = not value or _matters_to_the_tally(value)
+        elif kind is Node and (value.items or value.pairs or value.args):
+            yield _what_remains_of_node(value)
+            continue
+        else:
+            is_needed = kind is not bytes
+        yield value if is_needed else FORGOTTEN
+
+
+def _what_remains_of_node(node: Node) -> Any:
+    if node.kind == DTYPE or node.kind in PARTIALS:
+        return node
+    if type(node.maker) is Global:
+        return node.maker.stand_ins["finished"]
     return FORGOTTEN
 
 

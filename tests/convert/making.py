@@ -4,7 +4,7 @@ import json
 import struct
 from pathlib import Path
 
-from tests.support import ROOT, call, pickled, picklegate, ref, sample, text, torch_zip, write
+from tests.support import ROOT, bare, call, pickled, picklegate, ref, sample, text, torch_zip, write
 
 CASES = ROOT / "tests/data/cases/reports"
 
@@ -54,3 +54,4 @@ def checkpoint(opcodes):
 
 
 VECTOR = tensor([4], [1])
+NAMESPACE = bare("argparse.Namespace") + mapping(lr=b"K\x01") + b"b"

@@ -14,10 +14,11 @@ from picklegate.core.blobs import Blob
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.records import Finding
 from picklegate.gate.project import Project
-from tests.convert.making import CASES, VECTOR, checkpoint, convert, header_of, mapping
+from tests.convert.making import CASES, NAMESPACE, VECTOR, checkpoint, convert, header_of, mapping
 from tests.support import (
     WRITTEN,
     bare,
+    binary,
     call,
     pickled,
     picklegate,
@@ -196,7 +197,6 @@ def test_git_commands_are_printed_only_where_they_work():
     assert "git " not in convert("m.pt", WEIGHTS).out
 
 
-NAMESPACE = bare("argparse.Namespace") + mapping(lr=b"K\x01") + b"b"
 HOOK = ref("mine.hook")
 TRANSFORMERS = '{"model_type": "bert"}'
 
@@ -329,3 +329,29 @@ def test_outputs_get_their_inputs_permissions(mode):
     perform(offer, Files(None), "aside")
     outputs = [*offer.outputs, *Path("aside").iterdir()]
     assert [os.stat(path).st_mode & 0o777 for path in outputs] == [mode] * 4
+
+
+def test_no_drop_is_suggested_of_a_buffer_that_a_library_saved_tensors_into():
+    buffer = bare("_io.BytesIO") + b"(" + binary(WEIGHTS) + b"K\0Ntb"
+    outcome = convert("m.pt", checkpoint(mapping(w=VECTOR, _extra_state=buffer)))
+    assert outcome.code == 1 and "--drop" not in outcome.err
+
+
+def test_a_module_without_weights_is_a_setting_and_has_no_state_dict():
+    state = mapping(
+        inplace=b"\x88", training=b"\x88", _parameters=b"}", _buffers=b"}", _modules=b"}"
+    )
+    activation = bare("torch.nn.modules.activation.ReLU") + state + b"b"
+    write("m.pt", checkpoint(mapping(w=VECTOR, activation=activation)))
+    offer = consult("m.pt", WEIGHTS_ONLY).offer
+    assert offer.is_automatic and offer.is_in_place
+    assert "became a dict of its settings, so build it in code" in offer.code_changes[0]
+    printed = picklegate("convert", "m.pt").out
+    assert "has no weights" in printed and "state_dict" not in printed
+
+
+def test_a_scaler_is_resume_state_only_beside_a_trainers_files():
+    content = checkpoint(mapping(args=NAMESPACE))
+    assert "resume" not in advice_on("scaler.pt", content)
+    write("optimizer.pt", WEIGHTS)
+    assert "resume" in advice_on("scaler.pt", content)

@@ -244,6 +244,7 @@ IRREGULAR = {
     "numbers as objects": dtype("i8", flags=63),
     "numbers as pointers": dtype("i8", flags=4),
     "bytes as objects": dtype("V8", size=8, flags=63),
+    "fields of objects that are not listed": record(8, 17, a=(FLOAT, 0)),
     "no alignment": dtype("V8", size=8, alignment=0),
     "part of a character": dtype("U1", size=5),
     "a field of objects that is denied": record(8, 16, a=(OBJECT, 0)),
@@ -575,3 +576,7 @@ def test_a_forgotten_object_is_still_an_object(short_memory):
 def test_keywords_count_after_other_arguments():
     opcodes = ref("builtins.int") + row(text("7")) + state("base", b"K\x08") + b"\x92"
     assert rules_of(pickled(opcodes), "") == {"irregular"}
+
+
+def test_some_columns_of_a_record_array_keep_the_flags_of_its_objects():
+    assert not rules_of(array_of(record(16, 27, a=(FLOAT, 0)), b"]"))

@@ -110,6 +110,21 @@ def test_a_modules_loose_tensor_is_left_out_only_by_name(target):
     assert convert(model, "--to", target, "--drop", "queue").code == 0
 
 
+def test_records_of_numbers_are_weights_that_no_drop_is_suggested_for():
+    table = np.zeros(3, [("weight", "f4"), ("bias", "f4")])
+    refused = convert({"w": torch.ones(1), "table": table})
+    assert refused.code == 1 and "--drop" not in refused.err
+
+
+def test_modules_without_weights_keep_their_settings_in_a_plain_torch_file():
+    head = torch.nn.Sequential(torch.nn.LeakyReLU(0.5))
+    net = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(1, 1))
+    assert convert({"head": head, "net": net}, "--to", "torch", "-o", "plain.pt").code == 0
+    loaded = torch.load("plain.pt", weights_only=True)
+    assert loaded["head"] == {"0": {"negative_slope": 0.5, "inplace": False}}
+    assert list(loaded["net"]) == list(net.state_dict())
+
+
 def test_what_was_one_tensor_stays_one_in_a_plain_torch_file():
     shared = [torch.ones(2), torch.ones(2, dtype=torch.uint16), np.ones(2)]
     Path("m.pkl").write_bytes(pickle.dumps({"a": shared[2], "b": shared[2]}))

@@ -49,6 +49,13 @@ def test_whatever_numpy_saves_is_read_to_its_end(dtype):
     assert CANARY in names_in(stream.getvalue() + GUARD)
 
 
+@pytest.mark.parametrize("save", [joblib.dump, torch.save])
+def test_numeric_columns_of_records_that_also_held_objects_pass(save):
+    records = np.array([(1.5, 2, "x")], [("a", "f4"), ("b", "i4"), ("name", "O")])
+    save(records[["a", "b"]], "columns.pkl")
+    assert check("columns.pkl").code == 0
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_what_torch_exports_as_torchscript_passes_on_its_own_names():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU())

@@ -15,12 +15,13 @@ from typing import IO
 
 from picklegate import atomic
 from picklegate.convert.advice.offers import Advice, Adviser, Offer, perform
+from picklegate.convert.advice.trials import ruling_of
 from picklegate.convert.conversion import cannot_write
 from picklegate.convert.folder_listing import list_folder, require_free
 from picklegate.convert.read import naming
 from picklegate.convert.read.files import Files
 from picklegate.convert.safetensors.write import OnBytes
-from picklegate.convert.stale import Twins
+from picklegate.convert.stale import Twins, later_conversion
 from picklegate.core.errors import Refused
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.records import Finding
@@ -91,12 +92,17 @@ class Export:
                     contents = read_contents(blob, path=path)
                     if contents.has_pickle or contents.problems:
                         findings = self.findings.get(path, ())
-                        advice_by_path[path] = adviser.consult(path, blob, contents, findings)
+                        advice_by_path[path] = adviser.consult(
+                            path, blob, contents, findings, self._allows_pickle
+                        )
                     elif contents.unopened:
                         self.unopened[path] = contents.unopened
             except NOT_OPENED as error:
                 self.left_out[path] = getattr(error, "strerror", None) or str(error)
         return advice_by_path
+
+    def _allows_pickle(self, path: str) -> bool:
+        return not ruling_of(self.findings.get(path, ())).forbids_pickles
 
     def _choose(self, advice_by_path: Mapping[str, Advice]) -> list[Offer]:
         """Pick the offers to perform. Each pickle gets the reason to give if it stays one."""
@@ -111,6 +117,11 @@ class Export:
             obstacle = self._obstacle(offer, replaced, chosen)
             if obstacle:
                 self.pickles[path] = obstacle
+                continue
+            existing = list(filter(self._files.exists, (*replaced, *offer.outputs)))
+            later = later_conversion(offer, existing, self._files)
+            if later:
+                self._leave_out_both(offer.path, later, [*offer.inputs, *existing])
                 continue
             chosen |= dict.fromkeys((*offer.inputs, *offer.outputs), offer)
             self._superseded.update(replaced)
@@ -156,14 +167,18 @@ class Export:
                 continue
             if not twins.differs(model, twin):
                 continue
-            name = os.path.basename(model)
-            if twin.is_ours:
+            if twin.is_ours and not self._files.written_since(pickles, twin.paths):
+                name = os.path.basename(model)
                 reason = f"it is stale: {name} was saved again after this was converted from it"
                 self.left_out |= dict.fromkeys(twin.paths, reason)
             else:
-                other = os.path.basename(twin.paths[-1])
-                reason = f"{name} and {other} hold different weights; remove the stale one"
-                self.left_out |= dict.fromkeys((*twin.paths, *pickles, model), reason)
+                self._leave_out_both(model, twin.paths[-1], [*twin.paths, *pickles, model])
+
+    def _leave_out_both(self, model: str, other: str, paths: Sequence[str]) -> None:
+        """Where either of two files may be the stale one, only the user can choose."""
+        names = f"{os.path.basename(model)} and {os.path.basename(other)}"
+        reason = f"{names} hold different weights or settings; remove the stale one"
+        self.left_out |= dict.fromkeys(paths, reason)
 
     def _convert(self, offer: Offer, draft: str, on_bytes: OnBytes) -> None:
         folder = self._make_folder(draft, os.path.dirname(offer.path))

@@ -203,7 +203,10 @@ class Walk:
             self._lose(
                 f"{names_under(path, left_out)}: left out, as `state_dict()` does by default"
             )
-        if not any(note.startswith("a whole module") for note in self.notes):
+        is_outermost = sum(map(values.is_module, self._ancestors)) == 1
+        if is_outermost and not modules.has_state(node):
+            self._lose(f"{place(path)}: {node.kind} has no weights, so build it in code")
+        elif is_outermost and not any(note.startswith("a whole module") for note in self.notes):
             self._lose(
                 f"a whole module ({node.kind}) became its `state_dict()`:"
                 " build the model in code, then load that. State that a class adds through"

@@ -52,6 +52,7 @@ class Opened(NamedTuple):
     blob: Blob
     contents: Contents
     sha256: str | None  # known only if a pointer stands for the file
+    allows_pickle: Callable[[str], bool]  # whether the same policies allow one at another path
 
 
 OnRead = Callable[[Opened], object]
@@ -83,6 +84,10 @@ class Gate:
             stance(self.policies.base, path, is_base=True, trusts=base_trusts),
             stance(self.policies.own, path, is_base=False, trusts=own_trusts),
         )
+
+    def allows_pickle(self, path: str) -> bool:
+        treatment = self.treatment(path)
+        return "no-pickle" not in (treatment.base, treatment.own)
 
     def jobs(self, view: View, paths: Iterable[str]) -> list[Job]:
         return [Job(path, view, path, self.treatment(path)) for path in paths]
@@ -195,7 +200,7 @@ class Gate:
                 self.notices += warnings.about_unknown_format(job.path, head)
         if self._on_read:
             sha256 = job.pointer.sha256 if job.pointer else None
-            self._on_read(Opened(result, blob, contents, sha256))
+            self._on_read(Opened(result, blob, contents, sha256, self.allows_pickle))
         return result
 
     def _findings(

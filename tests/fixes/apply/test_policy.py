@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.convert.making import NAMESPACE, checkpoint, mapping, tensor
 from tests.fixes.apply.runs import (
     ARGUMENTS,
     OTHER_ARGUMENTS,
@@ -193,3 +195,84 @@ def test_one_run_protects_such_a_repository_before_it_is_retrained(converted_by_
     save_model(2)
     git("add", "-A")
     assert check("--staged").verdicts == {("pickle-forbidden", None)}
+
+
+def as_if_pulled(path):
+    """Date a file later than every other, as a pull that brought it would."""
+    later = time.time() + 60
+    os.utime(path, (later, later))
+
+
+@pytest.mark.parametrize("output", ["m/model.safetensors", "m/training_args.json"])
+def test_a_pickle_left_lying_does_not_replace_a_conversion_pulled_since(repo, output):
+    save_model(3)
+    write("m/training_args.bin", ARGUMENTS)
+    git("add", "-A")
+    convert_and_commit()
+    save_model(2)
+    write("m/training_args.bin", OTHER_ARGUMENTS)
+    as_if_pulled(output)
+    pulled = Path(output).read_bytes()
+
+    exported = picklegate("convert", "m", "-o", "../out")
+    assert exported.code == 1 and "remove the stale one" in exported.out
+    assert Path(output).name not in os.listdir("../out")
+    outcome = picklegate("fix", "--convert")
+    assert outcome.code == 1 and f"{output} is newer" in outcome.out
+    assert Path(output).read_bytes() == pulled
+
+    os.remove(output)
+    convert_and_commit()
+    assert converted_lengths() == [2] and Path(output).read_bytes() != pulled
+
+
+def test_a_newer_conversion_of_the_same_pickle_is_no_obstacle(repo):
+    for _ in range(2):
+        save_model(1)
+        write("m/training_args.bin", ARGUMENTS)
+        git("add", "-A")
+        convert_and_commit()
+        as_if_pulled("m/model.safetensors")
+        as_if_pulled("m/training_args.json")
+
+
+def test_a_pickle_that_was_copied_here_with_its_old_date_is_the_newer(repo):
+    save_model(1)
+    git("add", "-A")
+    convert_and_commit()
+    save_model(2)
+    os.utime("m/pytorch_model.bin", (0, 0))
+    convert_and_commit()
+    assert converted_lengths() == [2]
+
+
+def with_arguments(length, arguments=NAMESPACE):
+    return checkpoint(mapping(w=tensor((length,), (1,)), args=arguments))
+
+
+@pytest.mark.parametrize("name", ["best", "epoch_3"])
+@pytest.mark.parametrize("arguments", [NAMESPACE, b"}"], ids=["still denied", "mended"])
+def test_a_plain_copy_is_made_again_after_retraining(repo, name, arguments):
+    stage({POLICY.name: "deny: [argparse.Namespace]", f"{name}.pt": with_arguments(1)})
+    convert_and_commit()
+    assert policy()["no-pickle"] == [f"/{name}.pt"]
+
+    write(f"{name}.pt", with_arguments(2, arguments))
+    assert f"-> {name}.plain.pt" in picklegate("check", f"{name}.pt").out
+    assert picklegate("convert", f"{name}.pt", "--to", "torch", "-o", "../expected.pt").code == 0
+    convert_and_commit()
+    assert git("ls-files").split() == [POLICY.name, f"{name}.plain.pt"]
+    assert Path(f"{name}.plain.pt").read_bytes() == Path("../expected.pt").read_bytes()
+
+
+def test_a_plain_copy_that_is_forbidden_too_is_not_offered(repo):
+    stage({POLICY.name: "no-pickle: ['*.pt']", "best.pt": with_arguments(1)})
+    write("best.plain.pt", with_arguments(1, b"}"))
+    assert "best.pt -> best.safetensors" in picklegate("check", "--staged").out
+
+
+def test_no_pickle_converts_all_of_a_checkpoint_that_wraps_its_weights(repo):
+    wrapped = mapping(epoch=b"K\x03", state_dict=mapping(w=tensor((2,), (1,))))
+    stage({POLICY.name: "no-pickle: [m/]", "m/best.pt": checkpoint(wrapped)})
+    convert_and_commit()
+    assert converted_lengths() == [2] and '"epoch": 3' in Path("m/best.json").read_text()

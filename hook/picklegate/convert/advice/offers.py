@@ -95,21 +95,37 @@ class _Examined(NamedTuple):
 
 
 class Adviser:
-    """Unless `is_thorough`, it gives up on a long pickle, and then offers no conversion."""
+    """Gives the advice on each file.
 
-    def __init__(self, files: Files, *, is_thorough: bool = False) -> None:
+    Unless `is_thorough`, it gives up on a long pickle, and then offers no conversion. Unless it
+    `may_unwrap`, it offers all of a checkpoint where `--key` would take the weights alone.
+    """
+
+    def __init__(self, files: Files, *, is_thorough: bool = False, may_unwrap: bool = True) -> None:
         self._files = files
         self._is_thorough = is_thorough
+        self._may_unwrap = may_unwrap
         # By index and ruling. All the shards of a model share one trial.
         self._sets: dict[tuple[str, Ruling], Advice] = {}
 
     def consult(
-        self, path: str, blob: Blob, contents: Contents, findings: Sequence[Finding] = ()
+        self,
+        path: str,
+        blob: Blob,
+        contents: Contents,
+        findings: Sequence[Finding] = (),
+        allows_pickle: Callable[[str], bool] = lambda path: False,
     ) -> Advice:
-        """What to do about a file. Without findings, only a drop-in is offered."""
+        """What to do about a file. Without findings, only a drop-in is offered.
+
+        `allows_pickle` tells whether the policy lets a pickle lie at another path.
+        """
         if not contents.has_pickle and not contents.problems:
             return Advice()
         ruling = ruling_of(findings)
+        plain_copy = naming.plain_file(path, None)
+        if ruling.forbids_pickles and self._files.exists(plain_copy):
+            ruling = ruling._replace(has_plain_copy=allows_pickle(plain_copy))
         index = naming.find_index(path, self._files)
         if index is None:
             return self._advise(path, blob, contents, ruling)
@@ -145,7 +161,8 @@ class Adviser:
             if source:
                 value = source.checkpoints[path].value
             if source and not is_too_long:
-                conversion = Trials(source, path, library, contents, ruling).best()
+                trials = Trials(source, path, library, contents, ruling)
+                conversion = trials.best(may_unwrap=self._may_unwrap)
                 if conversion:
                     offer = _offer(conversion, library, ruling)
             sentences = [

@@ -31,7 +31,10 @@ def remarks(conversion: Conversion, *, with_edits: bool) -> Iterator[str]:
             yield f"note: {note}"
 
     for change, paths in conversion.changes.items():
-        if change.edit is None:
+        if change.unless:
+            yield f"changed: {places.describe(change, paths)}"
+            yield f"    your code needs no change, unless {change.unless}"
+        elif change.edit is None:
             yield f"changed: {places.describe(change, paths)} (your code needs no change)"
         elif with_edits:
             yield f"changed: {places.describe(change, paths)}"
@@ -55,7 +58,8 @@ def how_to_load(conversion: Conversion, library: Library) -> Iterator[str]:
 
 def _cautions(conversion: Conversion, library: Library) -> Iterator[str]:
     is_torch = conversion.settings.to == "torch"
-    if conversion.is_equivalent:
+    has_exceptions = any(change.unless for change in conversion.changes)
+    if conversion.is_equivalent and not has_exceptions:
         yield "Code that reads it needs no change."
     elif is_torch and conversion.needs_edits:
         yield "Code that reads it must change, as noted above."

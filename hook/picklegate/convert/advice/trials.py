@@ -31,6 +31,7 @@ class Ruling(NamedTuple):
 
     rules: frozenset[str]
     refused_names: frozenset[str]
+    has_plain_copy: bool = False  # it may be no pickle, but its earlier `NAME.plain.pt` may
 
     @property
     def is_refused(self) -> bool:
@@ -80,14 +81,18 @@ class Trials:
         self._contents = contents
         self._ruling = ruling
 
-    def best(self) -> Conversion | None:
+    def best(self, *, may_unwrap: bool) -> Conversion | None:
+        """With `may_unwrap`, it may take the weights alone out of a checkpoint, by `--key`."""
+        if self._ruling.has_plain_copy:
+            # The user's code reads that copy by now, and any other conversion would leave it stale.
+            return self._torch(Settings("torch"))
         for_library = self._for_its_library()
         if for_library and fit_of(for_library, self._library).is_drop_in:
             return for_library
         in_place = self._in_place_if_called_for()
         if in_place or not self._ruling.is_refused:
             return in_place
-        return for_library or self._plain_copy_if_called_for() or self._for_own_code()
+        return for_library or self._plain_copy_if_called_for() or self._for_own_code(may_unwrap)
 
     def plain_torch_file(self) -> Conversion | None:
         """A file for `weights_only=True`, in place if the library finds the file by its name."""
@@ -126,14 +131,15 @@ class Trials:
             return self._torch(Settings("torch"))
         return None
 
-    def _for_own_code(self) -> Conversion | None:
+    def _for_own_code(self, may_unwrap: bool) -> Conversion | None:
         if self._library.reads is not Reads.ANYTHING:
             return None
         # JSON is a poor home for anything but settings, so it is offered as a last resort.
         suits_the_format = holds_weights(self._value) or values.is_training_arguments(self._value)
         if not suits_the_format and not self._ruling.forbids_pickles:
             return None
-        conversion = self._safetensors(Settings(key=self._key_to_unwrap()))
+        key = self._key_to_unwrap() if may_unwrap else None
+        conversion = self._safetensors(Settings(key=key))
         if conversion is None:
             return None
         if conversion.tensors or conversion.is_settings:
@@ -159,7 +165,8 @@ class Trials:
         return {}
 
     def _torch(self, settings: Settings) -> Conversion | None:
-        if self._ruling.forbids_pickles or not self._library.takes_plain:
+        is_forbidden = self._ruling.forbids_pickles and not self._ruling.has_plain_copy
+        if is_forbidden or not self._library.takes_plain:
             return None
         conversion = _plan(self._source.only(self._path), settings)
         if conversion and self._ruling.refused_names.isdisjoint(conversion.names):

@@ -79,6 +79,17 @@ class Files:
             return None
         return shared
 
+    def written_since(self, earlier: Iterable[str], paths: Iterable[str]) -> list[str]:
+        """Those of the `paths` that were written after all of the `earlier` files got here."""
+        # A file that is moved or copied here can keep its old time of writing, but not its ctime.
+        arrivals = [
+            max(each.st_mtime_ns, each.st_ctime_ns) for each in self._on_disk(earlier).values()
+        ]
+        if not arrivals:
+            return []
+        statuses = self._on_disk(paths)
+        return [path for path, status in statuses.items() if status.st_mtime_ns > max(arrivals)]
+
     def watch(self, path: str) -> None:
         """Note how a file is now, for `require_unchanged`. Opening it does this too."""
         self._stamps.setdefault(path, self._stamp(path))
@@ -97,6 +108,10 @@ class Files:
             return json.loads(self.read(path))
         except (ValueError, RecursionError):
             return None
+
+    def _on_disk(self, paths: Iterable[str]) -> dict[str, os.stat_result]:
+        locations = {path: self.location(path) for path in paths}
+        return {path: os.stat(each) for path, each in locations.items() if os.path.exists(each)}
 
     def _stamp(self, path: str) -> object:
         try:

@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from picklegate.convert.read.refusals import NoEquivalent
-from picklegate.convert.read.values import Pairs, as_mapping, as_sequence, attributes
+from picklegate.convert.read.values import Pairs, as_mapping, as_sequence, attributes, is_module
 from picklegate.core.opcodes.values import Node
 
 # The attributes with which `nn.Module` and the recurrent layers keep their books.
@@ -48,6 +48,27 @@ def take_apart(node: Node) -> Module:
         else:
             module.others[name] = item
     return module
+
+
+def has_state(node: Node) -> bool:
+    """Whether a module, or any module in it, has a parameter or a buffer."""
+    seen = {node}
+    waiting = [node]
+    while waiting:
+        for _, item in take_apart(waiting.pop()).entries:
+            if not is_module(item):
+                return True
+            if item not in seen:
+                seen.add(item)
+                waiting.append(item)
+    return False
+
+
+def settings(node: Node) -> Pairs:
+    """The attributes and submodules of a module that has no state."""
+    fields = attributes(node)
+    own = [(name, item) for name, item in fields.items() if not _INTERNALS.fullmatch(name)]
+    return [*own, *(as_mapping(fields["_modules"]) or ())]
 
 
 def _is_setting(value: Any) -> bool:

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from picklegate.convert.read import scalars, values
+from picklegate.convert.read import modules, scalars, values
 from picklegate.convert.read.checkpoint import Checkpoint
 from picklegate.convert.read.keys import label
 from picklegate.convert.read.recogniser import COMPOUND, REBUILD, STORAGES
@@ -50,8 +50,10 @@ class Change(NamedTuple):
     was: str
     became: str
     edit: str | None = None  # what the code that reads the file must do about it, if anything
+    unless: str | None = None  # when it matters after all, if it usually needs no edit
 
 
+_USES_NUMPY = "it uses numpy's own methods there, such as `.item()`"
 _FILE_FORMAT = Change("its own format", "torch's", "open it with `torch.load`")
 _ARRAY = Change("a numpy array", "a tensor", "call `.numpy()` for an array")
 _OBJECT_ARRAY = Change("a numpy array of objects", "a list", "pass it to `np.array`")
@@ -75,6 +77,7 @@ class Rewrite(Walk):
         self._first_of_kind: dict[tuple[str, str], Change] = {}
         self._converted: dict[Node, Made | Tensor] = {}  # the tensors and kept calls so far
         self._random_states: set[Path] = set()
+        self._is_in_model = False  # whether the value in hand is part of a whole module
         super().__init__(checkpoint, key, drop)
         self._converted.clear()  # It holds the whole checkpoint.
         if not checkpoint.is_torch:
@@ -99,7 +102,7 @@ class Rewrite(Walk):
         if tensor:
             return self._tensor_or_array(value, tensor, path)
         if values.is_module(value):
-            return self._state_dict(value, path)
+            return self._module(value, path)
         if value.kind.startswith("numpy.random._pickle."):
             return self._generator(value, path)
         pairs = values.as_mapping(value)
@@ -154,6 +157,19 @@ class Rewrite(Walk):
                 return Made("list", items=_integers(tensor))
             self._record(path, _ARRAY)
         return self._once(node, tensor)
+
+    def _module(self, node: Node, path: Path) -> Made:
+        if self._is_in_model:
+            return self._state_dict(node, path)
+        if path and not modules.has_state(node):
+            # It is a setting, such as `nn.ReLU()` among a model's hyperparameters.
+            self._replace_class(path, node.kind, "a dict of its settings", "build it in code")
+            return Made("dict", pairs=self._entries(modules.settings(node), path))
+        self._is_in_model = True
+        try:
+            return self._state_dict(node, path)
+        finally:
+            self._is_in_model = False
 
     def _state_dict(self, node: Node, path: Path) -> Made:
         pairs: values.Pairs = []
@@ -295,7 +311,7 @@ class Rewrite(Walk):
         if scalar.kind and scalar.kind != scalars.LATIN1:
             became = "text" if isinstance(scalar.value, str) else "a number"
             if scalar.kind == scalars.NUMPY_SCALAR:
-                self._record(path, Change("a numpy scalar", became))
+                self._record(path, Change("a numpy scalar", became, unless=_USES_NUMPY))
             else:
                 self._replace_class(path, scalar.kind, became, "make it again from that value")
         converted = self._without_secret(scalar, path).value

@@ -137,6 +137,10 @@ def is_sound(dtype: Node, budget: Budget) -> bool:
         return is_only_an_object and _flags_agree(state.flags, holds_objects=True)
     if holds_objects and _overlap(parts):
         return False
+    # A view of some columns keeps the flags of the whole record, which may have held objects.
+    # That is harmless: numpy then pickles the array as a list, and still goes by the fields.
+    if state.fields is not None and own.has_objects:
+        holds_objects = True
     return _flags_agree(state.flags, holds_objects=holds_objects)
 
 

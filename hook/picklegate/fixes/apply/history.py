@@ -37,6 +37,11 @@ class History:
         model = naming.find_index(path, self._files) or path
         return self.converted_pickles.get(naming.unsharded(model))
 
+    def plain_copy_of(self, path: str) -> str | None:
+        """The tracked `NAME.plain.pt` of a pickle. It bears no mark, so only its name tells."""
+        plain_copy = naming.plain_file(path, None)
+        return plain_copy if plain_copy in self._index.entries else None
+
     def outdated_by(self, offer: Offer) -> list[str]:
         """The files that a conversion overwrites, or that a loader could take in its place."""
         if offer.is_in_place:

@@ -9,6 +9,7 @@ from picklegate.convert.advice.offers import Adviser, Offer
 from picklegate.convert.advice.trials import ruling_of
 from picklegate.convert.read import naming
 from picklegate.convert.read.files import Files
+from picklegate.convert.stale import later_conversion
 from picklegate.core.policy import patterns
 from picklegate.core.policy.match import Policies
 from picklegate.core.records import Finding
@@ -76,7 +77,7 @@ class Planner:
         self._files = files
         self._shell = Shell(project)
         self._history = History(index, files)
-        self._adviser = Adviser(files, is_thorough=True)
+        self._adviser = Adviser(files, is_thorough=True, may_unwrap=False)
         self._offers: dict[str, Offer] = {}
         self._forced: set[str] = set()  # the offers for pickles that the policy refuses
         self._plan = Plan()
@@ -131,12 +132,17 @@ class Planner:
         is_forced = ruling_of(findings).leaves_no_choice
         if not is_forced:
             findings = ()  # the adviser then tries only conversions that need no change of code
-        offer = self._adviser.consult(path, opened.blob, opened.contents, findings).offer
+        advice = self._adviser.consult(
+            path, opened.blob, opened.contents, findings, opened.allows_pickle
+        )
+        offer = advice.offer
         if offer and offer.is_automatic:
             self._offers[offer.path] = offer
             if is_forced:
                 self._forced.add(offer.path)
-        elif stale and is_forced:
+            return
+        stale = stale or self._history.plain_copy_of(path)
+        if stale and is_forced:
             cause = f"no conversion can stand in for it now, so {stale} may be out of date"
             self._plan.failures.append(Failure(path, (path,), cause))
 
@@ -155,6 +161,7 @@ class Planner:
                 or self._objection_from_git(swap, ignored)
                 or _objection_to_lfs(needs_lfs, filters)
                 or self._file_in_the_way(swap)
+                or self._newer_conversion(swap)
             )
             if cause:
                 self._plan.fail(swap.offer, cause)
@@ -189,6 +196,13 @@ class Planner:
             theirs += self._history.unmarked(offer, swap.outdated)
         if theirs:
             return f"{theirs[0]} is in the way; delete whichever of the two is out of date"
+        return None
+
+    def _newer_conversion(self, swap: Swap) -> str | None:
+        """A pickle that was left lying must not replace a conversion that was pulled since."""
+        later = later_conversion(swap.offer, swap.outdated, self._files)
+        if later:
+            return f"{later} is newer, and differs; delete whichever of the two is out of date"
         return None
 
 

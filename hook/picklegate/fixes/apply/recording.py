@@ -1,6 +1,6 @@
 """Recording conversions in the policy, so that every clone refuses the next pickle.
 
-A pickle that is replaced by safetensors or JSON is listed under `no-pickle`. One that is rewritten
+A pickle that is replaced by files of other names is listed under `no-pickle`. One that is rewritten
 under its own name is listed under `weights-only`.
 """
 
@@ -28,14 +28,19 @@ def patterns_to_add(project: Project, policy: Policy, plan: Plan) -> dict[str, l
     """The new patterns under each key. None of them makes another tracked file fail."""
     replaced = list(plan.converted_before)
     rewritten: list[str] = []
+    new_pickles: list[str] = []
     for swap in plan.swaps:
         if swap.offer.is_in_place:
             rewritten += swap.offer.inputs
-        elif swap.offer.is_pickle_free:
+        else:
             replaced += map(naming.unsharded, swap.offer.inputs)
-    paths_by_key = {"no-pickle": list(_with_shards(replaced)), "weights-only": rewritten}
+        if not swap.offer.is_pickle_free:
+            new_pickles += swap.offer.outputs
     chooser = _Chooser(project, policy, swapped=set(plan.paths()))
-    chosen = {key: chooser.choose(key, paths) for key, paths in paths_by_key.items()}
+    chosen = {
+        "no-pickle": chooser.choose("no-pickle", list(_with_shards(replaced)), sparing=new_pickles),
+        "weights-only": chooser.choose("weights-only", rewritten),
+    }
     return {key: found for key, found in chosen.items() if found}
 
 
@@ -57,12 +62,13 @@ class _Chooser:
         self._tracked = scope.tracked(project)
         self._others = [path for path in self._tracked.paths if path not in swapped]
 
-    def choose(self, key: str, paths: Sequence[str]) -> list[str]:
+    def choose(self, key: str, paths: Sequence[str], sparing: Sequence[str] = ()) -> list[str]:
+        """No pattern matches the files in `sparing`: `epoch_*.pt` would `epoch_3.plain.pt`."""
         present = items_of(self._policy, key)
         unlisted = [path for path in paths if not patterns.matches(present, path)]
         candidates = {path: (lasting_pattern(path), _narrow_pattern(path)) for path in unlisted}
         all_candidates = tuple({pattern for pair in candidates.values() for pattern in pair})
-        at_risk = self._would_fail(key, all_candidates)
+        at_risk = [*sparing, *self._would_fail(key, all_candidates)]
         chosen = []
         for pair in candidates.values():
             harmless = [pattern for pattern in pair if not _matches_any(pattern, at_risk)]

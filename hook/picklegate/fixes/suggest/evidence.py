@@ -60,7 +60,7 @@ def gather(opened: Opened, adviser: Adviser) -> Evidence:
     if any(evidence.calls_for_trust(finding) for finding in findings):
         evidence = evidence._replace(sha256=opened.sha256 or opened.blob.sha256())
     with _ONE_AT_A_TIME:
-        advice = adviser.consult(path, opened.blob, opened.contents, findings)
+        advice = adviser.consult(path, opened.blob, opened.contents, findings, opened.allows_pickle)
     return evidence._replace(advice=advice)
 
 

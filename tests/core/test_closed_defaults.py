@@ -579,4 +579,4 @@ def test_keywords_count_after_other_arguments():
 
 
 def test_some_columns_of_a_record_array_keep_the_flags_of_its_objects():
-    assert not rules_of(array_of(record(16, 27, a=(FLOAT, 0)), b"]"))
+    assert not rules_of(pickled(array_of(record(16, 27, a=(FLOAT, 0)), b"]")))

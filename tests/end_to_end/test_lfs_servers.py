@@ -205,8 +205,10 @@ def test_error_replies_earn_no_time(remote, other_server, short_deadline, is_red
     if is_redirected:
         remote.redirect_to = other_server.url
     stage({f"{number}.pt": remote.add(GOOD.ljust(500 + number)) for number in range(80)})
-    messages = [finding["message"] for finding in fetched().findings]
+    outcome = fetched()
+    messages = [finding["message"] for finding in outcome.findings]
     assert len(messages) == 80 and all("503: over the quota" in each for each in messages)
+    assert not any(file["advice"] for file in outcome.files.values())  # such as to try `--fetch`
     assert len(remote.requests) < 80
 
 

@@ -124,3 +124,17 @@ def test_the_first_refusal_by_the_base_branchs_policy_says_to_merge_the_policy_a
     for text in (step.log, step.summary):
         assert "Merge the policy change first, on its own" in " ".join(text.split())
     assert "on its own" not in act(base).summary
+
+
+@pytest.mark.parametrize(
+    ("base", "arguments"),
+    [
+        ("deny: [pkg.Net]", "pkg.Net"),
+        ("strict: true", "os.system --dangerous --path m.pkl --reason mine"),
+    ],
+)
+def test_allow_writes_no_entry_that_it_would_override(repo, configure, base, arguments):
+    configure(base)
+    outcome = picklegate("allow", *arguments.split())
+    assert outcome.code == 2 and "org.yaml" in outcome.err
+    assert not Path(".picklegate.yaml").exists()

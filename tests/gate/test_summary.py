@@ -166,3 +166,19 @@ def test_no_text_becomes_markup(seed):
         assert set(page.texts) <= {"p", "code"}, text
         visible = str.maketrans("", "", "` ")
         assert "".join(page["p"]).translate(visible) == text.translate(visible)
+
+
+def test_a_change_to_the_policy_alone_says_how_the_tracked_files_use_each_name(repo):
+    page = summary_of({POLICY: "allow: [a.build]"}, before={"m.pkl": pickled(call("a.build"))})
+    assert "it is called by m.pkl" in page["li"][0]
+
+
+def test_an_error_after_the_check_is_not_preceded_by_a_pass(repo):
+    page = summary_of({"m.pkl": GOOD}, sarif_file="m.pkl/results.sarif")
+    assert page["h2"] == ["picklegate: error"]
+
+
+def test_a_hint_that_several_files_share_is_given_for_all_of_them(repo):
+    page = summary_of({"a.pkl": naming("__main__.A"), "b.pkl": naming("__main__.B")})
+    (position,) = [n for n, text in enumerate(page["p"]) if "whichever script" in text]
+    assert page["p"][position - 1] == "For a.pkl and 1 more like it:"

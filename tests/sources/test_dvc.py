@@ -114,7 +114,7 @@ def test_another_version_in_the_workspace_is_judged_with_a_warning(project):
 
     write("../org.yaml", "strict: true")
     (finding,) = check("--staged", *BASE).files["model.pkl"]["findings"]
-    assert finding["rule"] == "content-missing"
+    assert finding["rule"] == "content-missing" and "`dvc commit`" in finding["message"]
 
 
 @pytest.mark.parametrize("removed", [["nested/é.pkl"], ["nested/é.pkl", "notes.txt"]])

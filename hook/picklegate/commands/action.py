@@ -36,9 +36,10 @@ def _run() -> int:
     report = _check(workspace)
     sys.stdout.write(github.render(report))
     sys.stdout.flush()
-    _append_to("GITHUB_STEP_SUMMARY", markdown.render(report))
     if sarif_file:
         _write_sarif(os.path.join(workspace, sarif_file), report)
+    # This comes after all that can go wrong, so that no error follows a summary that says "passed".
+    _append_to("GITHUB_STEP_SUMMARY", markdown.render(report))
 
     _set_outputs(
         result="fail" if report.failed else "pass",

@@ -12,6 +12,7 @@ from picklegate.core.policy.match import Policies, denying_names
 from picklegate.core.policy.model import Entry, cite, days_left
 from picklegate.core.sightings import Sighting, Use
 from picklegate.core.uses import danger_of
+from picklegate.gate import base_policy
 from picklegate.gate.project import Project
 from picklegate.policy_editing.file import PolicyFile
 from picklegate.report.style import COMPLETE
@@ -26,9 +27,10 @@ def main(parser: Parser, arguments: list[str]) -> int:
     entries = [Entry(name, paths, args.reason or None, args.expires) for name in args.names]
 
     with Project(args.policy) as project, editing.open_policy(project) as file:
+        policies = Policies(file.policy, base_policy.find(project))
         refusals: list[str] = []
         for entry in entries:
-            refusals += _refusals(entry, file, may_be_dangerous=args.dangerous)
+            refusals += _refusals(entry, policies, may_be_dangerous=args.dangerous)
         if refusals:
             raise UserError(*refusals)
 
@@ -97,7 +99,7 @@ def _check_usage(parser: Parser, args: argparse.Namespace) -> None:
         parser.error("--dangerous needs exact names, since no wildcard covers a dangerous one")
 
 
-def _refusals(entry: Entry, file: PolicyFile, *, may_be_dangerous: bool) -> Iterator[str]:
+def _refusals(entry: Entry, policies: Policies, *, may_be_dangerous: bool) -> Iterator[str]:
     """Say why an entry must not be written, or would have no effect."""
     sighting = _as_sighting(entry)
     danger = danger_of(sighting)
@@ -107,9 +109,14 @@ def _refusals(entry: Entry, file: PolicyFile, *, may_be_dangerous: bool) -> Iter
             " `--dangerous --path GLOB --reason TEXT`, and lets any file on those paths run code."
             " To accept just one reviewed file, run `picklegate trust PATH --reason TEXT`"
         )
+    elif danger and policies.base.strict:
+        yield (
+            f"{entry.name} is dangerous, and the base policy {policies.base.source} is `strict`,"
+            " so only an entry there can allow it"
+        )
 
     names = denying_names(sighting, is_dangerous=danger is not None)
-    for denial in dict.fromkeys(Policies(file.policy).deny.named(names)):
+    for denial in dict.fromkeys(policies.deny.named(names)):
         if not denial.paths and days_left(denial) >= 0:
             yield f"{entry.name} is denied by {cite(denial)}; remove that entry first"
 

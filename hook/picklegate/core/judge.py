@@ -227,7 +227,10 @@ def _why_no_entry_applies(sighting: Sighting, path: str, policies: Policies) -> 
     names = _allowing_names(sighting)
     wildcard = next(policies.allow.in_force(names, path), None)
     if wildcard:
-        return f"the wildcard at {cite(wildcard)} covers plain names only"
+        return (
+            f"the wildcard at {cite(wildcard)} does not cover a name that may lead out of"
+            " its package"
+        )
     entry = next(policies.allow.named(names), None)
     if entry:
         return _why_not_in_force(entry)

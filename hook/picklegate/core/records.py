@@ -24,6 +24,7 @@ Cause = Literal[
     "torch-tar",  # unreadable: torch's oldest format, which is sound
     "outside-link",  # unreadable: a tracked link that leaves the repository
     "dvc-pointer",  # unreadable: a DVC pointer whose outputs cannot be placed
+    "fetch-failed",  # content-missing: the server was asked, in vain
 ]
 
 MAX_DEPTH = 64  # the most that a policy may set `limits.depth` to

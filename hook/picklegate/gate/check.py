@@ -39,7 +39,7 @@ def _reviewed(project: Project, scope: Scope, options: Options, report: Report) 
     if adds_exemptions:
         report = reviewer.explain_exemptions(report)
     if lists_changes:
-        report = review.explain_new_entries(report)
+        report = reviewer.explain_new_entries(report)
         report = reviewer.list_changed_globals(report)
     if fails_by_older_policy:
         report = reviewer.mark_files_awaiting_policy(report)

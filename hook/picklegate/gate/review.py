@@ -5,7 +5,8 @@ ends in an error, as when a commit cannot be fetched, the report goes without th
 """
 
 from picklegate.core.errors import UserError
-from picklegate.core.policy.match import Entries, Policies, wildcards_over
+from picklegate.core.formats.sniff import has_checkpoint_suffix
+from picklegate.core.policy.match import Entries, Policies, applies, wildcards_over
 from picklegate.core.policy.model import Entry, Policy
 from picklegate.core.policy.patterns import matches
 from picklegate.core.sightings import Sighting
@@ -99,6 +100,35 @@ class Reviewer:
             effect += f" in the first {len(results)} of {len(paths)} files"
         return _with_effect(notice, effect)
 
+    def explain_new_entries(self, report: Report) -> Report:
+        """Add to the notice of each new `allow` entry how the files use its names."""
+        entries = [notice.allows for notice in report.notices if notice.allows]
+        if not entries:
+            return report
+        files = [*report.files, *self._unchanged_checkpoints(entries, report)]
+        sightings = [(file.path, sighting) for file in files for sighting in file.sightings]
+        notices = []
+        for notice in report.notices:
+            if notice.allows:
+                notice = _with_effect(notice, _how_used(notice.allows, sightings))
+            notices.append(notice)
+        return report._replace(notices=tuple(notices))
+
+    def _unchanged_checkpoints(self, entries: list[Entry], report: Report) -> list[FileResult]:
+        """Read what the entries cover outside the change, since a policy can change on its own."""
+        view = self._scope.view
+        checked = {file.path for file in report.files}
+        try:
+            others = [path for path in view.tracked() if path not in checked]
+            covered = [
+                path
+                for path in filter(has_checkpoint_suffix, others)
+                if any(applies(entry, path) for entry in entries)
+            ]
+            return self._judge(view, covered[:_MOST_FILES], report.policies)
+        except UserError:
+            return []
+
     def _judge(self, view: View, paths: list[str], policies: Policies) -> list[FileResult]:
         view.prefetch(paths, self._access)
         gate = Gate(self._project, policies, self._access)
@@ -128,17 +158,6 @@ def _what_fails(results: list[FileResult]) -> str:
     findings.sort(key=lambda finding: finding.rule == "not-allowed")
     things = (each.name or f"a file that fails as {each.rule}" for each in findings)
     return _listed(list(dict.fromkeys(things))) or "nothing that would fail today"
-
-
-def explain_new_entries(report: Report) -> Report:
-    """Add to the notice of each new `allow` entry how the checked files use its names."""
-    sightings = [(file.path, sighting) for file in report.files for sighting in file.sightings]
-    notices = []
-    for notice in report.notices:
-        if notice.allows:
-            notice = _with_effect(notice, _how_used(notice.allows, sightings))
-        notices.append(notice)
-    return report._replace(notices=tuple(notices))
 
 
 def _how_used(entry: Entry, sightings: list[_InFile]) -> str:

@@ -297,6 +297,8 @@ class Gate:
             self.notices.append(Notice("content-missing", reason, job.path))
             return not_read
         finding = Finding("content-missing", str(missing), from_base=from_base)
+        if fetch_failed:
+            finding = finding._replace(cause="fetch-failed")
         return FileResult(
             job.path, "failed", findings=(finding,), fetch=missing.fetch, overridden_trust=job.trust
         )

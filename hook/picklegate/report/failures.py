@@ -232,7 +232,7 @@ def _finding(
     if finding.rule != worst.rule:
         remarks.append(finding.rule)  # the heading gives only the worst
     if is_ordinary:
-        remarks.append("ordinary")
+        remarks.append("ordinary: a preset has it")
     if finding.rule == "unresolved" or not (finding.name or finding.detail):
         remarks.append(rules.heading(finding))
     elif finding.detail:

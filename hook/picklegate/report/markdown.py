@@ -26,6 +26,9 @@ def render(report: Report) -> str:
     permissions = _permissions(widenings)
     # What a preset trusts is said once, even if one preset is added and another is offered.
     notes = [note for note in map(markdown_prose, wording.notes(report)) if note not in permissions]
+    not_repeated = "the default ones"
+    if report.failed:
+        not_repeated += " and those that fail"
     blocks = [
         f"## picklegate: {_verdict(report, widens_policy=bool(widenings))}",
         markdown_prose(wording.summary(report).removeprefix("picklegate: ")),
@@ -33,7 +36,7 @@ def render(report: Report) -> str:
         *_section("What fails", _findings(report)),
         *_section("How to fix it", [*fixes, *notes]),
         *_section("Warnings", _bullets(others)),
-        *_section("Changed globals, besides the default ones", _changed_globals(report)),
+        *_section(f"Changed globals, besides {not_repeated}", _changed_globals(report)),
     ]
     return "\n\n".join(blocks) + "\n"
 
@@ -97,25 +100,33 @@ def _names_by_reason(file: FileResult) -> dict[tuple[str, str], list[str]]:
 
 def _next_steps(report: Report) -> Iterator[str]:
     """Say what to do about each group of files, where `picklegate fix` is not enough."""
-    said: set[str] = set()
-    for group in failures.fold(report.failed):
-        hints = [hint for hint in group[0].advice if hint not in said]
-        said.update(hints)
-        steps = failures.steps(group)
-        if hints or steps:
-            yield _about(group)
-        yield from map(markdown_prose, hints)
-        for description, commands in steps.items():
-            yield markdown_prose(description)
+    groups = failures.fold(report.failed)
+    paths_by_hint: dict[str, list[str]] = {}
+    for group in groups:
+        for hint in group[0].advice:
+            paths_by_hint.setdefault(hint, []).extend(file.path for file in group)
+
+    # A hint is given once, under all the files that it is about.
+    blocks_by_paths: dict[tuple[str, ...], list[str]] = {}
+    for hint, paths in paths_by_hint.items():
+        blocks_by_paths.setdefault(tuple(paths), []).append(markdown_prose(hint))
+    for group in groups:
+        for description, commands in failures.steps(group).items():
+            blocks = blocks_by_paths.setdefault(tuple(file.path for file in group), [])
+            blocks.append(markdown_prose(description))
             if commands:
-                yield markdown_block("sh", commands)
+                blocks.append(markdown_block("sh", commands))
+
+    for about, blocks in blocks_by_paths.items():
+        yield _about(about)
+        yield from blocks
 
 
-def _about(group: list[FileResult]) -> str:
-    first = markdown_code(group[0].path)
-    if len(group) == 1:
+def _about(paths: Sequence[str]) -> str:
+    first = markdown_code(paths[0])
+    if len(paths) == 1:
         return f"For {first}:"
-    return f"For {first} and {len(group) - 1} more like it:"
+    return f"For {first} and {len(paths) - 1} more like it:"
 
 
 def _ways_out(report: Report) -> Iterator[str]:

@@ -260,3 +260,11 @@ def test_a_function_counts_as_called_when_something_calls_it_for_the_file(opcode
     write("m.pkl", pickled(opcodes))
     outcome = picklegate("fix", "m.pkl")
     assert outcome.code == 1 and printed_allow_commands(outcome.out)
+
+
+@pytest.mark.parametrize("name", ["import_module", "system", "eval"])
+def test_fix_adds_no_call_of_a_dangerous_name_that_a_package_may_have_imported(repo, name):
+    stage({"m.pkl": pickled(call(f"lab.util.{name}")), ".picklegate.yaml": "allow: ['lab.*']"})
+    outcome = picklegate("fix")
+    assert outcome.code == 1 and f"picklegate allow lab.util.{name}" in outcome.out
+    assert name not in Path(".picklegate.yaml").read_text()

@@ -1,4 +1,5 @@
 import hashlib
+import os
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,10 @@ from tests.support import (
     pickled,
     picklegate,
     policy,
+    posix_only,
     ref,
     sample,
+    shell,
     stage,
     write,
 )
@@ -130,3 +133,22 @@ def test_an_output_of_dvc_is_offered_a_copy_since_it_cannot_be_swapped_in_git(re
     git("add", ".")
     report = picklegate("check", "--staged").out
     assert "picklegate convert model.pt" in report and "fix --convert" not in report
+
+
+def test_text_with_a_checkpoints_name_is_told_to_take_another():
+    write("labels.bin", "cat\ndog\nbird\n")
+    (hint,) = check("labels.bin").files["labels.bin"]["advice"]
+    assert "rename it to `.txt`" in hint
+    os.rename("labels.bin", "labels.txt")
+    assert check("labels.txt").code == 0
+
+
+@posix_only
+def test_a_link_is_not_sent_to_fix_convert_which_would_refuse_it(repo):
+    stage({"runs/7.pt": sample("torch/state_dict.pt"), ".picklegate.yaml": "no-pickle: [best.pt]"})
+    os.symlink("runs/7.pt", "best.pt")
+    git("add", "best.pt")
+    printed = picklegate("check", "--staged").out
+    assert "fix --convert" not in printed and "picklegate convert best.pt" in printed
+    swap = picklegate("convert", "best.pt").out.split("To swap the files in git:")[1]
+    assert shell(swap).code == 0 and check("--staged").code == 0

@@ -9,8 +9,8 @@ from picklegate.convert.conversion import Conversion
 from picklegate.convert.read import naming
 
 HOW_TO_INSTALL = (
-    "install it where that code runs, with `pip install safetensors git+URL`; the hook's own copy"
-    " cannot be imported, but its `repo` in .pre-commit-config.yaml is that URL"
+    "install it where that code runs, with `pip install safetensors git+URL`, where URL is"
+    " picklegate's repository, as the hook's `repo` in .pre-commit-config.yaml gives it"
 )
 
 

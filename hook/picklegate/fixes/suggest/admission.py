@@ -4,7 +4,8 @@
 `allow` command for a person to run:
 
     dangerous        a library's own class that can run code, such as a scipy distribution
-    called-function  a function that is called, from a library whose pickles never call it
+    called-function  a function that is called, from a library whose pickles never call it, or
+                     with the name of a dangerous one that its package may have imported
     expired          the name had an entry, and whoever wrote that meant it to end
 
 Some names get no entry at all: other dangerous ones, those that a policy cannot spell, and those
@@ -17,7 +18,12 @@ import sys
 from datetime import date, timedelta
 from typing import Literal, NamedTuple
 
-from picklegate.core.danger import is_library_class, is_library_method, is_plain_value
+from picklegate.core.danger import (
+    is_imported_danger,
+    is_library_class,
+    is_library_method,
+    is_plain_value,
+)
 from picklegate.core.names import is_listable
 from picklegate.core.policy.match import Policies, wildcard_allows, wildcards_over
 from picklegate.core.policy.model import Entry, cite, days_left
@@ -131,7 +137,8 @@ class Admitter:
 
         if not is_called:
             return Admission(entry, remarks=tuple(remarks))
-        if _is_library_function(sighting.canonical):
+        may_be_imported = origin is None and is_imported_danger(sighting.name)
+        if may_be_imported or _is_library_function(sighting.canonical):
             remarks.append(advice.CALLS_LIBRARY_FUNCTION)
             return Admission(entry, doubt="called-function", remarks=tuple(remarks))
         if origin or is_plain_value(sighting.canonical):

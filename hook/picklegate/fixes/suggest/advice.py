@@ -50,6 +50,10 @@ _TORCHSCRIPT = (
     "This is a TorchScript archive. It ships code, which `torch.jit.load` runs and picklegate does"
     " not check."
 )
+_MERE_TEXT = (
+    "This file is text, but its name invites a loader, which would take its first lines for an"
+    " import. If it is not meant as a pickle, rename it to `.txt`, or list it under `exclude`."
+)
 _WEIGHTS_ONLY = "`weights-only` in the policy covers this path, so no entry or preset helps."
 # A base policy gives findings under these rules whether or not it is `strict`.
 _BINDING_WITHOUT_STRICT = ("denied", "pickle-forbidden", "weights-only")
@@ -113,13 +117,16 @@ def hints(file: FileResult, evidence: Evidence, policies: Policies) -> Iterator[
             f"The change's own {policies.own.source} would pass this, but the base's is in force."
             " Merge the policy change first, on its own."
         )
-    if "content-missing" in rules and not file.fetch:
+    causes = {finding.cause for finding in file.findings}
+    if "content-missing" in rules and not file.fetch and "fetch-failed" not in causes:
         yield "In a clone, `--fetch` checks an LFS file without downloading its weights."
     if file.overridden_trust:
         yield about_overridden_trust(file.overridden_trust, policies.base)
     else:
         yield from _about_strict(file, policies.base)
         yield from _about_stale_trust(file, evidence, policies)
+    if evidence.may_be_mere_text and "unreadable" in rules and "line-ends" not in causes:
+        yield _MERE_TEXT
     if evidence.is_torchscript:
         yield _TORCHSCRIPT
     if "weights-only" in rules:

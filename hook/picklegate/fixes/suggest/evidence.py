@@ -1,10 +1,12 @@
 """What the fixes need to know of a failing file, gathered while it is still open."""
 
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from picklegate.convert.advice.offers import Advice, Adviser
+from picklegate.core.formats import sniff
 from picklegate.core.names import is_listable
 from picklegate.core.policy import catalog
 from picklegate.core.records import Finding
@@ -17,11 +19,15 @@ _ONE_AT_A_TIME = threading.Lock()
 # A `trust` entry is not offered against a choice that the policy made, or for absent content.
 _NEVER_OFFERED_TRUST = ("pickle-forbidden", "weights-only", "content-missing")
 
+# Text that starts with the letter of GLOBAL or INST, the two opcodes that import by lines.
+_TEXT_THAT_IMPORTS = re.compile(rb"[ci][^\0-\x08\x0e-\x1f]*")
+
 
 class Evidence(NamedTuple):
     sightings: Mapping[str, list[Sighting]] = {}  # by the name that a finding gives
     called: frozenset[str] = frozenset()  # the canonical names that loading calls
     is_torchscript: bool = False
+    may_be_mere_text: bool = False  # such as a list of labels called `labels.bin`
     advice: Advice = Advice()
     sha256: str | None = None  # known only where `trust` is to be offered
 
@@ -55,6 +61,9 @@ def gather(opened: Opened, adviser: Adviser) -> Evidence:
         sightings.setdefault(sighting.dotted, []).append(sighting)
     called = frozenset(_called_names(opened.contents.sightings))
     evidence = Evidence(sightings, called, opened.contents.is_torchscript)
+    if not called and sniff.has_checkpoint_suffix(path):
+        head = opened.blob.read_at(0, sniff.HEAD_SIZE)
+        evidence = evidence._replace(may_be_mere_text=bool(_TEXT_THAT_IMPORTS.fullmatch(head)))
 
     # Hashing reads all the weights, so it is done only where the hash will be shown.
     if any(evidence.calls_for_trust(finding) for finding in findings):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from picklegate.convert.advice.offers import Offer
@@ -65,9 +66,15 @@ class FileFixes:
         """The conversion that `fix --convert` would put in the file's place."""
         if not self._evidence.can_swap or not self._context.may_edit_policy:
             return None
-        if not self._belongs_in_git():
+        if not self._belongs_in_git() or self._is_behind_a_link():
             return None
         return self._evidence.advice.offer
+
+    def _is_behind_a_link(self) -> bool:
+        """`fix --convert` replaces no link, since the file that it leads to would stay."""
+        links = self._context.view.links()
+        path = PurePosixPath(self._file.path)
+        return any(str(each) in links for each in (path, *path.parents))
 
     def _belongs_in_git(self) -> bool:
         """`fix --convert` leaves alone what git ignores, such as an output of DVC."""

@@ -25,6 +25,9 @@ from picklegate.sources.view import View
 _CACHE_FOLDERS = (".dvc/cache/files/md5", ".dvc/cache")  # of DVC 3, and of earlier versions
 _LARGEST_LISTING = 256 << 20
 _NOT_HERE = "DVC's version of it is not here; run `dvc pull`"
+_OTHER_VERSION = (
+    "the workspace has another version than DVC's; run `dvc pull`, or `dvc commit` to keep this one"
+)
 _PULL = ("dvc", "pull")
 
 
@@ -71,10 +74,10 @@ class DvcView(View):
             cached = self._cache_location(output)
             if cached:
                 return disk.open_regular(cached)
-            if self._refuses_other_versions and self._differs(output):
-                raise ContentMissing(_NOT_HERE, _PULL)
         if not os.path.isfile(self._location(path)):
             raise ContentMissing(_NOT_HERE, _PULL)
+        if has_own_hash and self._refuses_other_versions and self._differs(output):
+            raise ContentMissing(_OTHER_VERSION, _PULL)
         return disk.open_regular(self._location(path))
 
     def unmatched(self, paths: Iterable[str]) -> Iterator[str]:

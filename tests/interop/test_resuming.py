@@ -193,10 +193,17 @@ def test_numpy_values_become_numbers_and_tensors():
     assert repr(found) == "{'history': {'loss': [0.5, -3, True]}, 'dtype': torch.qint8}"
 
 
+def test_records_of_text_may_be_dropped_from_a_plain_copy():
+    torch.save({"r": np.rec.array([("cat", "dog")], names="a,b"), "w": torch.ones(1)}, "m.pt")
+    answer = picklegate("inspect", "m.pt", "--format", "json").files["m.pt"]["weights_only"]
+    assert "--drop r" in answer["command"]
+
+
 def test_a_record_array_is_no_damage():
     torch.save({"r": np.rec.array([(1, 2.0)], names="a,b"), "w": torch.ones(1)}, "m.pt")
     answer = picklegate("inspect", "m.pt", "--format", "json").files["m.pt"]["weights_only"]
-    assert "--drop r" in answer["command"]
+    assert answer["verdict"] == "needs-allowlist"
+    assert answer["command"] is None  # Its numbers may be weights, so no `--drop` is suggested.
     earlier = torch.serialization.get_safe_globals()
     try:
         exec(answer["snippet"])

@@ -85,7 +85,7 @@ class FileResult(NamedTuple):
     # The repository's `trust` entry for this very file, where the base policy fails it anyway.
     overridden_trust: Trust | None = None
 
-    # The gate leaves the rest empty, for fixes/suggest to fill in.
+    # The gate leaves the rest empty, for suggest to fill in.
     ordinary: frozenset[Finding] = frozenset()  # refused names that a library's preset covers
     fixes: Mapping[Finding, tuple[Fix, ...]] = {}
     advice: tuple[str, ...] = ()

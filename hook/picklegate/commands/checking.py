@@ -4,13 +4,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from picklegate.fixes.suggest.examiner import Examiner
 from picklegate.gate.check import check
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.report import formats, text
 from picklegate.report.style import Style
 from picklegate.results import Options, Report
+from picklegate.suggest.examiner import Examiner
 
 _NARROWEST = 40  # columns
 

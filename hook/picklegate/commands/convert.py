@@ -16,10 +16,10 @@ from picklegate.convert.read.files import Files
 from picklegate.convert.source import Source
 from picklegate.convert.walk import Blocked
 from picklegate.core.errors import Refused, UserError
-from picklegate.fixes.shell import Shell, git_line
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.results import Options
+from picklegate.shell import Shell, git_line
 from picklegate.sources import disk
 from picklegate.sources.git.repository import Repository
 

@@ -7,12 +7,12 @@ from datetime import date
 
 from picklegate.commands.parser import Parser, checked, say
 from picklegate.core.policy.load import parse_date
-from picklegate.fixes.apply.transaction import Transaction
-from picklegate.fixes.shell import Shell
 from picklegate.gate.project import Project
 from picklegate.policy_editing.file import PolicyFile
 from picklegate.policy_editing.lock import locked
 from picklegate.results import Report
+from picklegate.shell import Shell
+from picklegate.swap.transaction import Transaction
 
 
 def add_expiry_option(parser: Parser) -> None:

@@ -8,14 +8,6 @@ from picklegate.commands.progress import progress
 from picklegate.convert.read.files import Files
 from picklegate.core.errors import UserError
 from picklegate.core.policy.match import Policies
-from picklegate.fixes.apply import attributes, recording, summary, swap, unstaged
-from picklegate.fixes.apply.index import Index
-from picklegate.fixes.apply.originals import Originals
-from picklegate.fixes.apply.plan import Plan, Planner
-from picklegate.fixes.apply.transaction import Transaction, transaction
-from picklegate.fixes.shell import Shell
-from picklegate.fixes.suggest.examiner import Examiner
-from picklegate.fixes.suggest.fixer import Fixer
 from picklegate.gate import base_policy, policy_choice, scope
 from picklegate.gate.check import check_by
 from picklegate.gate.project import Project
@@ -23,8 +15,16 @@ from picklegate.gate.scope import Scope
 from picklegate.policy_editing import render
 from picklegate.report.style import COMPLETE
 from picklegate.results import Options, Report
+from picklegate.shell import Shell
 from picklegate.sources.disk import is_inside
 from picklegate.sources.git.repository import Repository
+from picklegate.suggest.examiner import Examiner
+from picklegate.suggest.fixer import Fixer
+from picklegate.swap import attributes, recording, summary, swap, unstaged
+from picklegate.swap.index import Index
+from picklegate.swap.originals import Originals
+from picklegate.swap.plan import Plan, Planner
+from picklegate.swap.transaction import Transaction, transaction
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

@@ -4,13 +4,13 @@ import os
 
 from picklegate.commands import editing
 from picklegate.commands.parser import say
-from picklegate.fixes.apply import summary, undo, unstaged
-from picklegate.fixes.apply.index import Index
-from picklegate.fixes.apply.originals import Originals
-from picklegate.fixes.apply.transaction import transaction
-from picklegate.fixes.shell import Shell
 from picklegate.gate.project import Project
+from picklegate.shell import Shell
 from picklegate.sources.git.repository import Repository
+from picklegate.swap import summary, undo, unstaged
+from picklegate.swap.index import Index
+from picklegate.swap.originals import Originals
+from picklegate.swap.transaction import transaction
 
 
 def run(project: Project, repository: Repository, run_name: str, *, is_dry_run: bool) -> int:

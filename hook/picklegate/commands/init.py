@@ -14,9 +14,6 @@ from picklegate.core.policy.model import Trust
 from picklegate.core.records import Limits
 from picklegate.core.weights_only import rule
 from picklegate.core.weights_only.layout import is_torch_file
-from picklegate.fixes.shell import Shell
-from picklegate.fixes.suggest.examiner import Examiner
-from picklegate.fixes.suggest.fixer import Fixer
 from picklegate.gate import base_policy, scope
 from picklegate.gate.check import check_by
 from picklegate.gate.project import Project
@@ -25,6 +22,9 @@ from picklegate.policy_editing import render
 from picklegate.policy_editing.patterns import literal_pattern
 from picklegate.report.style import COMPLETE
 from picklegate.results import Options, Report
+from picklegate.shell import Shell
+from picklegate.suggest.examiner import Examiner
+from picklegate.suggest.fixer import Fixer
 
 _BASELINE_DAYS = 90
 _WEIGHTS_ONLY_OFFER = (

@@ -7,12 +7,12 @@ import os
 from picklegate.commands import checking, options
 from picklegate.commands.parser import Parser, say
 from picklegate.convert.advice.offers import Offer
-from picklegate.explain import as_json, as_text
-from picklegate.explain.explainer import Explainer, Explanation
-from picklegate.fixes.shell import Shell
 from picklegate.gate import base_policy, scope
 from picklegate.gate.project import Project
+from picklegate.inspect import as_json, as_text
+from picklegate.inspect.explainer import Explainer, Explanation
 from picklegate.results import Options, Report
+from picklegate.shell import Shell
 from picklegate.sources.disk import as_typed
 
 

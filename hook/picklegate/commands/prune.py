@@ -5,13 +5,13 @@ from picklegate.commands.parser import Parser
 from picklegate.core.errors import Refused
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Entry, Policy, Trust, days_left
-from picklegate.fixes.apply.index import Index
 from picklegate.gate import base_policy, scope
 from picklegate.gate.check import check_by
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.policy_editing.file import items_of
 from picklegate.results import Access, Report
+from picklegate.swap.index import Index
 
 Needed = set[Entry | Trust]
 

@@ -8,7 +8,6 @@ from picklegate.commands.parser import Parser, checked, say
 from picklegate.core.errors import UserError
 from picklegate.core.policy.load import parse_sha256
 from picklegate.core.policy.model import Trust
-from picklegate.fixes.suggest.advice import about_overridden_trust
 from picklegate.gate import base_policy, scope
 from picklegate.gate.check import check
 from picklegate.gate.project import Project
@@ -16,6 +15,7 @@ from picklegate.policy_editing.file import PolicyFile, unplaced
 from picklegate.policy_editing.patterns import literal_pattern
 from picklegate.report.style import COMPLETE
 from picklegate.results import Options
+from picklegate.suggest.advice import about_overridden_trust
 
 
 def main(parser: Parser, arguments: list[str]) -> int:

@@ -1,1 +1,0 @@
-"""Suggesting a fix for each finding, and applying the conversions among them."""

@@ -15,6 +15,8 @@ Rule = Literal[
     "weights-only",
     "unreadable",
     "content-missing",
+    "secret",
+    "stale-conversion",
 ]
 
 # Tells apart findings of one rule that need different advice, or that something can excuse.

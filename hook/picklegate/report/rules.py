@@ -76,6 +76,18 @@ WORDING: dict[Rule, Wording] = {
         help="Fetch the content, or run with `--fetch`.",
         severity="4.0",
     ),
+    "secret": Wording(
+        heading="it holds an access token",
+        about_name=None,
+        help="Convert the file, which masks the token. Revoke the token if the file was shared.",
+        severity="7.5",
+    ),
+    "stale-conversion": Wording(
+        heading="it differs from the conversion that lies beside it",
+        about_name=None,
+        help="Convert this pickle, which replaces the committed weights, or move it aside.",
+        severity="4.0",
+    ),
 }
 
 # These `unreadable` files are not damaged, so the rule's own heading would mislead.

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from picklegate.convert.read.tensors import Tensor
-from picklegate.convert.safetensors import strided
+from picklegate.convert import strided
+from picklegate.convert.tensors import Tensor
 from picklegate.core.blobs import BytesBlob
 from tests.convert.making import (
     VECTOR,

@@ -15,9 +15,9 @@ from types import SimpleNamespace
 import pytest
 
 from picklegate import load
-from picklegate.convert.read.checkpoint import open_checkpoint
-from picklegate.convert.torch.pickler import Pickler
-from picklegate.convert.torch.simplify import Rewrite
+from picklegate.convert.checkpoint import open_checkpoint
+from picklegate.convert.to_torch import Rewrite
+from picklegate.convert.torch_file import Pickler
 from picklegate.core.blobs import BytesBlob
 from picklegate.core.budget import Budget
 from picklegate.core.records import Limits

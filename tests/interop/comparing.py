@@ -6,7 +6,7 @@ import types
 import numpy as np
 import torch
 
-from picklegate.convert.read.tensors import DTYPES
+from picklegate.convert.tensors import DTYPES
 
 
 def flatten(value, path=()):

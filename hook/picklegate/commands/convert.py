@@ -11,9 +11,8 @@ from picklegate.convert.advice import libraries, summary
 from picklegate.convert.advice.earlier import is_our_json
 from picklegate.convert.advice.fit import fit_of
 from picklegate.convert.conversion import Conversion, Settings, leaving_out
+from picklegate.convert.inputs import Files, Source
 from picklegate.convert.read import naming
-from picklegate.convert.read.files import Files
-from picklegate.convert.source import Source
 from picklegate.convert.walk import Blocked
 from picklegate.core.errors import Refused, UserError
 from picklegate.gate.project import Project
@@ -74,8 +73,7 @@ def _add_arguments(parser: Parser) -> None:
 
 
 def _convert_folder(project: Project, folder: str, output: str) -> int:
-    from picklegate.convert import folder_report
-    from picklegate.convert.folder import Export
+    from picklegate.convert.folder import Export, lines
     from picklegate.gate import base_policy
     from picklegate.gate.check import check
     from picklegate.report.wording import policy_in_force
@@ -95,7 +93,7 @@ def _convert_folder(project: Project, folder: str, output: str) -> int:
         operands = _operands(os.path.join(folder, path) for path in paths)
         return Shell(project).edit_policy(name, *operands)
 
-    say(*folder_report.lines(export, output, command))
+    say(*lines(export, output, command))
     # The policy decides what is copied as it is, and a downloaded folder can bring its own.
     say("", f"picklegate: {policy_in_force(report)}")
     return 0 if export.loads_as_source else 1

@@ -6,16 +6,20 @@ from functools import partial
 from typing import IO, Literal, NamedTuple
 
 from picklegate import atomic
+from picklegate.convert.inputs import Source
 from picklegate.convert.read import naming
-from picklegate.convert.read.tensors import Tensor
-from picklegate.convert.safetensors import pair
-from picklegate.convert.safetensors.split import Split
-from picklegate.convert.safetensors.write import OnBytes, Writer, json_writer, safetensors_writer
-from picklegate.convert.source import Source
-from picklegate.convert.torch.simplify import Change, Rewrite
-from picklegate.convert.torch.write import TorchFile
-from picklegate.convert.walk import Blocked, Path, Walk, drops
-from picklegate.convert.weights import holds_weights
+from picklegate.convert.restore import HEADER_KEY, SIGNATURE_KEY, fingerprint
+from picklegate.convert.tensors import Tensor
+from picklegate.convert.to_safetensors import (
+    OnBytes,
+    Split,
+    Writer,
+    json_writer,
+    safetensors_writer,
+)
+from picklegate.convert.to_torch import Change, Rewrite
+from picklegate.convert.torch_file import TorchFile
+from picklegate.convert.walk import Blocked, Path, Walk, drops, holds_weights
 from picklegate.core.errors import Refused, Unreadable, UserError
 from picklegate.escape import option_words
 
@@ -218,9 +222,9 @@ class Conversion:
         metadata = self._ties_in(split)
         metadata["format"] = "pt" if is_torch else "np"
         if self._signature:
-            metadata[pair.SIGNATURE_KEY] = self._signature
+            metadata[SIGNATURE_KEY] = self._signature
         if not split.is_flat:
-            metadata[pair.HEADER_KEY] = pair.fingerprint(split.document(self._aliases(split)))
+            metadata[HEADER_KEY] = fingerprint(split.document(self._aliases(split)))
         self.byte_count += sum(tensor.byte_count for tensor in tensors.values())
         self._add(part.tensors_file, safetensors_writer(tensors, metadata))
 

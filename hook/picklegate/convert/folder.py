@@ -10,21 +10,21 @@ the same. The source is never written to, and the copy appears whole or not at a
 import os
 import shutil
 import stat
-from collections.abc import Mapping, Sequence
-from typing import IO
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, NamedTuple
 
 from picklegate import atomic
 from picklegate.convert.advice.offers import Advice, Adviser, Offer, perform
 from picklegate.convert.advice.trials import ruling_of
 from picklegate.convert.conversion import cannot_write
-from picklegate.convert.folder_listing import list_folder, require_free
+from picklegate.convert.inputs import Files
 from picklegate.convert.read import naming
-from picklegate.convert.read.files import Files
-from picklegate.convert.safetensors.write import OnBytes
 from picklegate.convert.stale import Twins, later_conversion
-from picklegate.core.errors import Refused
+from picklegate.convert.to_safetensors import OnBytes
+from picklegate.core.errors import Refused, UserError
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.records import Finding
+from picklegate.sources import disk, hub_cache
 from picklegate.sources.git.repository import Repository
 from picklegate.sources.view import NOT_OPENED
 
@@ -254,3 +254,132 @@ def _earlier_conversions(offer: Offer, twins: Twins) -> Sequence[str]:
     if twin and twin.is_ours:
         return twin.paths
     return ()
+
+
+class Listing(NamedTuple):
+    """A folder's files, by their paths from that folder."""
+
+    paths: list[str]
+    links: dict[str, str]  # those that are not followed, each with the reason
+
+
+def list_folder(folder: str) -> Listing:
+    real_folder = os.path.realpath(folder)
+    listing = Listing([], {})
+    for location in sorted(disk.walk(real_folder)):
+        path = os.path.relpath(location, real_folder).replace(os.sep, "/")
+        reason = _why_not_followed(location, real_folder)
+        if reason:
+            listing.links[path] = reason
+        else:
+            listing.paths.append(path)
+    if listing.links and not listing.paths:
+        raise UserError(
+            f"{folder} holds only links, which are not followed; copy it with `cp -RL`, and"
+            " convert the copy"
+        )
+    return listing
+
+
+def require_free(out: str, folder: str) -> None:
+    """Refuse an output folder that holds anything, or that would be a part of the source."""
+    if _is_within(os.path.realpath(out), os.path.realpath(folder)):
+        raise UserError(f"{out} is inside {folder}, which stays untouched; choose another `-o`")
+    if _is_in_the_cache_of(folder, out):
+        raise UserError(f"{out} is in the Hub's cache, which stays untouched; choose another `-o`")
+    is_empty_folder = os.path.isdir(out) and not os.listdir(out)
+    if os.path.lexists(out) and not is_empty_folder:
+        raise UserError(f"{out} exists; remove it, or choose a new folder with `-o`")
+
+
+def _why_not_followed(location: str, real_folder: str) -> str | None:
+    """The copy is made to be published, so a link must not bring a private file into it."""
+    target = os.path.realpath(location)
+    if target == location or hub_cache.leads_into_own_blobs(location):
+        return None
+    is_in_git_directory = ".git" in os.path.relpath(target, real_folder).split(os.sep)
+    if not _is_within(target, real_folder) or is_in_git_directory:
+        return "a link that leaves the folder"
+    if not os.path.isfile(target):
+        return "a link to a folder, or to nothing"
+    return None
+
+
+def _is_in_the_cache_of(folder: str, out: str) -> bool:
+    cached_repository = hub_cache.repository_folder(folder)
+    if cached_repository is None:
+        return False
+    shared_blobs = os.path.join(os.path.dirname(cached_repository), "blobs")
+    return bool(hub_cache.repository_folder(out)) or _is_within(os.path.realpath(out), shared_blobs)
+
+
+def _is_within(location: str, folder: str) -> bool:
+    return os.path.join(location, "").startswith(os.path.join(folder, ""))
+
+
+# Takes the name of a command, such as "fix", and some of the folder's paths. Returns a shell line.
+Command = Callable[[str, Sequence[str]], str]
+
+
+def lines(export: Export, out: str, command: Command) -> Iterator[str]:
+    count = sum(len(offer.inputs) for offer in export.converted)
+    yield f"Wrote {out}: {count:,} converted, {len(export.copied):,} copied"
+    for offer in export.converted:
+        if offer.is_drop_in:
+            yield from _conversion(offer, export)
+
+    yield from _section("Not followed, and so missing from the copy:", export.links)
+    yield from _section("Left out:", export.left_out)
+    yield from _how_to_keep(list(export.left_out), export, command)
+    yield from _section("Not opened, though such files can hold pickles:", export.unopened)
+    yield from _section("Pickles that remain:", export.pickles)
+    if not export.pickles:
+        yield ""
+        if export.unopened:
+            yield "No other file holds a pickle."
+        else:
+            yield "No pickle remains."
+
+    needing_changes = [offer for offer in export.converted if not offer.is_drop_in]
+    if needing_changes:
+        yield ""
+        yield "The policy refuses these, so they were converted. Code that loads them must change:"
+    for offer in needing_changes:
+        yield from _conversion(offer, export)
+    inputs = [path for offer in needing_changes for path in offer.inputs]
+    yield from _how_to_keep(inputs, export, command)
+
+
+def _conversion(offer: Offer, export: Export) -> Iterator[str]:
+    names = ", ".join(os.path.basename(path) for path in offer.outputs)
+    yield f"  {offer.path} -> {names}"
+    reads_the_same = offer.is_in_place and offer.is_drop_in
+    if not reads_the_same:
+        for line in (*export.converted[offer], *offer.code_changes):
+            yield f"      {line}"
+
+
+def _section(heading: str, reasons: Mapping[str, str]) -> Iterator[str]:
+    if reasons:
+        yield ""
+        yield heading
+    for path in sorted(reasons):
+        yield f"  {path}: {reasons[path]}"
+
+
+def _how_to_keep(paths: Sequence[str], export: Export, command: Command) -> Iterator[str]:
+    """How to get the policy to pass those of the files that it refuses."""
+    allowable = []
+    others = []
+    for path in sorted(paths):
+        rules = {finding.rule for finding in export.findings.get(path, ())}
+        if rules == {"not-allowed"}:
+            allowable.append(path)
+        elif rules:
+            others.append(path)
+    if allowable:
+        yield "  Only for files that you trust: to keep them, allow their names and convert again:"
+        yield f"      {command('fix', allowable)}"
+    if others:
+        yield "  A file is copied as it is only if the policy passes it. For the details, run:"
+        yield f"      {command('check', others)}"

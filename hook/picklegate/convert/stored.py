@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from picklegate.convert.read.files import Files
-from picklegate.convert.read.tensors import DTYPES, Tensor
-from picklegate.convert.safetensors.strided import pieces
+from picklegate.convert.inputs import Files
+from picklegate.convert.strided import pieces
+from picklegate.convert.tensors import DTYPES, Tensor
 from picklegate.core.blobs import Blob
 from picklegate.sources.view import NOT_OPENED
 

@@ -15,19 +15,27 @@ Creating the subclass runs the whole walk, and leaves the result in `tree`.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
-from picklegate.convert.masking import mask
-from picklegate.convert.read import modules, values
-from picklegate.convert.read.checkpoint import Checkpoint, Data
-from picklegate.convert.read.keys import label
-from picklegate.convert.read.recogniser import STORAGES, Recogniser
-from picklegate.convert.read.refusals import MALFORMED, NoEquivalent
-from picklegate.convert.read.scalars import Scalar
-from picklegate.convert.read.tensors import Tensor
+from picklegate.convert import meaning
+from picklegate.convert.checkpoint import Checkpoint, Data
+from picklegate.convert.meaning import (
+    MALFORMED,
+    Pairs,
+    Scalar,
+    as_mapping,
+    as_sequence,
+    attributes,
+    is_module,
+    label,
+)
+from picklegate.convert.tensors import STORAGES, NoEquivalent, Recogniser, Tensor
 from picklegate.core import graph
 from picklegate.core.errors import Damaged, Refused, UserError
+from picklegate.core.hub_tokens import TOKEN_IN_TEXT
+from picklegate.core.names import LOAD_FROM_BYTES
 from picklegate.core.opcodes.values import Node
 
 DROPPED = object()  # what a value becomes that `--drop` names
@@ -90,7 +98,7 @@ class Walk:
         self._rebuilt: list[Any] = []  # the tensors that are left out as the model makes them again
 
         root = self._select(checkpoint.value, key or "")
-        self.is_settings = values.is_training_arguments(root)
+        self.is_settings = meaning.is_training_arguments(root)
         self.tree = self._visit(root, ())
         self._refuse_lost_tensors()
         self._raise_refusals()
@@ -194,17 +202,17 @@ class Walk:
             self._lose(f"{place(path)}: only its data is kept, not its class or Python attributes")
         return tensor
 
-    def _state_dict_entries(self, node: Node, path: Path) -> values.Pairs:
+    def _state_dict_entries(self, node: Node, path: Path) -> meaning.Pairs:
         """What a whole module's `state_dict()` holds. The notes say what it does not."""
-        module = modules.take_apart(node)
+        module = take_apart(node)
         self._rebuilt += module.rebuilt.values()
         left_out = [*module.rebuilt, *self._leave_behind(module.others, path, _IN_MODULE)]
         if left_out:
             self._lose(
                 f"{names_under(path, left_out)}: left out, as `state_dict()` does by default"
             )
-        is_outermost = sum(map(values.is_module, self._ancestors)) == 1
-        if is_outermost and not modules.has_state(node):
+        is_outermost = sum(map(meaning.is_module, self._ancestors)) == 1
+        if is_outermost and not has_state(node):
             self._lose(f"{place(path)}: {node.kind} has no weights, so build it in code")
         elif is_outermost and not any(note.startswith("a whole module") for note in self.notes):
             self._lose(
@@ -334,8 +342,8 @@ def _is_within(name: str, branch: str) -> bool:
 def _branches(value: Any) -> dict[str, Any]:
     """What lies directly in a mapping or a sequence, by name."""
     try:
-        value = values.unwrap(value)
-        pairs = values.as_mapping(value) or enumerate(values.as_sequence(value) or ())
+        value = meaning.unwrap(value)
+        pairs = meaning.as_mapping(value) or enumerate(meaning.as_sequence(value) or ())
         return {label(key): item for key, item in pairs}
     except (NoEquivalent, *MALFORMED):
         return {}
@@ -354,3 +362,140 @@ def _covering(paths: list[Path]) -> list[str]:
 
 def _has_ancestor_in(paths: Container[Path], path: Path) -> bool:
     return any(path[:length] in paths for length in range(len(path)))
+
+
+# The attributes with which `nn.Module` and the recurrent layers keep their books.
+_INTERNALS = re.compile(
+    r"training|_parameters|_buffers|_modules|_non_persistent_buffers_set|_\w*hooks?(_\w+)?"
+    r"|_(flat|all)_weight\w+"
+)
+# Weight norm, spectral norm and pruning work `weight` out from `weight_g` or `weight_orig`.
+_SOURCE_SUFFIXES = ("_g", "_orig")
+
+
+class Module(NamedTuple):
+    entries: Pairs  # the parameters, buffers and submodules that its state dict has
+    rebuilt: dict[str, Any]  # the tensors that it leaves out, and that the model makes again
+    others: dict[str, Any]  # the attributes that it leaves out, and that may matter
+
+
+def take_apart(node: Node) -> Module:
+    if ".quantized." in node.kind:
+        raise NoEquivalent("a quantized module; export it to ONNX, or save the float model")
+    fields = attributes(node)
+    non_persistent = as_sequence(fields.get("_non_persistent_buffers_set")) or []
+    module = Module(entries=[], rebuilt={}, others={})
+    for group in ("_parameters", "_buffers", "_modules"):
+        for name, item in as_mapping(fields[group]) or ():
+            if item is None:
+                continue
+            if name in non_persistent:
+                module.rebuilt[name] = item
+            else:
+                module.entries.append((name, item))
+
+    saved = {name for name, _ in module.entries if isinstance(name, str)}
+    # Torch's own modules keep their constructor's arguments, such as `in_features`, as attributes.
+    is_torchs_own = node.kind.startswith("torch.nn.")
+    for name, item in fields.items():
+        if _INTERNALS.fullmatch(name) or (is_torchs_own and _is_setting(item)):
+            continue
+        if any(name + suffix in saved for suffix in _SOURCE_SUFFIXES):
+            module.rebuilt[name] = item
+        else:
+            module.others[name] = item
+    return module
+
+
+def has_state(node: Node) -> bool:
+    """Whether a module, or any module in it, has a parameter or a buffer."""
+    seen = {node}
+    waiting = [node]
+    while waiting:
+        for _, item in take_apart(waiting.pop()).entries:
+            if not is_module(item):
+                return True
+            if item not in seen:
+                seen.add(item)
+                waiting.append(item)
+    return False
+
+
+def module_settings(node: Node) -> Pairs:
+    """The attributes and submodules of a module that has no state."""
+    fields = attributes(node)
+    own = [(name, item) for name, item in fields.items() if not _INTERNALS.fullmatch(name)]
+    return [*own, *(as_mapping(fields["_modules"]) or ())]
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether a value is neither an object nor a list or tuple of some."""
+    if type(value) is tuple:
+        parts = value
+    elif isinstance(value, Node):
+        parts = (value, *value.items)
+    else:
+        return True
+    return all(part.kind == "list" for part in parts if isinstance(part, Node))
+
+
+_HUB_TOKEN = re.compile(TOKEN_IN_TEXT)
+_CREDENTIAL_KEY = re.compile(
+    r"((hub|hf|auth|access|api|bearer|refresh|github|wandb)[_.-]?token|secret|password"
+    r"|(api|secret|access)[_.-]?key)$",
+    re.IGNORECASE,
+)
+_TOKEN_KEY = re.compile(r"(^|[_.-])token$", re.IGNORECASE)
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|.{1,3}", re.DOTALL)  # `<pad>`, `[CLS]`, `##`
+_RANDOM_LOOKING = re.compile(r"(?=.*\d)[\w.+/=-]{12,}", re.ASCII)
+
+
+def mask(text: str, key: str = "", *, in_training_arguments: bool = False) -> str:
+    """Replace the whole text if the key that it lies under marks a secret, else any Hub token."""
+    if text and _is_secret(text, key, in_training_arguments=in_training_arguments):
+        return f"<{key.upper()}>"
+    return _HUB_TOKEN.sub("<HUB_TOKEN>", text)
+
+
+def _is_secret(text: str, key: str, *, in_training_arguments: bool) -> bool:
+    if _CREDENTIAL_KEY.search(key):
+        return True
+    # Any other `*_token` is as likely to be a tokenizer's.
+    if not _TOKEN_KEY.search(key) or _SPECIAL_TOKEN.fullmatch(text):
+        return False
+    return in_training_arguments or bool(_RANDOM_LOOKING.fullmatch(text))
+
+
+# A torch storage, a member of an npz file, or what a library serialized by itself, as XGBoost does
+# with its model and Transformer Engine with a layer's extra state.
+_RAW_DATA = (
+    *("persistent", LOAD_FROM_BYTES, "npy"),
+    *("bytearray", "builtins.bytearray", "_io.BytesIO", "io.BytesIO"),
+)
+_TENSOR = "torch._utils._rebuild_tensor"
+_NUMPY_DTYPE = "numpy.dtype"
+_NUMPY_SCALAR = "numpy._core.multiarray.scalar"
+_NUMERIC_TYPE_CODE = re.compile(r"[fiubc]\d+")
+
+
+def holds_weights(value: Any) -> bool:
+    """Whether there is a tensor, a numeric array or raw model data anywhere inside a value."""
+    for found, _ in graph.walk(value, stop_at=_is_scalar):
+        if isinstance(found, Node) and _is_weights(found):
+            return True
+    return False
+
+
+def _is_scalar(node: Node) -> bool:
+    """A scalar has a numeric dtype too, but is no weight."""
+    return node.kind == _NUMPY_SCALAR
+
+
+def _is_weights(node: Node) -> bool:
+    if node.kind in _RAW_DATA or node.kind.startswith(_TENSOR):
+        return True
+    # numpy and joblib pickle an array in several ways, and each of them holds its dtype.
+    match node:
+        case Node(args=(str(type_code), *_)) if node.kind == _NUMPY_DTYPE:
+            return _NUMERIC_TYPE_CODE.fullmatch(type_code) is not None
+    return False

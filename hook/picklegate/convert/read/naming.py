@@ -8,13 +8,17 @@ such as `fp16`, has had two places in the name of each:
     pytorch_model-00001-of-00002.fp16.bin    pytorch_model.bin.fp16.index.json
 """
 
+from __future__ import annotations
+
 import os
 import re
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from picklegate.convert.read.files import Files
 from picklegate.core.errors import Refused, UserError
 from picklegate.sources import hub_cache
+
+if TYPE_CHECKING:
+    from picklegate.convert.inputs import Files
 
 # The last suffix, or the last two where the last is a wrapper's, as in `.pkl.gz` and `.pth.tar`.
 _SUFFIX = re.compile(

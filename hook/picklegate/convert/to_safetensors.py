@@ -8,25 +8,32 @@ becomes the tensor `w`, the tree {"w": {"$tensor": "w"}, "betas": [0.9, 0.99]}, 
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Any
 
-from picklegate.convert.read import values
-from picklegate.convert.read.checkpoint import Checkpoint
-from picklegate.convert.read.dates import DATES
-from picklegate.convert.read.keys import key_text, key_value
-from picklegate.convert.read.refusals import NoEquivalent, no_equivalent
-from picklegate.convert.read.scalars import as_scalar, for_json
-from picklegate.convert.read.tensors import DTYPES, Tensor
-from picklegate.convert.safetensors.pair import (
+from picklegate.convert import meaning
+from picklegate.convert.checkpoint import Checkpoint
+from picklegate.convert.meaning import (
+    DATES,
+    as_scalar,
+    for_json,
+    key_text,
+    key_value,
+    no_equivalent,
+)
+from picklegate.convert.restore import (
     HEADER_KEY,
     SETTINGS_KEY,
     STATE_DICT,
     TENSOR_KEY,
     VERSION,
     Reference,
+    encode,
 )
+from picklegate.convert.strided import pieces
+from picklegate.convert.tensors import DTYPES, NoEquivalent, Tensor
 from picklegate.convert.walk import DROPPED, Path, Walk
 from picklegate.core.errors import Refused
 from picklegate.core.opcodes.values import Node
@@ -72,19 +79,19 @@ class Split(Walk):
         return {"value": self.tree, HEADER_KEY: {**header, "wrapped": True}}
 
     def _convert(self, value: Any, path: Path) -> object:
-        value = values.unwrap(value)
+        value = meaning.unwrap(value)
         if isinstance(value, Node):
             tensor = self._tensor(value, path)
             if tensor:
                 return self._add_tensor(tensor, path)
-            if values.is_module(value):
+            if meaning.is_module(value):
                 return self._module(value, path)
-            pairs = values.as_mapping(value)
+            pairs = meaning.as_mapping(value)
             if pairs is not None:
                 return self._dict_or_object(value, pairs, path)
 
         self.is_flat = False
-        items = values.as_sequence(value)
+        items = meaning.as_sequence(value)
         if items is not None:
             kind = value.kind if isinstance(value, Node) else "tuple"
             if kind != "list":
@@ -117,13 +124,13 @@ class Split(Walk):
         self._modules.append(path)
         return converted
 
-    def _dict_or_object(self, node: Node, pairs: values.Pairs, path: Path) -> object:
+    def _dict_or_object(self, node: Node, pairs: meaning.Pairs, path: Path) -> object:
         if path:
             self.is_flat = False
         earlier_tensors = len(self.tensors)
         converted = self._mapping(pairs, path, node.kind)
-        if values.is_dict(node):
-            if not values.is_standard_dict(node):
+        if meaning.is_dict(node):
+            if not meaning.is_standard_dict(node):
                 self._record(path, items=True)
             self._record_attributes(node, path)
         elif len(self.tensors) > earlier_tensors and not node.kind.endswith("Namespace"):
@@ -134,7 +141,7 @@ class Split(Walk):
     def _record_attributes(self, node: Node, path: Path) -> None:
         """Keep a dict's own attributes, such as the `_metadata` of a state dict."""
         converted = {}
-        for name, value in values.attributes(node).items():
+        for name, value in meaning.attributes(node).items():
             name = self._masked_key(name, path)
             was_flat = self.is_flat
             earlier_records = len(self.types)
@@ -147,7 +154,7 @@ class Split(Walk):
         if converted:
             self._record(path, attributes=converted)
 
-    def _mapping(self, pairs: values.Pairs, path: Path, kind: str) -> dict[str, object]:
+    def _mapping(self, pairs: meaning.Pairs, path: Path, kind: str) -> dict[str, object]:
         result: dict[str, object] = {}
         keys = []
         key_types = {}
@@ -177,3 +184,63 @@ class Split(Walk):
 
     def _record(self, path: Path, **fields: object) -> None:
         self.types.append({"path": path, **fields})
+
+
+OnBytes = Callable[[int], object]  # is told of each stretch of tensor data that was written
+Writer = Callable[[IO[bytes], OnBytes], object]  # fills an open file
+
+
+def json_writer(document: object) -> Writer:
+    def write(file: IO[bytes], on_bytes: OnBytes) -> None:
+        file.writelines(encode(document, indent=2))
+        file.write(b"\n")
+
+    return write
+
+
+def safetensors_writer(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Writer:
+    def write(file: IO[bytes], on_bytes: OnBytes) -> None:
+        starts = _lay_out(tensors)
+        header = _header(tensors, starts, metadata)
+        file.write(len(header).to_bytes(8, "little"))
+        file.write(header)
+        data_start = file.tell()
+        for key, tensor in tensors.items():
+            with tensor.data.open() as blob:
+                for offset, piece in pieces(tensor, blob):
+                    file.seek(data_start + starts[key] + offset)
+                    on_bytes(file.write(piece))
+
+    return write
+
+
+def _lay_out(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Where each tensor's data starts. The widest go first, so all are aligned without gaps."""
+    starts = {}
+    end = 0
+    for key in sorted(tensors, key=lambda key: -tensors[key].item_size):
+        starts[key] = end
+        end += tensors[key].byte_count
+    return starts
+
+
+def _header(
+    tensors: Mapping[str, Tensor], starts: Mapping[str, int], metadata: Mapping[str, str]
+) -> bytearray:
+    """The entries are in the checkpoint's order, which `picklegate.load` reads back from here."""
+    # Each is encoded on its own. As one object, a long header takes ten times the memory.
+    encode = json.JSONEncoder(separators=(",", ":")).encode
+    header = bytearray(f'{{"__metadata__":{encode(metadata)}'.encode())
+    for key, tensor in tensors.items():
+        header += f",{encode(key)}:{encode(_entry(tensor, starts[key]))}".encode()
+    header += b"}"
+    return header.ljust(len(header) + -len(header) % 8)  # The data starts aligned.
+
+
+def _entry(tensor: Tensor, start: int) -> dict[str, object]:
+    dtype, _ = DTYPES[tensor.dtype]
+    shape = list(tensor.shape)
+    if dtype == "F4":  # torch counts pairs of these, and safetensors single values.
+        shape = shape or [1]
+        shape[-1] *= 2
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, start + tensor.byte_count]}

@@ -19,7 +19,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from picklegate.convert.read.tensors import Tensor
+from picklegate.convert.tensors import Tensor
 from picklegate.core.blobs import Blob
 
 TILE_BYTES = 8 << 20

@@ -1,0 +1,258 @@
+"""The files that a conversion reads: on disk, or as git's index or a commit has them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from functools import cached_property
+from typing import Any
+
+from picklegate import atomic
+from picklegate.convert.checkpoint import Checkpoint, open_checkpoint
+from picklegate.convert.read import naming
+from picklegate.convert.walk import Blocked
+from picklegate.core import graph
+from picklegate.core.blobs import Blob
+from picklegate.core.budget import QUICK_OPCODE, Budget
+from picklegate.core.errors import (
+    ContentMissing,
+    LimitExceeded,
+    NotAFile,
+    Refused,
+    Unreadable,
+    UserError,
+)
+from picklegate.core.opcodes.values import Node
+from picklegate.core.records import Limits
+from picklegate.sources import disk, pointers
+from picklegate.sources.git.repository import Repository
+from picklegate.sources.view import NOT_OPENED, View
+
+_LARGEST_TEXT = 64 << 20
+
+
+class Files:
+    """Opens a checkpoint and its neighbours, and notices if one is saved anew meanwhile.
+
+    Paths start from `root`. If `view` is git's index or a commit, a file comes from there, and
+    one that git does not have comes from the disk.
+    """
+
+    def __init__(
+        self, repository: Repository | None, root: str = "", view: View | None = None
+    ) -> None:
+        self.repository = repository
+        self._root = root
+        self._view = view
+        self._stamps: dict[str, object] = {}
+
+    def location(self, path: str) -> str:
+        """Where a path is on the disk."""
+        return os.path.join(self._root, path)
+
+    def exists(self, path: str) -> bool:
+        return path in self._recorded or os.path.lexists(self.location(path))
+
+    def open(self, path: str) -> Blob:
+        """A file's content, also where a pointer stands for it."""
+        if self._view and path in self._recorded:
+            stored = self._view.open(path)
+        else:
+            self.watch(path)
+            stored = disk.open_regular(self.location(path))
+        return pointers.open_content(stored, os.path.abspath(self.location(path)), self.repository)
+
+    def read(self, path: str) -> bytes:
+        """A small file's content, which is empty if it cannot be had."""
+        try:
+            with self.open(path) as blob:
+                return blob.read_at(0, _LARGEST_TEXT)
+        except NOT_OPENED:
+            return b""
+
+    def read_json(self, path: str) -> dict[str, Any]:
+        """A JSON object, which is empty if the file is anything else."""
+        document = self._parse(path)
+        if not isinstance(document, dict):
+            return {}
+        return document
+
+    def read_json_objects(self, path: str) -> list[dict[str, Any]]:
+        """The objects in a JSON list, of which there are none if the file is anything else."""
+        document = self._parse(path)
+        if not isinstance(document, list):
+            return []
+        return [item for item in document if isinstance(item, dict)]
+
+    def shared_permissions(self, paths: Iterable[str]) -> int | None:
+        """The permissions that all of these files have, or None if they are not on the disk."""
+        shared = 0o777
+        try:
+            for path in paths:
+                shared &= atomic.permissions_of(self.location(path))
+        except OSError:
+            return None
+        return shared
+
+    def written_since(self, earlier: Iterable[str], paths: Iterable[str]) -> list[str]:
+        """Those of the `paths` that were written after all of the `earlier` files got here."""
+        # A file that is moved or copied here can keep its old time of writing, but not its ctime.
+        arrivals = [
+            max(each.st_mtime_ns, each.st_ctime_ns) for each in self._on_disk(earlier).values()
+        ]
+        if not arrivals:
+            return []
+        statuses = self._on_disk(paths)
+        return [path for path, status in statuses.items() if status.st_mtime_ns > max(arrivals)]
+
+    def watch(self, path: str) -> None:
+        """Note how a file is now, for `require_unchanged`. Opening it does this too."""
+        self._stamps.setdefault(path, self._stamp(path))
+
+    def require_unchanged(self, *paths: str) -> None:
+        """Fail if a file has been written to, or replaced, since it was first opened."""
+        for path in paths:
+            if path in self._stamps and self._stamps[path] != self._stamp(path):
+                raise UserError(
+                    f"{path} changed while it was being read; nothing was written."
+                    " Run this again once it has been saved"
+                )
+
+    def _parse(self, path: str) -> object:
+        try:
+            return json.loads(self.read(path))
+        except (ValueError, RecursionError):
+            return None
+
+    def _on_disk(self, paths: Iterable[str]) -> dict[str, os.stat_result]:
+        locations = {path: self.location(path) for path in paths}
+        return {path: os.stat(each) for path, each in locations.items() if os.path.exists(each)}
+
+    def _stamp(self, path: str) -> object:
+        try:
+            status = os.stat(self.location(path))
+        except (OSError, ValueError):
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    @cached_property
+    def _recorded(self) -> set[str]:
+        """The paths that come from git."""
+        if self._view and self._view.is_recorded:
+            return set(self._view.tracked())
+        return set()
+
+
+# What a brief reading may take in, so that advice never holds up a commit: about 3,000 tensors.
+_BRIEF_OPCODES = 200_000
+_BRIEF_LIMITS = Limits(members=6000, bytes=16 << 20)
+# Planning a conversion costs ten times as much for a value as reading it does.
+_MANY_VALUES = 10_000
+
+
+class TooLong(Refused):
+    """A pickle is past the limits of its reading."""
+
+
+class Source:
+    """A checkpoint's values, or those of the whole set that it is a shard of.
+
+    Tensor data stays in the files, so `resources` keeps them open. With `alone`, a shard is read
+    without its set. With `is_brief`, a long pickle is refused instead of being read to its end.
+    `already_open` is the content of `path`, if the caller has it.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        files: Files,
+        resources: ExitStack,
+        *,
+        alone: bool = False,
+        is_brief: bool = False,
+        already_open: Blob | None = None,
+    ) -> None:
+        self.files = files
+        self.resources = resources
+        self.index: naming.ShardIndex | None = None
+        self.checkpoints: dict[str, Checkpoint] = {}
+
+        members = [path]
+        index_path = naming.find_index(path, files)
+        if index_path and not alone:
+            self.index = naming.read_index(index_path, files)
+            members = self.index.shards
+        for member in members:
+            with self.reading(member):
+                if member == path and already_open:
+                    blob = already_open
+                else:
+                    blob = resources.enter_context(files.open(member))
+                budget = _budget(blob, is_brief=is_brief)
+                self.checkpoints[member] = open_checkpoint(blob, budget, resources)
+
+        self.paths = tuple(members)  # every input, with the index last
+        if self.index:
+            self.paths += (self.index.source,)
+
+    @property
+    def path(self) -> str:
+        """What stands for the whole model in a command: the index, or else the one file."""
+        return self.paths[-1]
+
+    def only(self, path: str) -> Source:
+        """One of these checkpoints, as if it had been read alone."""
+        alone = copy(self)
+        alone.index = None
+        alone.checkpoints = {path: self.checkpoints[path]}
+        alone.paths = (path,)
+        return alone
+
+    def has_many_values(self) -> bool:
+        """Whether planning a conversion would take much longer than checking the files did."""
+        return any(_has_many_values(each.value) for each in self.checkpoints.values())
+
+    @contextmanager
+    def reading(self, path: str) -> Iterator[None]:
+        """Name the file in whatever goes wrong."""
+        try:
+            yield
+        except (Refused, Unreadable, NotAFile) as error:
+            self.files.require_unchanged(path)  # a file that is being saved looks damaged
+            lines = [f"{path}: {line}" for line in error.args]
+            if isinstance(error, Blocked):
+                raise Blocked(lines, error.drops) from None
+            if isinstance(error, LimitExceeded):
+                raise TooLong(*lines) from None
+            raise Refused(*lines) from None
+        except ContentMissing as missing:
+            raise UserError(f"{path}: {missing}; fetch it first, with `git lfs pull`") from None
+        except (FileNotFoundError, IsADirectoryError):
+            raise UserError(f"{path}: no such file; check the path") from None
+
+
+def _budget(blob: Blob, *, is_brief: bool) -> Budget:
+    if not is_brief:
+        return Budget(Limits(), blob.size())
+    budget = Budget(_BRIEF_LIMITS, blob.size())
+    budget.lower_work_limit(QUICK_OPCODE * _BRIEF_OPCODES)
+    return budget
+
+
+def _has_many_values(root: object) -> bool:
+    count = 0
+    for value, _ in graph.walk(root, stop_at=_is_tensor):
+        if isinstance(value, tuple):
+            count += len(value)
+        elif isinstance(value, Node):
+            count += len(value.items) + len(value.pairs) // 2
+        if count > _MANY_VALUES:
+            return True
+    return False
+
+
+def _is_tensor(node: Node) -> bool:
+    return node.kind.startswith("torch._utils._rebuild_")

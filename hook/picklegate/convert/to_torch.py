@@ -1,0 +1,367 @@
+"""Rewrite a checkpoint's tree with only the types that `torch.load(weights_only=True)` builds.
+
+What torch accepts is kept as it is. Anything else gets the nearest substitute that it does accept:
+`Namespace(lr=np.float64(0.1))` becomes `{"lr": 0.1}`. Each change is recorded, together with
+what it means for the code that reads the file.
+
+The new tree is made of Python's own constants and tuples, and of Tensor, Storage, Name and Made.
+`pickler` says how each is written.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from picklegate.convert import meaning
+from picklegate.convert.checkpoint import Checkpoint
+from picklegate.convert.meaning import label
+from picklegate.convert.tensors import COMPOUND, REBUILD, STORAGES, NoEquivalent, Storage, Tensor
+from picklegate.convert.torch_file import Made, Name
+from picklegate.convert.walk import DROPPED, Path, Walk, has_state, module_settings, names_under
+from picklegate.core.opcodes.values import Global, Node, is_kind
+
+_ORDERED_DICT = "collections.OrderedDict"
+# Calls that torch allows. They are written again, with their arguments rewritten.
+_KEPT_CALLS = {
+    f"{REBUILD}parameter",
+    f"{REBUILD}parameter_with_state",
+    *COMPOUND,
+    "builtins.complex",
+    "torch.Size",
+    "torch.device",
+    "torch.serialization._get_layout",
+}
+_KEPT_DICTS = ("dict", _ORDERED_DICT, "collections.Counter")
+_SETS = ("set", "builtins.set", "builtins.frozenset")
+# Anyone can tell what an object of these packages was. For others, only the class said so.
+_FAMILIAR_PACKAGES = {*sys.stdlib_module_names, "numpy"}
+_LONGEST_INTEGER = 255 * 8 - 1  # in bits, since torch reads LONG1 and not LONG4
+_LONGEST_RANDOM_STATE = 624  # numbers, which is the Mersenne Twister's
+
+
+class Change(NamedTuple):
+    """How a value differs in the output. The summary prints it as "WAS became BECAME"."""
+
+    was: str
+    became: str
+    edit: str | None = None  # what the code that reads the file must do about it, if anything
+    unless: str | None = None  # when it matters after all, if it usually needs no edit
+
+
+_USES_NUMPY = "it uses numpy's own methods there, such as `.item()`"
+_FILE_FORMAT = Change("its own format", "torch's", "open it with `torch.load`")
+_ARRAY = Change("a numpy array", "a tensor", "call `.numpy()` for an array")
+_OBJECT_ARRAY = Change("a numpy array of objects", "a list", "pass it to `np.array`")
+_WRAPPING_ARRAY = Change("a numpy array of one object", "that object", "leave out `.item()`")
+_OMEGACONF = Change("an OmegaConf config", "a dict or list", "pass it to `OmegaConf.create`")
+_GLOBAL = Change("a class or function", "its name", "import it by that name")
+_RANDOM_STATE = Change("the array in numpy's random state", "a list, which numpy also takes")
+_GENERATOR = Change(
+    "a numpy random generator",
+    "its state",
+    "assign it to a generator's `bit_generator.state`, or pass it to `set_state`",
+)
+
+
+class Rewrite(Walk):
+    """The new tree, and how it differs from the checkpoint's."""
+
+    def __init__(self, checkpoint: Checkpoint, key: str | None, drop: Sequence[str]) -> None:
+        self.changes: dict[Change, list[Path]] = {}  # each with its places
+        self.repeated: set[int] = set()  # the identities of what must load as one object
+        self._first_of_kind: dict[tuple[str, str], Change] = {}
+        self._converted: dict[Node, Made | Tensor] = {}  # the tensors and kept calls so far
+        self._random_states: set[Path] = set()
+        self._is_in_model = False  # whether the value in hand is part of a whole module
+        super().__init__(checkpoint, key, drop)
+        self._converted.clear()  # It holds the whole checkpoint.
+        if not checkpoint.is_torch:
+            self._record((), _FILE_FORMAT)
+
+    def _convert(self, value: Any, path: Path) -> object:
+        if type(value) is tuple:
+            return tuple(self._visit_items(value, path))
+        if isinstance(value, Global):
+            return self._global(value, path)
+        if not isinstance(value, Node):
+            return self._scalar(value, path)
+
+        inner = meaning.unwrap(value)
+        if inner is not value:
+            return self._unwrapped(value, inner, path)
+        if value.kind in _KEPT_CALLS and type(value.args) is tuple and not value.states:
+            return self._kept_call(value, path)
+        if value.kind in STORAGES:
+            return self._storage(value)
+        tensor = self._tensor(value, path)
+        if tensor:
+            return self._tensor_or_array(value, tensor, path)
+        if meaning.is_module(value):
+            return self._module(value, path)
+        if value.kind.startswith("numpy.random._pickle."):
+            return self._generator(value, path)
+        pairs = meaning.as_mapping(value)
+        if pairs is not None:
+            return self._mapping(value, pairs, path)
+        items = meaning.as_sequence(value)
+        if items is not None:
+            return self._sequence(value.kind, items, path)
+        return self._other_object(value, path)
+
+    def _record(self, path: Path, change: Change) -> None:
+        # One example of the edit will do for all changes of a kind.
+        kind = (change.was, change.became)
+        first = self._first_of_kind.setdefault(kind, change)
+        self.changes.setdefault(first, []).append(path)
+
+    def _replace_class(self, path: Path, name: str, became: str, edit: str | None = None) -> None:
+        """Record the change of an object whose class has a dotted name."""
+        self._record(path, Change(name, became, edit))
+        if "." in name and name.partition(".")[0] not in _FAMILIAR_PACKAGES:
+            self.forgets_classes = True
+
+    # torch's and numpy's values
+
+    def _once(self, node: Node, converted: Made | Tensor) -> Made | Tensor:
+        """What a node first became. So tied parameters load as one object, as they did."""
+        if node in self._converted:
+            self.repeated.add(id(self._converted[node]))
+        return self._converted.setdefault(node, converted)
+
+    def _kept_call(self, node: Node, path: Path) -> object:
+        if node in self._converted:
+            return self._once(node, self._converted[node])
+        args = self._visit_part(node.args, path, "(parts)")
+        if not isinstance(args, tuple):
+            return None  # They were refused.
+        return self._once(node, Made(node.kind, args))
+
+    def _storage(self, node: Node) -> Storage:
+        is_view = node.args[5:] not in ((), (None,))
+        if is_view:
+            raise NoEquivalent("a view of a storage, outside any tensor")
+        storage = self._recogniser.storage(node)
+        self._kept_data.add(storage.data)
+        return storage
+
+    def _tensor_or_array(self, node: Node, tensor: Tensor, path: Path) -> object:
+        if not tensor.is_torch:
+            # In a random state, the array lies one or two keys down.
+            if path[:-1] in self._random_states or path[:-2] in self._random_states:
+                self._record(path, _RANDOM_STATE)
+                return Made("list", items=_integers(tensor))
+            self._record(path, _ARRAY)
+        return self._once(node, tensor)
+
+    def _module(self, node: Node, path: Path) -> Made:
+        if self._is_in_model:
+            return self._state_dict(node, path)
+        if path and not has_state(node):
+            # It is a setting, such as `nn.ReLU()` among a model's hyperparameters.
+            self._replace_class(path, node.kind, "a dict of its settings", "build it in code")
+            return Made("dict", pairs=self._entries(module_settings(node), path))
+        self._is_in_model = True
+        try:
+            return self._state_dict(node, path)
+        finally:
+            self._is_in_model = False
+
+    def _state_dict(self, node: Node, path: Path) -> Made:
+        pairs: meaning.Pairs = []
+        for key, item in self._state_dict_entries(node, path):
+            name = label(self._masked_key(key, path))
+            converted = self._visit(item, (*path, name))
+            if meaning.is_module(item) and isinstance(converted, Made):
+                pairs += [(f"{name}.{inner}", tensor) for inner, tensor in converted.pairs]
+            elif converted is not DROPPED:
+                pairs.append((name, converted))
+        return Made(_ORDERED_DICT, pairs=pairs)
+
+    def _generator(self, node: Node, path: Path) -> object:
+        # Since numpy 2, a `Generator` keeps its state in the bit generator that it is made of,
+        # and there it is paired with the seed.
+        state = (node.states or node.args[0].states)[0]
+        if type(state) is tuple:
+            state = state[0]
+        self._record(path, _GENERATOR)
+        return self._convert(state, path)
+
+    def _unwrapped(self, wrapper: Node, inner: Any, path: Path) -> object:
+        if not wrapper.kind.startswith("omegaconf."):
+            self._record(path, _WRAPPING_ARRAY)
+        elif wrapper.kind.endswith("Config"):
+            self._record(path, _OMEGACONF)
+        return self._convert(inner, path)
+
+    # Containers
+
+    def _mapping(self, node: Node, pairs: meaning.Pairs, path: Path) -> Made:
+        kind = "dict"
+        if node.kind in _KEPT_DICTS:
+            kind = node.kind
+        elif node.kind != "builtins.dict":
+            self._replace_class(path, node.kind, "a dict", _edit_for_dict(node, pairs, path))
+        if any(key == "bit_generator" for key, _ in pairs):
+            self._random_states.add(path)
+        made = Made(kind, pairs=self._entries(pairs, path))
+
+        if not meaning.is_dict(node):
+            return made  # Its attributes are those entries.
+        attributes = meaning.attributes(node)
+        if not attributes:
+            return made
+        if kind == _ORDERED_DICT:  # torch restores these, for the `_metadata` of a state dict.
+            state = Made("dict", pairs=self._entries(list(attributes.items()), path))
+            return made._replace(state=state)
+        # An attribute that mirrors an item, as in an `AttrDict`, is no loss.
+        own = {name: attributes[name] for name in sorted(attributes.keys() - node.fields().keys())}
+        left_out = self._leave_behind(own, path)
+        if left_out:
+            self._lose(f"{names_under(path, left_out)}: left out")
+        return made
+
+    def _entries(self, pairs: meaning.Pairs, path: Path) -> meaning.Pairs:
+        entries = []
+        has_new_keys = False
+        for original, item in pairs:
+            key = self._masked_key(original, path)
+            converted = self._visit(item, (*path, label(key)))
+            if converted is DROPPED:
+                continue
+            if type(key) not in (str, int):
+                key = self._hashable(key, path)
+            _require_short(key)
+            if key is not original:
+                has_new_keys = True
+            entries.append((key, converted))
+        if has_new_keys and len({_identity(key) for key, _ in entries}) < len(entries):
+            self._refuse(path, "two of its keys would become the same")
+        return entries
+
+    def _hashable(self, key: Any, path: Path) -> object:
+        """What a dict's key or a set's member becomes."""
+        converted = self._visit_part(key, path, "(key)")
+        if not _is_hashable(converted):
+            raise NoEquivalent("keyed by objects; use text or numbers as keys")
+        return converted
+
+    def _sequence(self, kind: str, items: list[Any], path: Path) -> object:
+        if kind in _SETS:
+            if kind == "builtins.frozenset":
+                self._replace_class(path, kind, "a set")
+            members = [self._hashable(item, path) for item in items]
+            return Made("builtins.set", args=(Made("list", items=members),))
+
+        converted = self._visit_items(items, path)
+        if kind == "builtins.tuple":
+            return tuple(converted)
+        if kind.startswith(("numpy.", "joblib.")):
+            self._record(path, _OBJECT_ARRAY)
+        elif kind in ("builtins.range", "builtins.slice"):
+            self._replace_class(path, kind, "[start, stop, step]", "make it again from those")
+        elif kind not in ("list", "builtins.list"):
+            self._replace_class(path, kind, "a list", "make it again from the list")
+        return Made("list", items=converted)
+
+    def _visit_items(self, items: Sequence[Any], path: Path) -> list[object]:
+        if items and items[0] == "MT19937":  # as `np.random.get_state()` begins
+            self._random_states.add(path)
+        return super()._visit_items(items, path)
+
+    # Everything else
+
+    def _other_object(self, node: Node, path: Path) -> object:
+        if node.kind == "numpy.dtype" and isinstance(node.args[0], str):
+            self._replace_class(path, node.kind, "text")
+            return str(node.args[0])
+        if node.states or node.pairs or type(node.args) is not tuple:
+            return self._scalar(node, path)
+        if not meaning.is_plain_class(node):
+            return self._scalar(node, path)
+
+        if node.items and not node.args:  # It is a subclass of list.
+            return self._sequence(node.kind, list(node.items), path)
+        has_text_form = node.kind.startswith(("pathlib.", "fractions."))
+        if node.items or has_text_form or meaning.is_call_on_value(node):
+            return self._scalar(node, path)
+        # It is no more than its constructor's arguments, as a named tuple is.
+        if len(node.args) == 1:
+            self._replace_class(path, node.kind, "its content", "make it again from that value")
+            return self._convert(node.args[0], path)
+        self._replace_class(path, node.kind, "a tuple", "make it again from those values")
+        return self._convert(node.args, path)
+
+    def _global(self, name: Global, path: Path) -> object:
+        if meaning.TORCH_CONSTANT.fullmatch(name.dotted):
+            return Name(name.dotted)
+        if not name.resolved:
+            raise NoEquivalent("a name that only its loader can work out")
+        if meaning.is_enum_member(name):
+            return self._scalar(name, path)
+        self._record(path, _GLOBAL)
+        return self._masked_text(name.canonical, path)
+
+    def _scalar(self, value: Any, path: Path) -> object:
+        scalar = meaning.as_scalar(value)
+        if scalar.kind and scalar.kind != meaning.LATIN1:
+            became = "text" if isinstance(scalar.value, str) else "a number"
+            if scalar.kind == meaning.NUMPY_SCALAR:
+                self._record(path, Change("a numpy scalar", became, unless=_USES_NUMPY))
+            else:
+                self._replace_class(path, scalar.kind, became, "make it again from that value")
+        converted = self._without_secret(scalar, path).value
+        _require_short(converted)
+        if is_kind(value, *meaning.BYTEARRAYS):
+            return Made("builtins.bytearray", args=(converted,))
+        return converted
+
+
+def _edit_for_dict(node: Node, pairs: meaning.Pairs, path: Path) -> str:
+    """How code must change for an object that became a dict, in the file's own words if it can."""
+    if node.kind == "collections.defaultdict":
+        return "a missing key now raises KeyError"
+    if path and pairs:
+        holder = path[-1]
+        field, _ = pairs[0]
+        if _is_word(holder) and _is_word(field):
+            return f'`{holder}.{field}` is now `{holder}["{field}"]`'
+    return '`value.name` is now `value["name"]`'
+
+
+def _is_word(key: object) -> bool:
+    return type(key) is str and re.fullmatch(r"[A-Za-z_]\w{0,30}", key) is not None
+
+
+def _require_short(value: object) -> None:
+    if isinstance(value, int) and value.bit_length() > _LONGEST_INTEGER:
+        raise NoEquivalent("an integer too long for `weights_only=True`; store it as text")
+
+
+def _is_hashable(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_hashable, value))
+    return not isinstance(value, Made) or value.maker in _KEPT_CALLS
+
+
+def _identity(key: object) -> object:
+    """What tells one converted key from another. A tensor is equal only to itself."""
+    if isinstance(key, Tensor | Made):
+        return id(key)
+    return repr(key)
+
+
+def _integers(array: Tensor) -> list[int]:
+    """The numbers in the array of a random state."""
+    is_unsigned_vector = "uint" in array.dtype and array.strides == (1,)
+    if not is_unsigned_vector or array.shape[0] > _LONGEST_RANDOM_STATE:
+        raise NoEquivalent("not a random state as numpy writes it")
+    with array.data.open() as blob:
+        raw = blob.read_exactly(0, array.byte_count)
+    size = array.item_size
+    return [
+        int.from_bytes(raw[start : start + size], "big" if array.swap else "little")
+        for start in range(0, len(raw), size)
+    ]

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from picklegate.gate import runner as files
-from tests.support import GOOD, picklegate, posix_only, shell, write
+from tests.support import BAD, COMMAND, GOOD, picklegate, posix_only, run, shell, write
 
 
 def test_an_internal_error_is_exit_2_with_a_message(monkeypatch):
@@ -36,3 +36,15 @@ def test_help_has_examples_and_exit_codes_and_no_plumbing():
     assert "picklegate fix --convert" in shown and "exit codes: 0 passed" in shown
     assert "hook" not in shown and "action" not in shown
     assert picklegate("hook").code == 0
+
+
+def test_ctrl_c_while_the_command_is_imported_prints_no_traceback():
+    write("interrupting/argparse.py", "raise KeyboardInterrupt")
+    outcome = run("picklegate", "check", ".", env={"PYTHONPATH": "interrupting"})
+    assert outcome.code == 130 and "Traceback" not in outcome.err
+
+
+def test_a_name_survives_a_pipe_whose_code_page_lacks_it():
+    write("\u6a21\u578b.pkl", BAD)
+    outcome = run(*COMMAND, "check", ".", env={"PYTHONIOENCODING": "cp1252"})
+    assert 'trust "\u6a21\u578b.pkl"' in outcome.out

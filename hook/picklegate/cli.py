@@ -1,13 +1,11 @@
 """The entry point: pick the command, and turn every error into a message and an exit code."""
 
 import contextlib
-import gc
 import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
 
 from picklegate import __version__
 from picklegate.commands.parser import Parser
@@ -36,8 +34,8 @@ _EXAMPLES = (
     "fix",
     "fix --convert --dry-run",
     "init",
-    "allow mymodels.Net --path 'runs/**'",
-    "trust legacy/agent.pkl --reason 'Reviewed.'",
+    'allow mymodels.Net --path "runs/**"',
+    'trust legacy/agent.pkl --reason "Reviewed."',
     "prune",
     "presets sklearn",
     "inspect model.pt",
@@ -51,8 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code. Every error ends here, as a message."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            # A console may lack the characters of a file's name.
-            stream.reconfigure(errors="backslashreplace")
+            # Names are printed as the file system spells them. On Windows that is UTF-8, while
+            # a pipe, such as pre-commit's, would get a code page that lacks most characters.
+            stream.reconfigure(encoding=sys.getfilesystemencoding(), errors="backslashreplace")
     if argv is None:
         argv = sys.argv[1:]
     try:
@@ -77,20 +76,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             " please report it, with the output of a run with PICKLEGATE_DEBUG=1"
         )
     return 2
-
-
-def launch() -> NoReturn:
-    """Run as the installed command.
-
-    A run is short, so collecting garbage often, or tidying up at exit, would only cost time.
-    """
-    gc.set_threshold(100_000)
-    code = main()
-    for stream in (sys.stdout, sys.stderr):
-        if stream is not None:
-            with contextlib.suppress(OSError):
-                stream.flush()
-    os._exit(code)
 
 
 def _run_and_flush(arguments: list[str]) -> int:
@@ -148,4 +133,4 @@ def _complain(*lines: str) -> None:
         return
     with contextlib.suppress(OSError):  # There is nowhere else to say it.
         for line in lines:
-            print(printable(f"picklegate: error: {line}"), file=sys.stderr)
+            print(printable(f"picklegate: error: {line}"), file=sys.stderr, flush=True)

@@ -12,8 +12,10 @@ _PLAIN_YAML = r"(?a)[A-Za-z_][\w./-]*"
 _YAML_KEYWORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
 # Letters and digits, with single marks between them: `it's`, `run/model_2.pt`.
 _PLAIN_MARKDOWN = r"[^\W_]+([-'./_][^\W_]+)*'?"
-# An option or a path. A word that starts with a digit is left out: PowerShell reads `1kb` as 1024.
-_PLAIN_POWERSHELL = r"(?a)(--?[a-z][a-z0-9-]*|[A-Za-z_./][\w./:\\-]*)"
+_PLAIN_SHELL = r"(?a)-[a-z0-9-]*|-[A-Z]|[\w./][\w./:@+-]*"  # an option, a name or a path
+# What bash, PowerShell or cmd.exe acts on even between double quotes. PowerShell takes
+# typographic quotes for plain ones.
+_ACTIVE_IN_QUOTES = r'[$`"!%\\\u201c-\u201e]'
 
 _WORD = r"(?:`[^`]*`|\S)+"  # Spaces between backquotes do not end one.
 # GitHub's runner obeys a line of the log that holds this anywhere, or that starts with `::`.
@@ -126,19 +128,28 @@ def option_words(option: str, value: str) -> list[str]:
 
 
 def shell_line(words: Iterable[str], *, windows: bool = os.name == "nt") -> str:
-    """Join words into a line for a POSIX shell, or for PowerShell on Windows."""
-    if not windows:
-        return " ".join(map(_posix_word, words))
-    line = " ".join(map(_powershell_word, words))
-    if line.startswith(("'", '"')):
-        return f"& {line}"  # Without `&`, PowerShell would only print the string.
-    return line
+    """Join words into a line that a POSIX shell, PowerShell and cmd.exe all read alike.
+
+    A word that they share no spelling for is spelled for PowerShell on Windows, and for a POSIX
+    shell elsewhere.
+    """
+    line = " ".join(_shell_word(word, windows) for word in words)
+    # PowerShell only prints a line that starts with a quote, so a program's drive stays outside.
+    return re.sub(r'^"([A-Za-z]:/)', r'\1"', line)
 
 
-def _posix_word(word: str) -> str:
-    import shlex
-
+def _shell_word(word: str, windows: bool) -> str:
+    if re.fullmatch(_PLAIN_SHELL, word):
+        return word
+    is_inert = printable(word) == word and not re.search(_ACTIVE_IN_QUOTES, word)
+    if is_inert:
+        return f'"{word}"'
+    if windows:
+        # In double quotes, so that the word stays text in cmd.exe too.
+        return '"' + re.sub(r"[^\w./ -]", _powershell_character, word) + '"'
     if word.isprintable():
+        import shlex
+
         # Closing and reopening the quotes changes nothing for the shell.
         return shlex.quote(word).replace(_RUNNER_COMMAND, "##''[")
     # POSIX quotes have no escapes, but printf has: a tab becomes "$(printf '\011')".
@@ -150,17 +161,6 @@ def _printf_byte(byte: int) -> str:
     if re.match(rb"[\w./]", bytes([byte])):
         return chr(byte)
     return f"\\{byte:03o}"
-
-
-def _powershell_word(word: str) -> str:
-    if re.fullmatch(_PLAIN_POWERSHELL, word):
-        return word
-    if word.isprintable() and _RUNNER_COMMAND not in word:
-        # A quote is escaped by doubling it. A typographic one would close the string too.
-        doubled = re.sub("(['\u2018-\u201b])", r"\1\1", word)
-        return f"'{doubled}'"
-    spelled = re.sub(r"[^\w./-]", _powershell_character, word)
-    return f'"{spelled}"'
 
 
 def _powershell_character(match: re.Match[str]) -> str:

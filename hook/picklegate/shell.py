@@ -89,9 +89,10 @@ class Shell:
         if shutil.which("picklegate", path=_users_search_path(scripts)):
             return ["picklegate"]
         script = shutil.which("picklegate", path=scripts)
+        # Git Bash would strip backslashes, and the other shells of Windows take either slash.
         if script:
-            return [script]
-        return [sys.executable, "-I", "-m", "picklegate"]
+            return [script.replace(os.sep, "/")]
+        return [sys.executable.replace(os.sep, "/"), "-I", "-m", "picklegate"]
 
 
 def _users_search_path(scripts: str) -> str:

@@ -1,4 +1,4 @@
-"""Regenerate core/plain_values.txt from the standard libraries of several Pythons.
+"""Regenerate core/policy/plain_values.txt from the standard libraries of several Pythons.
 
     python tools/plain_values.py python3.10 python3.11 python3.12 python3.13 python3.14
 
@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-OUTPUT = Path(__file__).resolve().parents[1] / "hook" / "picklegate" / "core" / "plain_values.txt"
+OUTPUT = Path(__file__).resolve().parents[1] / "hook/picklegate/core/policy/plain_values.txt"
 
 # Importing these starts something, or they hold only programs and tests.
 SKIPPED_MODULES = {"antigravity", "idlelib", "lib2to3", "test", "tests", "this", "turtledemo"}

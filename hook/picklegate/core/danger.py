@@ -1,172 +1,18 @@
-"""Which globals are dangerous, and why.
+# FORWARD
+from picklegate.core.policy.danger import (
+    is_imported_danger,
+    is_library_class,
+    is_library_method,
+    is_plain_value,
+    known_danger,
+    suspected_danger,
+)
 
-No pass depends on these lists being complete, since a name that nothing allows fails anyway. They
-decide how hard a name is to allow: `fix` never adds a dangerous name, and no wildcard covers one.
-
-    known_danger       our own list, in `danger_tables`; it outranks the presets
-    suspected_danger   fickling's list of modules; a preset outranks it
-    is_plain_value     the exception to both, such as an enum in the module `signal`
-
-Each reason completes "it ...", and is true of the very name. `os.system` "runs programs", whereas
-`os.getcwd` only "belongs to `os`, which gives access to programs".
-"""
-
-import os
-import re
-import sys
-from functools import cache
-
-from picklegate.core import danger_tables as tables
-from picklegate.core.names import is_dunder
-
-_ACTS = {name: each.act for each in tables.DANGERS for name in each.names.split()}
-_PURPOSES = {module: each.purpose for each in tables.DANGERS for module in each.modules.split()}
-_DATA_CLASSES = frozenset(tables.DATA_CLASSES.split())
-
-# CapWords, or the way SciPy names its distributions: `norm_gen` and `rv_continuous_frozen`.
-_CLASS_NAME = r"_*[A-Z]\w*|\w+_(gen|frozen)|rv_\w+"
-
-
-def known_danger(dotted: str) -> str | None:
-    """Why a canonical name is on our own list, or None if it is not."""
-    if dotted in _DATA_CLASSES:
-        return None
-    reason = _act_of(dotted) or _inherited_reason(dotted)
-    if reason and not is_plain_value(dotted):
-        return reason
-    return None
-
-
-def suspected_danger(module: str, name: str) -> str | None:
-    """Why fickling's list of modules casts doubt on a name, or None if it does not.
-
-    `name` is what the loader looks up in `module`. It can be a path of attributes, such as
-    `os.system` in a module that imported `os`.
-    """
-    package = module.partition(".")[0]
-    # Only the package counts. The `types` in `imitation.data.types` is not the standard one.
-    if package in unsafe_modules():
-        if is_plain_value(f"{module}.{name}"):
-            return None
-        return (
-            f"is unreviewed, and other names in `{package}` can run code;"
-            " look it up, and if it is harmless, use `picklegate allow --dangerous`"
-        )
-    attributes = name.split(".")
-    for index, attribute in enumerate(attributes[:-1]):
-        if attribute in unsafe_modules() or known_danger(".".join(attributes[index:])):
-            return f"reaches `{attribute}` through the attributes of another module"
-    if any(map(is_dunder, attributes)):
-        return "reaches Python's internals through a double-underscore attribute"
-    return None
-
-
-def is_plain_value(dotted: str) -> bool:
-    """Whether a canonical name is an enum, named tuple, text method or logger of Python's own.
-
-    Such a name needs an entry like any other, but it is harmless whatever its module, and even
-    if the file calls it. An enum's member counts too: `signal.Signals.SIGTERM`.
-    """
-    plain_values = _listed_in("plain_values.txt")
-    owner, _, last = dotted.rpartition(".")
-    return dotted in plain_values or (last.isupper() and owner in plain_values)
-
-
-def is_library_class(module: str, name: str) -> bool:
-    """Whether a dangerous name is a class that a library's ordinary objects can be made of.
-
-    A frozen SciPy distribution is one: it is dangerous only for what a crafted state would make it
-    do. Functions, the standard library, bytecode, and classes that exist to run programs or to
-    open files are not.
-    """
-    dotted = f"{module}.{name}"
-    if dotted in tables.ORDINARY_WRAPPERS.split():
-        return True
-    if not re.fullmatch(_CLASS_NAME, name) or is_imported_danger(name) or _act_of(dotted):
-        return False
-    if module.partition(".")[0] in sys.stdlib_module_names:
-        return False
-    if any(_PURPOSES.get(prefix) in tables.NEVER_ORDINARY for prefix in _prefixes(dotted)):
-        return False
-    return bool(known_danger(dotted) or suspected_danger(module, name))
-
-
-def is_library_method(dotted: str) -> bool:
-    """Whether a name is a method of such a class, and has no danger of its own besides.
-
-    A frozen `scipy.stats.randint` keeps its own `randint_gen._entropy` among its attributes.
-    """
-    owner, _, method = dotted.rpartition(".")
-    if is_dunder(method) or is_imported_danger(method) or _act_of(dotted):
-        return False
-    module, _, class_name = owner.rpartition(".")
-    return is_library_class(module, class_name)
-
-
-def is_imported_danger(name: str) -> bool:
-    """Whether a name in some package is probably a dangerous one that the package imported.
-
-    After `from importlib import import_module` in `mine`, a pickle can name `mine.import_module`.
-    So a wildcard must not cover `import_module`, nor `os` or `eval`.
-    """
-    return name in _PURPOSES or name in unsafe_modules() or name in _unmistakable_names()
-
-
-def unsafe_modules() -> frozenset[str]:
-    """The modules that fickling holds unsafe."""
-    return _listed_in("unsafe_modules.txt")
-
-
-def _act_of(dotted: str) -> str | None:
-    """What this very name does, if the tables say."""
-    if dotted in _ACTS:
-        return _ACTS[dotted]
-    last = dotted.rpartition(".")[2]
-    for package, act in _helpers().get(last, ()):
-        if dotted.startswith(f"{package}."):
-            return act
-    if dotted.startswith("pandas.read_"):
-        return "reads files or reaches the network"
-    return tables.METHODS.get(last)
-
-
-def _inherited_reason(dotted: str) -> str | None:
-    """Why the module or class that a name lies in is dangerous."""
-    for prefix in _prefixes(dotted):
-        reason = _PURPOSES.get(prefix) or _ACTS.get(prefix)
-        if reason and prefix == dotted:
-            return reason
-        if reason:
-            return f"belongs to `{prefix}`, which {reason}"
-    return None
-
-
-def _prefixes(dotted: str) -> list[str]:
-    """`a`, `a.b` and `a.b.c`, for `a.b.c`."""
-    parts = dotted.split(".")
-    return [".".join(parts[: index + 1]) for index in range(len(parts))]
-
-
-@cache
-def _helpers() -> dict[str, list[tuple[str, str]]]:
-    """For each last name, the packages that have such a helper, and what it does there."""
-    found: dict[str, list[tuple[str, str]]] = {}
-    for act, homes in tables.HELPERS.items():
-        for packages, names in homes.items():
-            for name in names.split():
-                found.setdefault(name, []).extend((each, act) for each in packages.split())
-    return found
-
-
-@cache
-def _unmistakable_names() -> set[str]:
-    last_names = {dotted.rpartition(".")[2] for dotted in _ACTS}
-    last_names.update(_helpers(), tables.UNMISTAKABLE_NAMES.split())
-    return last_names.difference(tables.EVERYDAY_NAMES.split())
-
-
-@cache
-def _listed_in(file_name: str) -> frozenset[str]:
-    """The names in a text file beside this module."""
-    with open(os.path.join(os.path.dirname(__file__), file_name), encoding="utf-8") as file:
-        return frozenset(line.strip() for line in file if not line.startswith("#"))
+__all__ = [
+    "is_imported_danger",
+    "is_library_class",
+    "is_library_method",
+    "is_plain_value",
+    "known_danger",
+    "suspected_danger",
+]

@@ -1,3 +1,4 @@
+# FORWARD: use `Policies.demands` and `Demands` in core/policy/model.py.
 """How much of each policy a file is held to.
 
 A policy can exempt a path (`exclude`, `trust`) or demand more of it (`weights-only`, `no-pickle`).
@@ -11,9 +12,8 @@ excluded if it does not.
 
 from typing import Literal, NamedTuple
 
-from picklegate.core.policy.match import applies
-from picklegate.core.policy.model import Policy
-from picklegate.core.policy.patterns import matches
+from picklegate.core.policy.model import Policy, applies
+from picklegate.core.policy.paths import permits, restricts
 
 # What a policy asks of a file, from least to most. Each demand includes those before it.
 #   "nothing": the file need not be read.
@@ -74,7 +74,7 @@ def treat(base: Stance, own: Stance) -> Treatment:
 def stance(policy: Policy, path: str, *, is_base: bool, trusts: bool = False) -> Stance:
     """What a policy says about a path. `trusts` is whether its `trust` has the file's hash."""
     demand = _demand(policy, path, is_base=is_base)
-    if matches(policy.exclude, path):
+    if permits(policy.exclude, path):
         return Stance(demand, "excluded")
     if trusts:
         return Stance(demand, "trusted")
@@ -82,14 +82,14 @@ def stance(policy: Policy, path: str, *, is_base: bool, trusts: bool = False) ->
 
 
 def _demand(policy: Policy, path: str, *, is_base: bool) -> Demand:
-    if matches(policy.no_pickle, path):
+    if restricts(policy.no_pickle, path):
         return "no-pickle"
-    if matches(policy.weights_only, path):
+    if restricts(policy.weights_only, path):
         return "weights-only"
     if not is_base:
         return "names"
     # Otherwise a base policy leaves the names to the repository, unless it rules some out.
-    denies_here = any(applies(entry, path) for entry in policy.deny)
+    denies_here = any(applies(entry, path, restricts) for entry in policy.deny)
     if policy.strict or denies_here:
         return "names"
     return "nothing"

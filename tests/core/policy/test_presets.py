@@ -3,9 +3,9 @@ from collections import defaultdict
 
 import pytest
 
-from picklegate.core.danger import known_danger
 from picklegate.core.names import LOAD_FROM_BYTES, LOAD_TYPE, canonical, is_listable
 from picklegate.core.policy import catalog
+from picklegate.core.policy.danger import known_danger
 from tests.support import ROOT, call, check, pickled, picklegate, policy, sample, text, write
 
 JUDGED_BY_USE = {LOAD_FROM_BYTES, LOAD_TYPE}

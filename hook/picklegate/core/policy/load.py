@@ -18,15 +18,15 @@ docs/policy.schema.json.
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
-from datetime import date
 from typing import TypeVar
 
 from yaml import MappingNode, Node, ScalarNode
 
 from picklegate.core.errors import UserError
 from picklegate.core.names import is_listable
-from picklegate.core.policy import catalog, patterns, syntax
+from picklegate.core.policy import catalog, syntax
 from picklegate.core.policy.model import Entry, Policy, Trust
+from picklegate.core.policy.paths import parse_pattern
 from picklegate.core.records import MAX_DEPTH, Limits
 
 KEYS = (
@@ -81,24 +81,20 @@ def parse_global(text: str) -> str:
     return text
 
 
-def parse_pattern(text: str) -> str:
-    fault = patterns.fault(text)
-    if fault:
-        raise ValueError(f"the path `{text}` {fault}")
-    return patterns.normalise(text)
-
-
 def parse_preset(text: str) -> str:
     if text not in catalog.names():
         raise ValueError(f"`{text}` is not a preset; {_suggestion(text, catalog.names())}")
     return text
 
 
-def parse_date(text: str) -> date:
+def parse_date(text: str) -> str:
+    """A day, in ISO's spelling."""
+    from datetime import date
+
     match = re.fullmatch(_DATE, text)
     if match:
         with contextlib.suppress(ValueError):  # such as the 30th of February
-            return date(int(match["year"]), int(match["month"]), int(match["day"]))
+            return date(int(match["year"]), int(match["month"]), int(match["day"])).isoformat()
     raise ValueError(f"`{text}` is not a date; write year-month-day, as in 2030-06-30")
 
 

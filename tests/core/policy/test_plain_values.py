@@ -10,7 +10,7 @@ import urllib.parse
 
 import pytest
 
-from picklegate.core.danger import is_plain_value
+from picklegate.core.policy.danger import is_plain_value
 from tests.support import check, policy, write
 
 VALUES = {

@@ -3,7 +3,12 @@ import sys
 import pytest
 from fickling.fickle import UNSAFE_IMPORTS
 
-from picklegate.core.danger import is_library_class, known_danger, suspected_danger, unsafe_modules
+from picklegate.core.policy.danger import (
+    is_library_class,
+    known_danger,
+    suspected_danger,
+    unsafe_modules,
+)
 from tests.support import check, naming, policy, run, write
 
 

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, NamedTuple
 
+from picklegate.core.blobs import Blob
 from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import Entry, Policy, Trust
-from picklegate.core.records import Finding
+from picklegate.core.records import Contents, Finding
 from picklegate.core.sightings import Sighting
 from picklegate.remedies import Fix, Remedy, Swaps
 
@@ -51,7 +52,10 @@ class Access(NamedTuple):
         return self._replace(lfsconfig_from=commit or self.lfsconfig_from)
 
 
-class Options(NamedTuple):
+OFFLINE = Access()
+
+
+class Options(NamedTuple):  # FORWARD
     """How to judge the files in scope."""
 
     policy_ref: str | None = None  # take the repository's policy from this commit
@@ -68,27 +72,45 @@ class Changes(NamedTuple):
     removed: tuple[str, ...]
 
 
-class FileResult(NamedTuple):
-    """The verdict on one file, and what the report has to say about it."""
+class Verdict(NamedTuple):
+    """What became of one file."""
 
     path: str
     outcome: Outcome
     reason: str | None = None  # why it was not judged
-    format: str | None = None
-    globals: tuple[str, ...] = ()
+    contents: Contents = Contents()  # what reading it found
     findings: tuple[Finding, ...] = ()
     needs: frozenset[Entry | Trust] = frozenset()  # the policy's entries that let something pass
-    sightings: tuple[Sighting, ...] = ()  # how it uses each global
+    # For a file that was read, this opens the same bytes again while the project is open, be they
+    # behind a pointer, a link or a server. It raises what `View.open` does.
+    reopen: Callable[[], Blob] | None = None
+    sha256: str | None = None  # known without hashing if a pointer stands for the file
     fetch: tuple[str, ...] = ()  # the words of a command that gets content which is not in LFS
+    dvc_pointer: str | None = None  # the path of the DVC file whose output it is
     changes: Changes | None = None
     awaits_policy: bool = False  # the change's own policy, which is not in force, would pass it
     # The repository's `trust` entry for this very file, where the base policy fails it anyway.
     overridden_trust: Trust | None = None
 
-    # The gate leaves the rest empty, for suggest to fill in.
-    ordinary: frozenset[Finding] = frozenset()  # refused names that a library's preset covers
-    fixes: Mapping[Finding, tuple[Fix, ...]] = {}
-    advice: tuple[str, ...] = ()
+    ordinary: frozenset[Finding] = frozenset()  # FORWARD
+    fixes: Mapping[Finding, tuple[Fix, ...]] = {}  # FORWARD
+    advice: tuple[str, ...] = ()  # FORWARD
+
+    @property
+    def format(self) -> str | None:  # FORWARD
+        return self.contents.format
+
+    @property
+    def sightings(self) -> tuple[Sighting, ...]:  # FORWARD
+        return self.contents.sightings
+
+    @property
+    def globals(self) -> tuple[str, ...]:
+        """The names that loading imports. What `getattr` fetches has an owner, and is not one."""
+        sightings = self.contents.sightings
+        return tuple(
+            sorted({each.dotted for each in sightings if each.resolved and not each.owner})
+        )
 
     @property
     def status(self) -> str:
@@ -98,6 +120,9 @@ class FileResult(NamedTuple):
         if self.outcome in ("passed", "trusted"):
             return "pass"
         return "skipped"
+
+
+FileResult = Verdict  # FORWARD
 
 
 class Notice(NamedTuple):
@@ -116,14 +141,15 @@ class Notice(NamedTuple):
 class Report(NamedTuple):
     """All that a run found. Every output format is rendered from this."""
 
-    files: tuple[FileResult, ...]
+    files: tuple[Verdict, ...]
     policies: Policies
     notices: tuple[Notice, ...] = ()
-    remedy: Remedy | None = None
-    swaps: Swaps | None = None
+    remedy: Remedy | None = None  # FORWARD
+    swaps: Swaps | None = None  # FORWARD
     policy_ref: str | None = None  # the commit that the policy was taken from
     ignores_policy: bool = False  # `--no-policy` was given
+    set_aside: int = 0  # the changed files that pre-commit's own `files` and `exclude` left out
 
     @property
-    def failed(self) -> list[FileResult]:
+    def failed(self) -> list[Verdict]:
         return [file for file in self.files if file.findings]

@@ -8,7 +8,7 @@ from picklegate.commands.checking import check_with_fixes
 from picklegate.commands.parser import Parser
 from picklegate.core.errors import UserError
 from picklegate.escape import printable
-from picklegate.gate import base_policy, github_event
+from picklegate.gate import github_event
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.report import github, markdown, sarif, wording
@@ -58,16 +58,16 @@ def _check(workspace: str) -> Report:
     token = _input("token") or None
 
     _enter_checkout(_input("working-directory") or ".")
-    with Project(_input("policy") or None) as project:
+    base_option = _input("base-policy") and os.path.join(workspace, _input("base-policy"))
+    with Project(_input("policy"), base_option=base_option) as project:
         if project.repository is None:
             raise UserError(
                 "there is no git repository here; run actions/checkout first,"
                 " and if it has a `path`, give the same as `working-directory`"
             )
         # Only the workflow names the base policy. A runner's git configuration is not reviewed.
-        base = None
-        if _input("base-policy"):
-            base = base_policy.read(project, os.path.join(workspace, _input("base-policy")))
+        if not base_option:
+            project.base = None
 
         event = github_event.Event(project, token)
         scope, notices = event.scope(checks_everything)
@@ -77,7 +77,7 @@ def _check(workspace: str) -> Report:
         policy_ref = None
         if takes_policy_from_base:
             policy_ref = event.policy_base(scope)
-        options = Options(policy_ref=policy_ref, base=base, access=access, with_changes=True)
+        options = Options(policy_ref=policy_ref, access=access, with_changes=True)
         report = check_with_fixes(project, scope, options)
     return report._replace(notices=(*notices, *report.notices))
 

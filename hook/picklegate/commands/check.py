@@ -4,14 +4,19 @@
 """
 
 import argparse
+import os
+import sys
 
 from picklegate.commands import checking, options
 from picklegate.commands.parser import Parser
 from picklegate.gate import base_policy, scope
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
-from picklegate.report import formats
-from picklegate.results import Options
+from picklegate.report import formats, text
+from picklegate.report.style import Style
+from picklegate.results import Options, Report
+
+_NARROWEST = 40  # columns
 
 
 def main(parser: Parser, arguments: list[str]) -> int:
@@ -34,7 +39,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
             chosen = scope_from_options(project, args) or scope.tracked(project)
         operands = checking.fix_operands(chosen, paths=args.paths, base_policy=args.base_policy)
         report = checking.check_with_fixes(project, chosen, gate_options, operands)
-    return checking.print_report(report, format_name=args.format, verbose=args.verbose)
+    return print_report(report, format_name=args.format, verbose=args.verbose)
 
 
 def add_options(parser: Parser) -> None:
@@ -82,3 +87,30 @@ def scope_from_options(project: Project, args: argparse.Namespace) -> Scope | No
     if args.all:
         return scope.tracked(project)
     return None
+
+
+def print_report(report: Report, *, format_name: str = "text", verbose: bool = False) -> int:
+    """Print a report, and return the exit code for its verdict."""
+    if format_name == "text":
+        sys.stdout.write(text.render(report, _style(verbose=verbose)))
+    else:
+        sys.stdout.write(formats.render(report, format_name))
+    return 1 if report.failed else 0
+
+
+def _style(*, verbose: bool) -> Style:
+    # Nobody can rerun a CI job with `--verbose`, so its log is always complete.
+    is_in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
+    style = Style(is_complete=verbose or is_in_ci, is_verbose=verbose)
+    if not sys.stdout.isatty():
+        return style
+    columns = os.get_terminal_size(sys.stdout.fileno()).columns or style.width
+    width = min(max(columns, _NARROWEST), style.width)
+    return style._replace(width=width, has_colour=_terminal_has_colour())
+
+
+def _terminal_has_colour() -> bool:
+    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return False
+    # The old Windows console prints colour codes as text. Windows Terminal sets this variable.
+    return os.name != "nt" or "WT_SESSION" in os.environ

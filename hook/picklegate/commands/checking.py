@@ -1,18 +1,13 @@
-"""Run the gate and print its report: the steps that every command which judges has in common."""
+"""FORWARD"""
 
 import os
-import sys
 from collections.abc import Sequence
 
 from picklegate.gate.check import check
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
-from picklegate.report import formats, text
-from picklegate.report.style import Style
 from picklegate.results import Options, Report
 from picklegate.suggest.examiner import Examiner
-
-_NARROWEST = 40  # columns
 
 
 def check_with_fixes(
@@ -59,27 +54,6 @@ def _is_what_is_staged(scope: Scope) -> bool:
 
 
 def print_report(report: Report, *, format_name: str = "text", verbose: bool = False) -> int:
-    """Print a report, and return the exit code for its verdict."""
-    if format_name == "text":
-        sys.stdout.write(text.render(report, _style(verbose=verbose)))
-    else:
-        sys.stdout.write(formats.render(report, format_name))
-    return 1 if report.failed else 0
+    from picklegate.commands import check as command
 
-
-def _style(*, verbose: bool) -> Style:
-    # Nobody can rerun a CI job with `--verbose`, so its log is always complete.
-    is_in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
-    style = Style(is_complete=verbose or is_in_ci, is_verbose=verbose)
-    if not sys.stdout.isatty():
-        return style
-    columns = os.get_terminal_size(sys.stdout.fileno()).columns or style.width
-    width = min(max(columns, _NARROWEST), style.width)
-    return style._replace(width=width, has_colour=_terminal_has_colour())
-
-
-def _terminal_has_colour() -> bool:
-    if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
-        return False
-    # The old Windows console prints colour codes as text. Windows Terminal sets this variable.
-    return os.name != "nt" or "WT_SESSION" in os.environ
+    return command.print_report(report, format_name=format_name, verbose=verbose)

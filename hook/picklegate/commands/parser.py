@@ -1,12 +1,15 @@
 """The argument parser and the printing that all commands share."""
 
 import argparse
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
+from picklegate.commands.progress import progress
 from picklegate.core.errors import UserError
 from picklegate.escape import printable
+from picklegate.results import Access, Fetch
 
 Value = TypeVar("Value")
 
@@ -26,11 +29,50 @@ class Parser(argparse.ArgumentParser):
     def add_policy_option(self) -> None:
         self.add_argument("--policy", metavar="FILE", help="use this policy file")
 
+    def add_base_policy_option(self) -> None:
+        self.add_argument(
+            "--base-policy",
+            metavar="FILE",
+            help="an organisation's policy (default: git config picklegate.basePolicy)",
+        )
+
+    def add_no_policy_option(self) -> None:
+        self.add_argument(
+            "--no-policy", action="store_true", help="the defaults alone: for other people's files"
+        )
+
+    def add_fetch_options(self) -> None:
+        self.add_argument(
+            "--fetch", action="store_true", help="read missing checkpoints from the LFS server"
+        )
+        self.add_argument("--fetch-all", action="store_true", help="the same for every LFS pointer")
+
+    def add_allow_missing_option(self) -> None:
+        self.add_argument(
+            "--allow-missing",
+            action="store_true",
+            help="warn of missing content instead of failing",
+        )
+
+    def add_verbose_option(self) -> None:
+        self.add_argument("--verbose", action="store_true", help="leave nothing out of the report")
+
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         """Parse options and names in any order. After `--`, everything is a name."""
         if "--" in arguments:
             return self.parse_args(arguments)
         return self.parse_intermixed_args(arguments)
+
+
+def access_from(args: argparse.Namespace, *, allow_missing: bool = False) -> Access:
+    """Turn the options of `add_fetch_options` into what the gate may do about missing content."""
+    fetch: Fetch = "none"
+    if args.fetch_all:
+        fetch = "all"
+    elif args.fetch:
+        fetch = "missing"
+    token = os.environ.get("PICKLEGATE_TOKEN")
+    return Access(fetch=fetch, allow_missing=allow_missing, token=token, progress=progress)
 
 
 def checked(convert: Callable[[str], Value]) -> Callable[[str], Value]:

@@ -4,12 +4,12 @@ Attributes such as `working-tree-encoding` make git rewrite a file on checkout, 
 harmless text can arrive in the work tree as a pickle.
 """
 
-from picklegate.gate.runner import Gate, Job
 from picklegate.gate.scope import Scope
-from picklegate.results import Access, FileResult
+from picklegate.gate.verdicts import Gate, Job
+from picklegate.results import Access, Verdict
 from picklegate.sources.git.view import is_attributes_file
 
-Results = dict[str, FileResult]  # by path
+Results = dict[str, Verdict]  # by path
 
 
 def changes_attributes(scope: Scope) -> bool:
@@ -22,10 +22,11 @@ def failing_once_checked_out(gate: Gate, scope: Scope, access: Access, jobs: lis
     if not jobs:
         return {}
     stored_paths = list(dict.fromkeys(job.stored_at for job in jobs))
-    with scope.view.checked_out(stored_paths, access) as (checkout, rewritten_paths):
-        rewritten = set(rewritten_paths)
-        again = [job._replace(view=checkout) for job in jobs if job.stored_at in rewritten]
-        results = gate.judge_all(again)
+    checking_out = scope.view.checked_out(stored_paths, access)
+    checkout, rewritten_paths = gate.project.cleanup.enter_context(checking_out)
+    rewritten = set(rewritten_paths)
+    again = [job._replace(view=checkout) for job in jobs if job.stored_at in rewritten]
+    results = gate.judge_all(again)
 
     failing = {}
     for result in results:
@@ -37,7 +38,7 @@ def failing_once_checked_out(gate: Gate, scope: Scope, access: Access, jobs: lis
     return failing
 
 
-def noted(result: FileResult, note: str) -> FileResult:
+def noted(result: Verdict, note: str) -> Verdict:
     """Add a remark to each of a file's findings."""
     findings = []
     for finding in result.findings:

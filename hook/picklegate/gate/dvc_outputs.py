@@ -11,9 +11,9 @@ from picklegate.core.policy.model import Policy
 from picklegate.core.records import Finding
 from picklegate.gate.checked_out import Results
 from picklegate.gate.project import Project
-from picklegate.gate.runner import Gate
 from picklegate.gate.scope import Scope
-from picklegate.results import Access, FileResult, Notice
+from picklegate.gate.verdicts import Gate
+from picklegate.results import Access, Notice, Verdict
 from picklegate.sources.dvc.pointers import Unresolved, pipeline_of, pointer_of
 from picklegate.sources.dvc.view import DvcView
 
@@ -84,7 +84,7 @@ def _not_understood(gate: Gate, pointer: str, problems: list[Unresolved]) -> Res
     if not treatment.is_read:
         return {}
     gate.notices.append(Notice("content-missing", f"not read: {reason}", pointer))
-    return {pointer: FileResult(pointer, "not_read", f"not read: {reason}")}
+    return {pointer: Verdict(pointer, "not_read", f"not read: {reason}")}
 
 
 def _guards_paths(policy: Policy) -> bool:
@@ -93,4 +93,4 @@ def _guards_paths(policy: Policy) -> bool:
 
 def _failed(pointer: str, detail: str, *, from_base: bool) -> Results:
     finding = Finding("unreadable", detail, from_base=from_base, cause="dvc-pointer")
-    return {pointer: FileResult(pointer, "failed", findings=(finding,))}
+    return {pointer: Verdict(pointer, "failed", findings=(finding,))}

@@ -62,7 +62,7 @@ def _commit_scope(project: Project, repository: Repository, passed: set[str]) ->
     if not unchanged:
         return chosen
     tracked = unchanged.intersection(staged.view.tracked())
-    return chosen._replace(paths=[*chosen.paths, *sorted(tracked)])
+    return chosen._replace(paths=[*chosen.paths, *sorted(tracked)], arguments=None)
 
 
 def _disk_scope(project: Project, repository: Repository, arguments: list[str]) -> Scope:
@@ -95,7 +95,9 @@ def _less_filtered_out(project: Project, changes: Scope, passed: set[str]) -> Sc
         for path in changes.paths
         if path in passed or not _is_regular_file(project.location(path))
     ]
-    return changes._replace(paths=kept)
+    if len(kept) == len(changes.paths):
+        return changes
+    return changes._replace(paths=kept, arguments=None)
 
 
 def _is_regular_file(location: str) -> bool:

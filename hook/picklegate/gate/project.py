@@ -7,8 +7,11 @@ policy file do the defaults apply.
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
+from functools import cached_property
 
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable, UserError
+from picklegate.core.policy.match import Policies
 from picklegate.core.policy.model import FILE_NAMES, Policy
 from picklegate.results import Access
 from picklegate.sources import disk
@@ -19,6 +22,8 @@ from picklegate.sources.git.view import GitView, may_fetch
 from picklegate.sources.view import View
 
 _LARGEST_POLICY = 8 << 20
+_BASE_SETTING = "picklegate.basePolicy"
+_NOT_SET = 1  # the exit code of `git config --get` for a missing key
 
 
 class Project:
@@ -28,14 +33,26 @@ class Project:
     Use a project in a `with` block, which ends the git processes that it starts.
     """
 
-    def __init__(self, policy_option: str | None = None) -> None:
+    def __init__(
+        self,
+        policy_option: str | None = None,
+        *,
+        base_option: str | None = None,
+        no_policy: bool = False,
+    ) -> None:
+        if no_policy and policy_option:
+            raise UserError("--no-policy cannot be combined with --policy")
+        self.cleanup = ExitStack()  # what must last as long as the project is open
         self.repository = Repository.find()
         self.root = os.getcwd()
         self._objects: Objects | None = None
         if self.repository:
             self.root = self.repository.root
             self._objects = Objects(self.repository)
+            self.cleanup.callback(self._objects.close)
 
+        self.no_policy = no_policy
+        self._base_option = base_option
         self.policy_option: str | None = None  # the path that `--policy` gave
         self.policy_names: tuple[str, ...] = FILE_NAMES  # the paths where the policy may be
         if policy_option:
@@ -46,8 +63,7 @@ class Project:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._objects:
-            self._objects.close()
+        self.cleanup.close()
 
     def grant(self, access: Access) -> None:
         """Let git use the network if `access` allows it.
@@ -81,6 +97,63 @@ class Project:
         if self.repository is None or not disk.is_inside(path):
             return False
         return not self.git_view().find([path])
+
+    def policy_options(self, *, edits: bool = False) -> list[tuple[str, str | None]]:
+        """The options, each with its path, that give a printed command the policies of this run.
+
+        Outside a repository a policy counts only if it is named, so a command that `edits` the
+        policy names it even before it exists.
+        """
+        options: list[tuple[str, str | None]] = []
+        if self.no_policy:
+            options.append(("--no-policy", None))
+        elif self.policy_option or (edits and self.repository is None):
+            options.append(("--policy", self.policy_names[0]))
+        if self._base_option:
+            options.append(("--base-policy", self.path_of(self._base_option)))
+        return options
+
+    def policies(self, view: View | None = None) -> Policies:
+        """The policies to judge by, with the project's own taken from the disk or from `view`."""
+        if self.no_policy:
+            return Policies(Policy(), self.base)
+        self.refuse_unnamed_policy()
+        policy = self.policy(view or self.disk_view())
+        if self.policy_option and policy.text is None:
+            # `--policy` may name a file that git does not track.
+            policy = read_policy(self.disk_view(), self.policy_option)
+        return Policies(policy, self.base)
+
+    def refuse_unnamed_policy(self) -> None:
+        """Outside a repository, nothing tells whether a policy that lies here is the user's.
+
+        Obeying it would let a download excuse itself. Ignoring it would drop an owner's rules.
+        """
+
+    @cached_property
+    def base(self) -> Policy | None:
+        """An organisation's policy: the one that `--base-policy` names, or git's configuration.
+
+        `--no-policy` promises that a passing file is only data. A setting that the user may have
+        forgotten, or that came in a stranger's `.git`, must not loosen that, so only its
+        restrictions count there.
+        """
+        on_disk = DiskView(self.root)
+        if self._base_option:
+            return read_policy(on_disk, self.path_of(self._base_option))
+        configured = _configured_base()
+        if not configured:
+            return None
+        try:
+            policy = read_policy(on_disk, self.path_of(self.location(configured)))
+        except UserError as error:
+            source = f"`git config {_BASE_SETTING}` names this base policy"
+            raise UserError(*error.args, source) from None
+        if self.no_policy:
+            return policy._replace(
+                presets=(), defaults=None, allow=(), trust=(), exclude=(), limits={}
+            )
+        return policy
 
     def policy_path(self, view: View) -> str | None:
         """The path of the policy file in a view, if it has one."""
@@ -116,3 +189,18 @@ def read_policy(view: View, path: str) -> Policy:
         ) from None
     except (Unreadable, NotAFile, ContentMissing) as error:
         raise UserError(f"cannot read the policy {path}: {error}") from None
+
+
+def _configured_base() -> str:
+    """Ask git, which expands `~` and knows the global settings outside a repository too."""
+    import subprocess
+
+    command = ["git", "config", "--null", "--type=path", "--get", _BASE_SETTING]
+    try:
+        done = subprocess.run(command, capture_output=True)
+    except FileNotFoundError:
+        return ""  # Git is not installed.
+    if done.returncode not in (0, _NOT_SET):
+        cause = os.fsdecode(done.stderr).strip()
+        raise UserError(f"cannot read `git config {_BASE_SETTING}`: {cause}")
+    return os.fsdecode(done.stdout).removesuffix("\0")

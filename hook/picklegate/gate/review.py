@@ -12,9 +12,9 @@ from picklegate.core.policy.patterns import matches
 from picklegate.core.sightings import Sighting
 from picklegate.core.uses import danger_of
 from picklegate.gate.project import Project
-from picklegate.gate.runner import Gate
 from picklegate.gate.scope import Scope
-from picklegate.results import Access, Changes, FileResult, Notice, Report
+from picklegate.gate.verdicts import Gate
+from picklegate.results import Access, Changes, Notice, Report, Verdict
 from picklegate.sources import pointers
 from picklegate.sources.view import View
 
@@ -47,12 +47,12 @@ class Reviewer:
         files = (file._replace(changes=changes.get(file.path)) for file in report.files)
         return report._replace(files=tuple(files))
 
-    def _is_worth_comparing(self, file: FileResult) -> bool:
+    def _is_worth_comparing(self, file: Verdict) -> bool:
         if file.path not in self._scope.changed or not _all_globals_are_known(file):
             return False
         return bool(file.globals) or not pointers.is_plainly_other(file.path)
 
-    def _read_at_base(self, files: list[FileResult], policies: Policies) -> dict[str, FileResult]:
+    def _read_at_base(self, files: list[Verdict], policies: Policies) -> dict[str, Verdict]:
         """Read the versions that the change starts from, of those files that existed then."""
         view = self._project.git_view(self._scope.base)
         existed = set(view.tracked())
@@ -106,7 +106,9 @@ class Reviewer:
         if not entries:
             return report
         files = [*report.files, *self._unchanged_checkpoints(entries, report)]
-        sightings = [(file.path, sighting) for file in files for sighting in file.sightings]
+        sightings = [
+            (file.path, sighting) for file in files for sighting in file.contents.sightings
+        ]
         notices = []
         for notice in report.notices:
             if notice.allows:
@@ -114,7 +116,7 @@ class Reviewer:
             notices.append(notice)
         return report._replace(notices=tuple(notices))
 
-    def _unchanged_checkpoints(self, entries: list[Entry], report: Report) -> list[FileResult]:
+    def _unchanged_checkpoints(self, entries: list[Entry], report: Report) -> list[Verdict]:
         """Read what the entries cover outside the change, since a policy can change on its own."""
         view = self._scope.view
         checked = {file.path for file in report.files}
@@ -129,19 +131,19 @@ class Reviewer:
         except UserError:
             return []
 
-    def _judge(self, view: View, paths: list[str], policies: Policies) -> list[FileResult]:
+    def _judge(self, view: View, paths: list[str], policies: Policies) -> list[Verdict]:
         view.prefetch(paths, self._access)
         gate = Gate(self._project, policies, self._access)
         return gate.judge_all(gate.jobs(view, paths))
 
 
-def _all_globals_are_known(file: FileResult) -> bool:
+def _all_globals_are_known(file: Verdict) -> bool:
     was_read = file.outcome in ("failed", "passed", "skipped")
     rules = {finding.rule for finding in file.findings}
     return was_read and rules.isdisjoint(("unreadable", "content-missing"))
 
 
-def _changes(earlier: FileResult | None, file: FileResult) -> Changes | None:
+def _changes(earlier: Verdict | None, file: Verdict) -> Changes | None:
     """Compare a file with its earlier version, if it has one. None means that we cannot tell."""
     if earlier is None:
         return Changes(added=file.globals, removed=())
@@ -152,7 +154,7 @@ def _changes(earlier: FileResult | None, file: FileResult) -> Changes | None:
     return Changes(added=tuple(sorted(added)), removed=tuple(sorted(removed)))
 
 
-def _what_fails(results: list[FileResult]) -> str:
+def _what_fails(results: list[Verdict]) -> str:
     findings = [finding for result in results for finding in result.findings]
     # The list may be cut, so names that merely lack an entry go last.
     findings.sort(key=lambda finding: finding.rule == "not-allowed")

@@ -23,6 +23,9 @@ class Scope(NamedTuple):
     base: str | None = None  # the commit that the change starts from
     changed: Collection[str] = ()  # every path that the change touches, deletions included
     is_named: bool = False  # the user chose these paths, and asks about no others
+    # The arguments with which `check` or `fix`, run afterwards, takes the same files as its scope:
+    # the paths as typed, `--all`, or none for what is staged. It is None where nothing does.
+    arguments: Sequence[str] | None = None
 
 
 def named(project: Project, arguments: Sequence[str]) -> Scope:
@@ -38,7 +41,8 @@ def named(project: Project, arguments: Sequence[str]) -> Scope:
             paths += _tracked_but_not_on_disk(view, argument, path)
         else:
             paths.append(path)
-    return Scope(view, list(dict.fromkeys(paths)), is_named=True)
+    typed = [f"./{each}" if each.startswith("-") else each for each in arguments]
+    return Scope(view, list(dict.fromkeys(paths)), is_named=True, arguments=typed)
 
 
 def _files_below(location: str, path: str) -> list[str]:
@@ -64,7 +68,8 @@ def _tracked_but_not_on_disk(view: DiskView, argument: str, path: str) -> list[s
 def tracked(project: Project) -> Scope:
     """Every file that git tracks, as it is on disk."""
     index = project.git_view()
-    return Scope(DiskView(project.root, index, follow_links=False), index.tracked())
+    view = DiskView(project.root, index, follow_links=False)
+    return Scope(view, index.tracked(), arguments=["--all"])
 
 
 def working_files(project: Project) -> Scope:
@@ -72,14 +77,18 @@ def working_files(project: Project) -> Scope:
     if project.repository is None:
         return named(project, ["."])
     scope = tracked(project)
-    return scope._replace(paths=[*scope.paths, *project.repository.untracked()])
+    return scope._replace(paths=[*scope.paths, *project.repository.untracked()], arguments=None)
 
 
 def staged(project: Project) -> Scope:
     """What the next commit would change."""
     index = project.git_view()
     repository = index.repository
-    return _of_changes(index, repository.staged_changes(), repository.commit("HEAD"))
+    scope = _of_changes(index, repository.staged_changes(), repository.commit("HEAD"))
+    # `git commit -a` stages into a temporary index, which is gone once the commit is refused.
+    if os.path.basename(os.environ.get("GIT_INDEX_FILE", "index")) != "index":
+        return scope
+    return scope._replace(arguments=[])
 
 
 def between(project: Project, from_ref: str, to_ref: str) -> Scope:

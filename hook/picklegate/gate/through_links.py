@@ -11,9 +11,9 @@ from picklegate.core.policy.patterns import leads_through, matches
 from picklegate.core.records import Finding
 from picklegate.gate.checked_out import Results, changes_attributes, failing_once_checked_out, noted
 from picklegate.gate.project import Project
-from picklegate.gate.runner import Gate, Job
 from picklegate.gate.scope import Scope
-from picklegate.results import Access, FileResult
+from picklegate.gate.verdicts import Gate, Job
+from picklegate.results import Access, Verdict
 from picklegate.sources.links import aliases
 from picklegate.sources.view import View
 
@@ -90,7 +90,7 @@ def _failure_for_leaving(gate: Gate, path: str) -> Results:
         return {}
     detail = f"a link leads from here out of the repository, and `{key}` applies here"
     finding = Finding("unreadable", detail, from_base=from_base, cause="outside-link")
-    return {path: FileResult(path, "failed", findings=(finding,))}
+    return {path: Verdict(path, "failed", findings=(finding,))}
 
 
 def _guarding_key(policy: Policy, path: str) -> Demand | None:

@@ -21,4 +21,4 @@ def load(path: "str | PathLike[str]", framework: str = "pt") -> "Any":
     from importlib import import_module
 
     # By name, as every layer may import this module for its version.
-    return import_module("picklegate.convert.safetensors.load").load_pair(path, framework)
+    return import_module("picklegate.convert.restore").load_pair(path, framework)

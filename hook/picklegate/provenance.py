@@ -37,15 +37,15 @@ class Provenance(NamedTuple):
     sha256: str | None  # None if release 0.3.0 wrote it, which named the model and not the shard
 
     def as_metadata(self) -> dict[str, str]:
-        return {KEY: f"sha256:{self.sha256} {self.name}"}
+        return {KEY: f"sha256:{self.sha256} {_as_unicode(self.name)}"}
 
     def is_about(self, name: str) -> bool:
         """Whether a pickle of this name is a version of the one that was converted.
 
         It is also if the model has since been saved in another number of shards.
         """
-        recorded = _folded(self.name)
-        name = _folded(name)
+        recorded = folded(_as_unicode(self.name))
+        name = folded(_as_unicode(name))
         if _shard_count(recorded) == _shard_count(name):
             return recorded == name
         return unsharded(recorded) == unsharded(name)
@@ -73,10 +73,10 @@ def model_of(name: str) -> str:
 
     Unrelated files can have it too, so it only says whose provenance is worth reading.
     """
-    folded = _folded(name)
-    if folded.endswith(PLAIN_TORCH_SUFFIX):
-        folded = folded.removesuffix(PLAIN_TORCH_SUFFIX) + ".pt"
-    return unsharded(default_stem(folded))
+    name = folded(name)
+    if name.endswith(PLAIN_TORCH_SUFFIX):
+        name = name.removesuffix(PLAIN_TORCH_SUFFIX) + ".pt"
+    return unsharded(default_stem(name))
 
 
 def read_provenance(path: str, blob: Blob) -> Provenance | None:
@@ -114,12 +114,17 @@ def _name_only(text: str) -> Provenance | None:
     return quoted and Provenance(name=ast.literal_eval(quoted[1]), sha256=None)
 
 
+def _as_unicode(name: str) -> str:
+    """Spell out the bytes of a name that is not UTF-8, which safetensors would refuse."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def _shard_count(name: str) -> str | None:
     number = re.search(_SHARD_NUMBER, name)
     return number and number[1]
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     import unicodedata
 
     return unicodedata.normalize("NFD", name).casefold()

@@ -8,8 +8,7 @@ from datetime import date
 from picklegate.commands.parser import Parser, checked, say
 from picklegate.core.policy.load import parse_date
 from picklegate.gate.project import Project
-from picklegate.policy_editing.file import PolicyFile
-from picklegate.policy_editing.lock import locked
+from picklegate.policy_editing.file import PolicyFile, locked
 from picklegate.results import Report
 from picklegate.shell import Shell
 from picklegate.swap.transaction import Transaction
@@ -21,9 +20,9 @@ def add_expiry_option(parser: Parser) -> None:
     )
 
 
-def _future_date(text: str) -> date:
+def _future_date(text: str) -> str:
     day = parse_date(text)
-    if day < date.today():
+    if date.fromisoformat(day) < date.today():
         raise ValueError(f"{day} is in the past, so the entry would do nothing")
     return day
 

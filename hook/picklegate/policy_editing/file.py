@@ -1,17 +1,18 @@
-"""A policy file on disk, changed through checked edits and one atomic write."""
+"""A policy file on disk, changed through checked edits and one atomic write, under a lock."""
 
 import codecs
-import json
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from picklegate import atomic
 from picklegate.core.errors import UserError
-from picklegate.core.policy import load
+from picklegate.core.policy import load, syntax
 from picklegate.core.policy.model import Entry, Policy, Trust
-from picklegate.policy_editing import edit, render
-from picklegate.policy_editing.render import Item
+from picklegate.policy_editing import edit
+from picklegate.policy_editing.edit import Item
 
 _NEW_POLICY = "version: 1\n"
 
@@ -51,7 +52,7 @@ class PolicyFile:
             return
         expected = [*items_of(self.policy, key), *items]
         self._adopt(edit.add_items(self._text, key, items), {key: expected})
-        self.changes += [f"added to {key}: {render.flow(item)}" for item in items]
+        self.changes += [f"added to {key}: {edit.flow(item)}" for item in items]
 
     def remove(self, positions: Mapping[str, Sequence[int]]) -> None:
         """Remove the items at these positions, counted from 0, under each key."""
@@ -63,7 +64,7 @@ class PolicyFile:
         for key, chosen in positions.items():
             items = items_of(self.policy, key)
             expected[key] = [item for position, item in enumerate(items) if position not in chosen]
-            changes += [f"removed from {key}: {render.flow(items[each])}" for each in chosen]
+            changes += [f"removed from {key}: {edit.flow(items[each])}" for each in chosen]
         self._adopt(edit.remove_items(self._text, positions), expected)
         self.changes += changes
 
@@ -72,11 +73,11 @@ class PolicyFile:
         old = expected[position]
         expected[position] = item
         self._adopt(edit.replace_item(self._text, key, position, item), {key: expected})
-        self.changes.append(f"replaced in {key}: {render.flow(old)} with {render.flow(item)}")
+        self.changes.append(f"replaced in {key}: {edit.flow(old)} with {edit.flow(item)}")
 
     def encoded(self) -> bytes:
         """The policy's text, in the encoding that the file had."""
-        encoding = json.detect_encoding(self._original)
+        encoding = syntax.encoding_of(self._original)
         # Python writes these two in the machine's byte order, whichever one it read.
         if self._original.startswith((codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
             return ("\ufeff" + self._text).encode(encoding + "-be")
@@ -124,3 +125,36 @@ def _meaning(policy: Policy) -> Policy:
 def unplaced(entry: Entry | Trust) -> Entry | Trust:
     """What an entry says, wherever it stands."""
     return entry._replace(source="", line=0)
+
+
+# One edit at a time, by a lock that ends with its process.
+if sys.platform == "win32":
+
+    @contextmanager
+    def locked(folders: Iterable[str]) -> Iterator[None]:
+        """Windows cannot lock a folder, so all of a user's edits take turns."""
+        import msvcrt
+        import tempfile
+
+        with open(os.path.join(tempfile.gettempdir(), "picklegate.lock"), "ab") as file:
+            while True:
+                with suppress(OSError):  # each try waits ten seconds
+                    msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
+                    break
+            yield
+
+else:
+
+    @contextmanager
+    def locked(folders: Iterable[str]) -> Iterator[None]:
+        """Wait until no other picklegate holds any of these folders, and hold them."""
+        import fcntl
+
+        with ExitStack() as held:
+            # Always in the same order, so that two processes never wait for each other.
+            for folder in sorted(set(map(os.path.realpath, folders))):
+                descriptor = os.open(folder, os.O_RDONLY)
+                held.callback(os.close, descriptor)
+                with suppress(OSError):  # some network file systems have no such locks
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield

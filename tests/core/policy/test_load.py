@@ -1,11 +1,14 @@
 import json
+import random
+import subprocess
+import sys
 
 import jsonschema
 import pytest
 import yaml
 
 from picklegate.core.errors import UserError
-from picklegate.core.policy import catalog, load
+from picklegate.core.policy import catalog, load, syntax
 from picklegate.core.records import Limits
 from tests.support import ROOT, check, naming, picklegate, policy, write
 
@@ -71,15 +74,78 @@ def test_empty_means_the_defaults(content):
         ("", ()),
         ('"true"', ("true",)),
         ('"a, b.pt"', ("a, b.pt",)),
+        ("my models/", ("my models/",)),
+        ("\n  - runs/lr=1,bs=2/", ("runs/lr=1,bs=2/",)),
     ],
 )
-def test_weights_only_takes_paths(value, expected):
-    assert load.parse(f"weights-only: {value}", "p").weights_only == expected
+@pytest.mark.parametrize("key", ["no-pickle", "weights-only", "exclude"])
+def test_a_list_of_paths(key, value, expected):
+    assert getattr(load.parse(f"{key}: {value}", "p"), key.replace("-", "_")) == expected
 
 
-@pytest.mark.parametrize("value", ["true", "a, b.pt", "-a"])
-def test_no_pickle_takes_any_lone_value_for_a_pattern(value):
-    assert load.parse(f"no-pickle: {value}", "p").no_pickle == (value,)
+@pytest.mark.parametrize(
+    "value",
+    [
+        "true",
+        "Yes",
+        "a.pkl, b.pkl",
+        "a.pkl,b.pkl",
+        "\n      -a.pkl",
+        "\n      a.pkl\n      b.pkl",
+        ">\n      a.pkl\n      b.pkl",
+        "\n      - a.pkl, b.pkl",
+        "\n      - a.pkl\n        - b.pkl",
+    ],
+)
+@pytest.mark.parametrize(
+    "key", ["no-pickle", "weights-only", "exclude", "deny:\n  - global: a.B\n    paths"]
+)
+def test_a_slip_in_a_list_of_paths_is_an_error(key, value):
+    with pytest.raises(UserError, match=r"(?s)takes a list of paths|would be one path"):
+        load.parse(f"{key}: {value}\n", "p")
+
+
+def test_paths_that_are_switched_off_do_not_mean_everywhere():
+    with pytest.raises(UserError, match="`paths` is empty"):
+        load.parse("allow: [{global: a.B, paths: no}]", "p")
+
+
+def outline(node):
+    """All that the loader and the editor ask of a node."""
+    marks = [(mark.index, mark.line, mark.column) for mark in (node.start_mark, node.end_mark)]
+    value = node.value
+    if node.id == "mapping":
+        value = [outline(part) for pair in value for part in pair]
+    elif node.id == "sequence":
+        value = [outline(item) for item in value]
+    return node.id, marks, value, syntax.is_empty(node), node.tag.startswith("!")
+
+
+def test_the_parts_of_pyyaml_compose_as_the_whole_does():
+    chance = random.Random(0)
+    pieces = [*"\n\r\t\0\x1b\x7f\x85\x9f\xa0\u2028\ufeff\uffff !&*~'\"[{:,#|>-", "\r\n", " null\n"]
+    composed = 0
+    for _ in range(400):
+        index = chance.randrange(len(FULL))
+        text = FULL[:index] + chance.choice(pieces) + FULL[index + chance.randrange(9) :]
+        try:
+            expected = outline(yaml.compose(text, yaml.SafeLoader))
+        except yaml.YAMLError:
+            with pytest.raises(UserError):
+                syntax.compose(text, "p")
+        else:
+            assert outline(syntax.compose(text, "p")) == expected
+            composed += 1
+    assert composed > 100
+
+
+def test_loading_a_policy_imports_nothing_costly():
+    program = (
+        "import sys; from picklegate.core.policy.load import load;"
+        "load(b'presets: [sklearn]\\nno-pickle: [release/]', 'p'); print(*sys.modules)"
+    )
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"yaml", "json", "datetime"}.intersection(imported)
 
 
 def test_a_dot_slash_path_and_the_yml_name_work():

@@ -20,13 +20,12 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from yaml import MappingNode, Node, ScalarNode
-
 from picklegate.core.errors import UserError
 from picklegate.core.names import is_listable
 from picklegate.core.policy import catalog, syntax
 from picklegate.core.policy.model import Entry, Policy, Trust
 from picklegate.core.policy.paths import parse_pattern
+from picklegate.core.policy.syntax import MappingNode, Node, ScalarNode
 from picklegate.core.records import MAX_DEPTH, Limits
 
 KEYS = (
@@ -99,7 +98,7 @@ def parse_date(text: str) -> str:
 
 
 def parse_sha256(text: str) -> str:
-    if not re.fullmatch("[0-9a-fA-F]{64}", text):
+    if len(text) != 64 or text.strip("0123456789abcdefABCDEF"):
         raise ValueError("`sha256` needs 64 hex digits; `picklegate trust` writes it for you")
     return text.lower()
 
@@ -135,6 +134,19 @@ def _suggestion(word: str, choices: Sequence[str]) -> str:
     return f"choose from {', '.join(choices)}"
 
 
+def _seems_to_be_a_list(node: Node, *, is_alone: bool) -> bool:
+    """Whether one value without quotes looks like several: `a, b`, `-a`, or `a` over `b`.
+
+    Inside a list, a bare comma is part of a name, as in the folders that Hydra makes.
+    """
+    if not isinstance(node, ScalarNode) or node.style not in (None, ">"):
+        return False
+    if is_alone and ("," in node.value or node.value.startswith("-")):
+        return True
+    joins_lines = " " in node.value and node.start_mark.line != node.end_mark.line
+    return joins_lines or ", " in node.value
+
+
 class _Reader:
     """Reads a policy's nodes, and goes on after a mistake so that the next is found too.
 
@@ -156,10 +168,10 @@ class _Reader:
             defaults=self._optional(fields.get("defaults"), _parse_boolean),
             allow=tuple(self._entry(item) for item in syntax.items(fields.get("allow"))),
             deny=tuple(self._entry(item) for item in syntax.items(fields.get("deny"))),
-            no_pickle=self._list(fields.get("no-pickle"), parse_pattern),
-            weights_only=self._guarded_paths(fields.get("weights-only")),
+            no_pickle=self._paths(fields.get("no-pickle")),
+            weights_only=self._paths(fields.get("weights-only")),
             trust=tuple(self._trust(item) for item in syntax.items(fields.get("trust"))),
-            exclude=self._list(fields.get("exclude"), parse_pattern),
+            exclude=self._paths(fields.get("exclude")),
             limits=self._limits(fields.get("limits")),
             strict=self._optional(fields.get("strict"), _parse_boolean) or False,
         )
@@ -171,13 +183,13 @@ class _Reader:
             fields = {"global": node}
         else:
             fields = self._fields(node, ENTRY_KEYS, "an entry", required=["global"])
-        paths = fields.get("paths")
+        paths = self._paths(fields.get("paths"))
         # An entry without paths holds everywhere, which is the opposite of what `paths: []` says.
-        if paths is not None and not syntax.items(paths):
-            self._fail(paths, "`paths` is empty; give a pattern, or remove the key")
+        if "paths" in fields and not paths:
+            self._fail(fields["paths"], "`paths` is empty; give a pattern, or remove the key")
         return Entry(
             name=self._required(fields.get("global"), parse_global),
-            paths=self._list(paths, parse_pattern),
+            paths=paths,
             reason=self._optional(fields.get("reason"), str) or None,
             expires=self._optional(fields.get("expires"), parse_date),
             source=self._source,
@@ -195,21 +207,18 @@ class _Reader:
             line=syntax.line_of(node),
         )
 
-    def _guarded_paths(self, node: Node | None) -> tuple[str, ...]:
-        """The value of `weights-only`, where a slip would quietly guard nothing.
-
-        YAML takes `true`, `a, b` and `-a` each for one value, which would become one pattern. The
-        other keys have always taken such a value for a pattern, and those policies must still open.
-        """
-        if isinstance(node, ScalarNode) and node.style is None:  # it has no quotes
+    def _paths(self, node: Node | None) -> tuple[str, ...]:
+        """A list of paths. YAML takes many a slip for one path, which would match nothing."""
+        if isinstance(node, ScalarNode) and node.style is None:  # one value, without quotes
             switch = _BOOLEANS.get(node.value.lower())
             if switch is False:
                 return ()
             if switch is True:
                 self._fail(node, 'this key takes a list of paths; write ["**"] for every file')
-            elif ", " in node.value or node.value.startswith("-"):
+        for item in syntax.items(node):
+            if _seems_to_be_a_list(item, is_alone=item is node):
                 remedy = 'write a list as ["a", "b"], or put quotes around the one path'
-                self._fail(node, f"`{node.value}` would be one path; {remedy}")
+                self._fail(item, f"`{item.value.strip()}` would be one path; {remedy}")
         return self._list(node, parse_pattern)
 
     def _limits(self, node: Node | None) -> dict[str, int]:

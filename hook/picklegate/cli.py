@@ -12,7 +12,7 @@ from picklegate.commands.parser import Parser
 from picklegate.core.errors import Refused, UserError
 from picklegate.escape import printable
 
-# Each is a module in commands/, with a function `main(parser, arguments)`.
+# Each is a function of that name in commands/. Its module has the name too, unless it is shared.
 COMMANDS = {
     "check": "check files, the index or a range of commits against the policy",
     "fix": "add what the failing files need to the policy, or convert them",
@@ -26,6 +26,7 @@ COMMANDS = {
     "hook": "what pre-commit runs",
     "action": "what the GitHub Action runs",
 }
+_SHARED_MODULES = {"hook": "check", "trust": "allow", "prune": "upkeep", "presets": "upkeep"}
 _UNLISTED = ("hook", "action")  # Nobody types these.
 _EXAMPLES = (
     "check runs",
@@ -95,8 +96,14 @@ def _run(arguments: list[str]) -> int:
     name, *rest = arguments
     parser = Parser(prog=f"picklegate {name}", description=COMMANDS[name], epilog=_epilog(name))
     # Only the chosen command is imported, since most of a small run is imports.
-    command = import_module(f"picklegate.commands.{name}")
-    code: int = command.main(parser, rest)
+    try:  # FORWARD
+        module = import_module(f"picklegate.commands.{_SHARED_MODULES.get(name, name)}")
+        command = getattr(module, name)
+    except (AttributeError, ModuleNotFoundError):
+        command = import_module(f"picklegate.commands.{name}").main
+    if not callable(command):  # FORWARD
+        command = import_module(f"picklegate.commands.{name}").main
+    code: int = command(parser, rest)
     return code
 
 

@@ -42,12 +42,13 @@ class Shell:
     def picklegate(self, *words: str) -> str:
         return shell_line([*self._program, *words])
 
-    def edit_policy(self, *words: str) -> str:
-        """A picklegate command that acts on the same policy file as this run."""
-        policy = self._project.policy_option
-        if policy:
-            return self.picklegate(*words, "--policy", self.argument(policy))
-        return self.picklegate(*words)
+    def edit_policy(self, command: str, *words: str) -> str:
+        """A picklegate command that edits the policy file of this run."""
+        options = []
+        for option, path in self._project.policy_options(edits=True):
+            if path and option not in words and (option == "--policy" or command == "fix"):
+                options += [option, self.argument(path)]
+        return self.picklegate(command, *words, *options)
 
     def git(self, *words: str, path: str) -> str | None:
         """A git command on one file, or None if that is in no repository."""

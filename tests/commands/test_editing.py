@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from picklegate.report.wording import ABOUT_PRESETS
 from tests.support import (
     BAD,
     GOOD,
@@ -295,11 +294,18 @@ def test_init_offers_weights_only_where_every_torch_file_meets_it(repo, samples,
         assert check().failed == ["rng_state.pth"]
 
 
-@pytest.mark.parametrize("command", ["init", "fix"])
-def test_adding_a_preset_says_what_a_preset_trusts(repo, command):
-    stage({"training_args.bin": sample("hub/sft/training_args.bin")})
-    said = " ".join(picklegate(command).out.split())
-    assert ABOUT_PRESETS in said and "only stores" not in said
+def test_allowing_a_preset_says_only_what_changed():
+    said = picklegate("allow", "--preset", "huggingface").out
+    assert said == ".picklegate.yaml: added to presets: huggingface\n"
+
+
+def test_allow_takes_many_names_at_once():
+    policy("allow: [{global: pkg.f7, paths: [/m.pkl]}]")
+    names = [f"pkg.f{number}" for number in range(300)]
+    assert picklegate("allow", *names, "pkg.f1", "--path", "./m.pkl").code == 0
+    write("m.pkl", naming(*names))
+    assert check("m.pkl").code == 0
+    assert FILE.read_text().count("{global: pkg.f") == FILE.read_text().count("[/m.pkl]") == 300
 
 
 def test_fix_mentions_an_expired_entry_and_does_not_replace_it(repo):

@@ -1,33 +1,40 @@
-"""`picklegate allow`: add presets and entries to the policy."""
+"""`picklegate allow` admits names and presets. `picklegate trust` accepts one exact file."""
 
 import argparse
+import os
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import date
 
 from picklegate.commands import editing
 from picklegate.commands.parser import Parser, checked, say
 from picklegate.core.errors import UserError
 from picklegate.core.names import LOAD_TYPE, canonical
-from picklegate.core.policy.load import parse_global, parse_pattern, parse_preset
-from picklegate.core.policy.match import Policies, denying_names
-from picklegate.core.policy.model import Entry, cite, days_left
-from picklegate.core.sightings import Sighting, Use
-from picklegate.core.uses import danger_of
-from picklegate.gate import base_policy
+from picklegate.core.policy.danger import danger_of
+from picklegate.core.policy.judge import denying_names
+from picklegate.core.policy.load import parse_date, parse_global, parse_preset, parse_sha256
+from picklegate.core.policy.model import Entry, Policies, Trust, cite, days_left
+from picklegate.core.policy.paths import parse_pattern
+from picklegate.core.records import Sighting, Use
+from picklegate.gate import scope
 from picklegate.gate.project import Project
-from picklegate.policy_editing.file import PolicyFile
+from picklegate.gate.run import check_by
+from picklegate.policy_editing.file import PolicyFile, unplaced
+from picklegate.policy_editing.patterns import literal_pattern
 from picklegate.report.style import COMPLETE
-from picklegate.report.wording import ABOUT_PRESETS, listed
+from picklegate.suggest.advice import about_overridden_trust
 
 
-def main(parser: Parser, arguments: list[str]) -> int:
+def allow(parser: Parser, arguments: list[str]) -> int:
     _add_options(parser)
     args = parser.parse(arguments)
     _check_usage(parser, args)
     paths = tuple(dict.fromkeys(args.path))
-    entries = [Entry(name, paths, args.reason or None, args.expires) for name in args.names]
+    names = {canonical(name): name for name in args.names}.values()
+    entries = [Entry(name, paths, args.reason or None, args.expires) for name in names]
 
     with Project(args.policy) as project, editing.open_policy(project) as file:
-        policies = Policies(file.policy, base_policy.find(project))
+        policies = Policies(file.policy, project.base)
         refusals: list[str] = []
         for entry in entries:
             refusals += _refusals(entry, policies, may_be_dangerous=args.dangerous)
@@ -37,14 +44,17 @@ def main(parser: Parser, arguments: list[str]) -> int:
         for preset in args.preset:
             if preset not in Policies(file.policy).presets:
                 file.add("presets", preset)
-        for entry in entries:
-            _add_or_update(file, entry)
+        _add_or_update(file, entries)
+        editing.finish(project, file)
 
-        exit_code = editing.finish(project, file)
-        if file.changes:
-            for caution in _cautions(entries, args):
-                say(*COMPLETE.prose(caution))
-        return exit_code
+    if file.changes and args.dangerous:
+        where = ", ".join(f"`{path}`" for path in paths)
+        caution = (
+            f"Any file at {where} may now use these names, and so run code when it is loaded."
+            " Review each change to such a file as you would a change to a program."
+        )
+        say(*COMPLETE.prose(caution))
+    return 0
 
 
 def _add_options(parser: Parser) -> None:
@@ -77,8 +87,21 @@ def _add_options(parser: Parser) -> None:
         action="store_true",
         help="also names that can run code; needs --path and --reason",
     )
-    editing.add_expiry_option(parser)
+    _add_expiry_option(parser)
     parser.add_policy_option()
+
+
+def _add_expiry_option(parser: Parser) -> None:
+    parser.add_argument(
+        "--expires", metavar="DATE", type=checked(_future_date), help="its last day: 2030-06-30"
+    )
+
+
+def _future_date(text: str) -> str:
+    day = parse_date(text)
+    if date.fromisoformat(day) < date.today():
+        raise ValueError(f"{day} is in the past, so the entry would do nothing")
+    return day
 
 
 def _parse_path(text: str) -> str:
@@ -136,27 +159,95 @@ def _as_sighting(entry: Entry) -> Sighting:
     return Sighting(module, name, meant, member=None, offset=0, uses=frozenset([use]))
 
 
-def _add_or_update(file: PolicyFile, entry: Entry) -> None:
+def _add_or_update(file: PolicyFile, entries: list[Entry]) -> None:
     """An entry for the same name and paths is updated, and keeps what the new one does not set."""
+    positions: dict[tuple[str, frozenset[str]], int] = {}
     for position, old in enumerate(file.policy.allow):
-        if canonical(old.name) != canonical(entry.name) or set(old.paths) != set(entry.paths):
+        positions.setdefault((canonical(old.name), frozenset(old.paths)), position)
+
+    new = []
+    for entry in entries:
+        key = (canonical(entry.name), frozenset(entry.paths))
+        if key not in positions:
+            new.append(entry)
             continue
+        old = file.policy.allow[positions[key]]
         expires = entry.expires
         if expires is None and days_left(old) >= 0:
             expires = old.expires
         updated = old._replace(reason=entry.reason or old.reason, expires=expires)
         if updated != old:
-            file.replace("allow", position, updated)
+            file.replace("allow", positions[key], updated)
+    file.add_all("allow", new)
+
+
+def trust(parser: Parser, arguments: list[str]) -> int:
+    parser.add_argument("path", metavar="PATH")
+    parser.add_argument("--reason", required=True, metavar="TEXT", help="why it is safe to load")
+    _add_expiry_option(parser)
+    parser.add_argument(
+        "--sha256",
+        metavar="HASH",
+        type=checked(parse_sha256),
+        help="trust this content, rather than what the file holds now",
+    )
+    parser.add_policy_option()
+    args = parser.parse(arguments)
+    reason = args.reason.strip()
+    if not reason:
+        parser.error("--reason is empty")
+
+    with Project(args.policy) as project, editing.open_policy(project) as file:
+        path = _path_meant_by(project, args.path)
+        view = project.disk_view()
+        sha256 = args.sha256 or view.recorded_sha256(path) or view.sha256(path)
+        if sha256 is None:
+            raise UserError(f"{args.path}: not a file that can be read; check the path")
+        _set_trust(file, path, Trust(literal_pattern(path), sha256, reason, args.expires))
+        editing.finish(project, file)
+        # The entry is written by now. If the file or the base policy is absent, `check` says so.
+        with suppress(UserError):
+            _warn_if_overridden(project, file, path)
+    return 0
+
+
+def _warn_if_overridden(project: Project, file: PolicyFile, path: str) -> None:
+    """Warn if the base policy in git's configuration fails the file, trusted or not."""
+    if project.base is None:
         return
-    file.add("allow", entry)
+    trusted_file = scope.named(project, [project.location(path)])
+    policies = Policies(file.policy, project.base)
+    for verdict in check_by(project, trusted_file, policies).failed:
+        if verdict.overridden_trust:
+            warning = about_overridden_trust(verdict.overridden_trust, project.base)
+            say(*COMPLETE.prose(f"warning: {warning}"))
 
 
-def _cautions(entries: list[Entry], args: argparse.Namespace) -> Iterator[str]:
-    if args.preset:
-        yield ABOUT_PRESETS
-    if args.dangerous:
-        paths = listed([f"`{path}`" for path in entries[0].paths], len(entries[0].paths))
-        yield (
-            f"Any file at {paths} may now use these names, and so run code when it is loaded."
-            " Review each change to such a file as you would a change to a program."
-        )
+def _path_meant_by(project: Project, argument: str) -> str:
+    """A path from the current folder, or else from the root, as `pre-commit run` prints them."""
+    from_here = project.path_of(argument)
+    if os.path.lexists(project.location(from_here)):
+        return from_here
+    if os.path.lexists(project.location(argument)):
+        return project.path_of(project.location(argument))
+    return from_here
+
+
+def _set_trust(file: PolicyFile, path: str, entry: Trust) -> None:
+    """Make this the path's only entry, in the place of its first earlier one."""
+    spellings = (path, entry.path, "/" + entry.path)
+    positions = [
+        position for position, old in enumerate(file.policy.trust) if old.path in spellings
+    ]
+    if not positions:
+        file.add("trust", entry)
+        return
+    first, *others = positions
+    file.remove({"trust": others})
+    old = file.policy.trust[first]
+    new = entry._replace(path=old.path)
+    if unplaced(old) != new:
+        file.replace("trust", first, new)
+
+
+main = allow  # FORWARD

@@ -3,28 +3,13 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from datetime import date
 
-from picklegate.commands.parser import Parser, checked, say
-from picklegate.core.policy.load import parse_date
+from picklegate.commands.parser import say
 from picklegate.gate.project import Project
 from picklegate.policy_editing.file import PolicyFile, locked
 from picklegate.results import Report
 from picklegate.shell import Shell
 from picklegate.swap.transaction import Transaction
-
-
-def add_expiry_option(parser: Parser) -> None:
-    parser.add_argument(
-        "--expires", metavar="DATE", type=checked(_future_date), help="its last day: 2030-06-30"
-    )
-
-
-def _future_date(text: str) -> str:
-    day = parse_date(text)
-    if date.fromisoformat(day) < date.today():
-        raise ValueError(f"{day} is in the past, so the entry would do nothing")
-    return day
 
 
 @contextmanager
@@ -80,12 +65,12 @@ def apply_and_say(
     say(*lines)
 
 
-def finish(project: Project, file: PolicyFile) -> int:
+def finish(project: Project, file: PolicyFile) -> None:
     """Save the policy, and say what changed and how to stage it."""
     path = file.policy.source
     if not file.changes:
         say(f"{path}: nothing to change")
-        return 0
+        return
     file.save()
     say(*(f"{path}: {change}" for change in file.changes))
     staging = Shell(project).git("add", path=path)
@@ -93,4 +78,3 @@ def finish(project: Project, file: PolicyFile) -> int:
         say(f"warning: {path} is untracked, and counts in a commit only once staged: {staging}")
     elif staging:
         say(f"Stage it, so that it counts in the commit: {staging}")
-    return 0

@@ -9,7 +9,9 @@ from picklegate.core.policy.danger import (
     suspected_danger,
     unsafe_modules,
 )
-from tests.support import check, naming, policy, run, write
+from picklegate.core.policy.judge import judge
+from picklegate.core.policy.model import Demands, Policies, Policy
+from tests.support import check, naming, policy, read, run, write
 
 
 def test_our_copy_of_ficklings_list_is_current():
@@ -151,3 +153,15 @@ def test_a_librarys_own_dangerous_class(module, name):
 )
 def test_what_is_not_a_librarys_own_dangerous_class(module, name):
     assert not is_library_class(module, name)
+
+
+@pytest.mark.parametrize("name", ["__dict__", "object.__subclasses__", "__loader__"])
+def test_internals_of_a_doubtful_module_are_not_merely_unreviewed(name):
+    assert "internals" in suspected_danger("builtins", name)
+
+
+def test_only_a_name_that_is_in_doubt_for_its_module_has_the_cause_unreviewed():
+    names = ["builtins.__dict__", "dill._dill._create_code", "difflib.Differ"]
+    findings, _ = judge(read(naming(*names)), "m.pkl", Policies(Policy()), Demands())
+    assert [each.name for each in findings if each.cause == "unreviewed"] == ["difflib.Differ"]
+    assert [each.rule for each in findings] == ["dangerous"] * 3

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from picklegate.core.names import GETATTR, PARTIALS, is_dunder, public_spelling
 from picklegate.core.policy import catalog
 from picklegate.core.policy.catalog import Marks
-from picklegate.core.policy.danger import danger_of, is_imported_danger
+from picklegate.core.policy.danger import UNREVIEWED, danger_of, is_imported_danger
 from picklegate.core.policy.model import (
     Demand,
     Demands,
@@ -32,8 +32,7 @@ from picklegate.core.policy.model import (
     days_left,
     wildcards_over,
 )
-from picklegate.core.records import Contents, Finding, Rule
-from picklegate.core.sightings import Sighting, Use
+from picklegate.core.records import Cause, Contents, Finding, Rule, Sighting, Use
 
 # What `strict` keeps a repository's policy from letting through.
 _GRAVE: set[Rule] = {"dangerous", "irregular", "unresolved", "unreadable", "embedded-code"}
@@ -48,6 +47,7 @@ class Decision(NamedTuple):
     rule: Rule | None  # None: it passes
     detail: str
     entry: Entry | None = None  # the one that decided
+    cause: Cause | None = None
 
 
 # A whole file
@@ -114,7 +114,14 @@ def _judge_names(
     entries = set()
     for sighting, decision in decisions(contents, path, policies):
         if decision.rule:
-            finding = _finding(decision.rule, decision.detail, sighting)
+            finding = Finding(
+                decision.rule,
+                decision.detail,
+                sighting.dotted,
+                sighting.member,
+                sighting.offset,
+                cause=decision.cause,
+            )
             findings.setdefault((decision.rule, sighting.dotted), finding)
         elif decision.entry:
             entries.add(decision.entry)
@@ -133,13 +140,6 @@ def _lifts_rules_on_uses(contents: Contents, path: str, policies: Policies) -> b
         if sighting.canonical in PARTIALS and _admission(sighting, path, policies):
             return True
     return False
-
-
-def _finding(rule: Rule, detail: str, sighting: Sighting) -> Finding:
-    finding = Finding(rule, detail, sighting.dotted, sighting.member, sighting.offset)
-    if rule == "irregular":
-        return finding._replace(cause="use")
-    return finding
 
 
 def _forbidden(policy: Policy) -> Finding:
@@ -191,7 +191,7 @@ def decide(
     if not uses_are_lifted:
         misuse = _misuse_of(sighting, policies.presets)
         if misuse:
-            return Decision("irregular", misuse)
+            return Decision("irregular", misuse, cause="use")
 
     return (
         _allowance(sighting, path, policies)
@@ -253,6 +253,8 @@ def _dangerous(sighting: Sighting, danger: str, policies: Policies) -> Decision:
         detail += f"; {_why_not_in_force(entry)}"
     elif entry:
         detail += f"; {cite(entry)} is not enough without `paths` and a `reason`"
+    if danger.startswith(UNREVIEWED):
+        return Decision("dangerous", detail, cause="unreviewed")
     return Decision("dangerous", detail)
 
 

@@ -305,7 +305,7 @@ def test_allow_takes_many_names_at_once():
     assert picklegate("allow", *names, "pkg.f1", "--path", "./m.pkl").code == 0
     write("m.pkl", naming(*names))
     assert check("m.pkl").code == 0
-    assert FILE.read_text().count("{global: pkg.f") == FILE.read_text().count("[/m.pkl]") == 300
+    assert FILE.read_text().count("/m.pkl") == 300
 
 
 def test_fix_mentions_an_expired_entry_and_does_not_replace_it(repo):

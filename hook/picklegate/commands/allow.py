@@ -248,6 +248,3 @@ def _set_trust(file: PolicyFile, path: str, entry: Trust) -> None:
     new = entry._replace(path=old.path)
     if unplaced(old) != new:
         file.replace("trust", first, new)
-
-
-main = allow  # FORWARD

@@ -1,4 +1,0 @@
-# FORWARD
-from picklegate.commands.upkeep import presets as main
-
-__all__ = ["main"]

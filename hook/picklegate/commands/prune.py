@@ -1,4 +1,0 @@
-# FORWARD
-from picklegate.commands.upkeep import prune as main
-
-__all__ = ["main"]

@@ -153,7 +153,7 @@ def test_a_failed_fetch_is_never_a_pass(remote):
 
 def test_retries_are_bounded_and_obey_retry_after(remote, monkeypatch):
     waits = []
-    monkeypatch.setattr("picklegate.sources.lfs.web.time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr("picklegate.sources.lfs_api.time", SimpleNamespace(sleep=waits.append))
     stage({"m.pt": remote.add(GOOD)})
     remote.failures = [(429, {"Retry-After": "7"}), (503, {})]
     assert (check("--staged", "--fetch").code, waits[0]) == (0, 7)

@@ -59,7 +59,7 @@ def fetched():
 
 @pytest.fixture
 def short_deadline(monkeypatch):
-    monkeypatch.setattr("picklegate.sources.git.deadline.SECONDS", 2)
+    monkeypatch.setattr("picklegate.sources.network.SECONDS", 2)
 
 
 @pytest.fixture

@@ -48,8 +48,8 @@ def test_any_change_could_be_where_such_a_link_leads(repo):
 
 @pytest.mark.parametrize("pattern", ["release/**", "'*.pkl'", "runs/model.bin"])
 def test_a_link_to_data_elsewhere_passes_where_no_pattern_names_it(repo, pattern):
-    stage_links({"runs/data": "/mnt/data", "circle": "circle"})
-    stage({".picklegate.yaml": f"no-pickle: [{pattern}, circle]"})
+    stage_links({"runs/data": "/mnt/data"})
+    stage({".picklegate.yaml": f"no-pickle: [{pattern}]"})
     write("../org.yaml", "strict: true")
     assert check("--staged", *BASE).code == 0
 

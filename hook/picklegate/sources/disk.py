@@ -8,13 +8,15 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from picklegate.core.blobs import FileBlob
-from picklegate.core.errors import NotAFile, Unreadable
+from picklegate.core.errors import Unreadable
 
 # Without O_NONBLOCK, opening a FIFO waits for a writer.
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+
+_JUNCTION = 0xA0000003  # `stat.IO_REPARSE_TAG_MOUNT_POINT`, which only Windows has
 
 _UP_TO_LAST_PARENT = r"(?s)(.*[/\\])?\.\.(?=[/\\]|\Z)"  # `a/../b/..` in `a/../b/../c`
 
@@ -31,15 +33,30 @@ def open_regular(location: str) -> FileBlob:
     raise Unreadable("it is a pipe or a device, not a regular file")
 
 
-def explain_folder(location: str) -> Exception:
-    """The error for a folder that is among the files: it is a link, or it cannot be listed."""
-    if os.path.islink(location):
-        return NotAFile("a link to a folder, which is not followed")
+def hash_of(chunks: Iterable[bytes], algorithm: str) -> str:
+    import hashlib
+
+    digest = hashlib.new(algorithm, usedforsecurity=False)  # or some systems refuse DVC's MD5
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def is_same_file(location: str, other: str) -> bool:
+    """Whether both exist and are one. Only the file system knows which spellings it equates."""
     try:
-        os.scandir(location).close()
-    except OSError as error:
-        return error
-    return NotAFile("a folder")
+        return os.path.samefile(location, other)
+    except (OSError, ValueError):
+        return False
+
+
+def is_link(location: str) -> bool:
+    """Whether this is a symbolic link, or one of the junctions that link folders on Windows."""
+    try:
+        status = os.lstat(location)
+    except (OSError, ValueError):
+        return False
+    return stat.S_ISLNK(status.st_mode) or getattr(status, "st_reparse_tag", 0) == _JUNCTION
 
 
 def is_annex_link(location: str) -> bool:
@@ -69,10 +86,18 @@ def walk(folder: str) -> Iterator[str]:
             yield current
             continue
         for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
+            if entry.is_dir(follow_symlinks=False) and not is_link(entry.path):
                 pending.append(entry.path)
             else:
                 yield entry.path
+
+
+def with_parents(absolute: str) -> Iterator[str]:
+    """For `/a/b`, these are `/a/b`, `/a` and `/`."""
+    yield absolute
+    while os.path.dirname(absolute) != absolute:
+        absolute = os.path.dirname(absolute)
+        yield absolute
 
 
 def as_typed(argument: str) -> str:
@@ -84,14 +109,14 @@ def as_typed(argument: str) -> str:
 
 def is_inside(path: str) -> bool:
     """Whether a path from `relative_path` lies below the root."""
-    return not path.startswith("../") and not os.path.isabs(path)
+    return path.partition("/")[0] != ".." and not os.path.isabs(path)
 
 
 def relative_path(location: str, root: str) -> str:
     """A path as reports and policies spell it: from the root, and with `/` on every system."""
     absolute = os.path.abspath(_with_parents_resolved(location))
     if not absolute.startswith(os.path.join(root, "")):
-        absolute = _through_the_real_root(absolute, root)
+        absolute = _respelled_from(root, absolute)
     try:
         path = os.path.relpath(absolute, root)
     except ValueError:  # it is on another drive
@@ -101,18 +126,17 @@ def relative_path(location: str, root: str) -> str:
 
 def _with_parents_resolved(location: str) -> str:
     """Resolve each `..` on disk. With `latest -> runs/7`, `latest/../m.pkl` is `runs/m.pkl`."""
-    upward = re.match(_UP_TO_LAST_PARENT, location)
-    if upward is None:
+    upward = ".." in location and re.match(_UP_TO_LAST_PARENT, location)
+    if not upward:
         return location
     return os.path.realpath(upward[0]) + location[upward.end() :]
 
 
-def _through_the_real_root(absolute: str, root: str) -> str:
-    """Respell a location that reaches the root through a link. The root is a real path."""
-    if os.path.realpath(absolute) == root:
-        return root
+def _respelled_from(root: str, absolute: str) -> str:
+    """Respell a location that reaches the root by another name: a link, or another case."""
     folder, name = os.path.split(absolute)
-    real = os.path.join(os.path.realpath(folder), name)
-    if real.startswith(root):
-        return real
+    for spelling in (absolute, os.path.join(os.path.realpath(folder), name)):
+        for above in with_parents(spelling):
+            if is_same_file(above, root):
+                return os.path.join(root, os.path.relpath(spelling, above))
     return absolute

@@ -12,20 +12,19 @@ import os
 import re
 from collections.abc import Sequence
 
+from picklegate.sources import disk
+
 _REPOSITORY_KINDS = ("models--", "datasets--", "spaces--", "kernels--")
 _SHARED_BLOB = r"blobs[/\\][0-9a-f]{2}[/\\][0-9a-f]{64}"
 
 
 def repository_folder(location: str) -> str | None:
     """The real path of the `models--ORG--NAME` folder that a folder lies in, if there is one."""
-    folder = os.path.realpath(location)
-    while True:
-        parent, name = os.path.split(folder)
-        if name.startswith(_REPOSITORY_KINDS) and os.path.isdir(os.path.join(folder, "snapshots")):
+    for folder in disk.with_parents(os.path.realpath(location)):
+        has_name = os.path.basename(folder).startswith(_REPOSITORY_KINDS)
+        if has_name and os.path.isdir(os.path.join(folder, "snapshots")):
             return folder
-        if parent == folder:
-            return None
-        folder = parent
+    return None
 
 
 def leads_into_own_blobs(location: str) -> bool:

@@ -1,23 +1,21 @@
 """The other paths that tracked symbolic links give to the repository's files.
 
 Promise: if a checkout can open one of its files through a tracked link, `aliases` yields that
-path, or a path above it as a link that leaves the repository. Links are resolved from what git
-records and never from the disk, so every clone gets the same answer. With these links:
+path, or a path above it as unresolved. Links are resolved from what git records and never from
+the disk, so every clone gets the same answer. With these links:
 
     release -> view
     view/best.pt -> ../runs/7.pt
     view/data -> /mnt/data
 
 `view/best.pt` and `release/best.pt` are aliases of `runs/7.pt`. `view/data` and `release/data`
-leave the repository. Whether they come back into it depends on where a clone lies.
-
-A folder that links into itself has endless paths. Each path enters a linked folder only once.
+are unresolved: whether they come back into the repository depends on where a clone lies. So is a
+path that goes round in a circle, as into a folder that links to itself and has endless paths.
 """
 
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
-from enum import Enum, auto
 from typing import NamedTuple
 
 from picklegate.core.errors import UserError
@@ -26,17 +24,12 @@ _MOST_HOPS = 64  # more than any system follows
 _MOST_NESTED = 500_000
 
 # A backslash separates folders on Windows only, so such a target has no one meaning either.
-_DEPENDS_ON_THE_MACHINE = re.compile(r"^/|^[A-Za-z]:/|\\")
+_DEPENDS_ON_THE_MACHINE = r"^/|^[A-Za-z]:/|\\"
 
 
 class Alias(NamedTuple):
     path: str
-    file: str | None  # None if the path leads out of the repository
-
-
-class _DeadEnd(Enum):
-    OUTSIDE = auto()
-    CIRCLE = auto()
+    file: str | None  # None if the path is unresolved
 
 
 class _Step(NamedTuple):
@@ -57,10 +50,8 @@ def aliases(links: Mapping[str, str], paths: Iterable[str]) -> Iterator[Alias]:
         while pending:
             step = pending.pop()
             target = _resolve(step.path, links)
-            if target is _DeadEnd.OUTSIDE:
+            if target is None or target in step.entered:
                 yield Alias(step.alias, None)
-            elif target is _DeadEnd.CIRCLE or target in step.entered:
-                continue
             elif target in files:
                 yield Alias(step.alias, target)
             else:
@@ -89,7 +80,7 @@ def _steps_into(folder: str, step: _Step, sorted_paths: list[str]) -> list[_Step
     return [_Step(f"{step.alias}/{path.removeprefix(prefix)}", path, entered) for path in below]
 
 
-def _resolve(path: str, links: Mapping[str, str]) -> str | _DeadEnd:
+def _resolve(path: str, links: Mapping[str, str]) -> str | None:
     """Where a path leads, one name at a time as the system would go. The root is ""."""
     reached: list[str] = []
     ahead = path.split("/")
@@ -100,7 +91,7 @@ def _resolve(path: str, links: Mapping[str, str]) -> str | _DeadEnd:
             continue
         if name == "..":
             if not reached:
-                return _DeadEnd.OUTSIDE
+                return None
             reached.pop()
             continue
 
@@ -108,10 +99,8 @@ def _resolve(path: str, links: Mapping[str, str]) -> str | _DeadEnd:
         if target is None:
             reached.append(name)
             continue
-        if _DEPENDS_ON_THE_MACHINE.search(target):
-            return _DeadEnd.OUTSIDE
         hops += 1
-        if hops > _MOST_HOPS:
-            return _DeadEnd.CIRCLE
+        if hops > _MOST_HOPS or re.search(_DEPENDS_ON_THE_MACHINE, target):
+            return None
         ahead = target.split("/") + ahead
     return "/".join(reached)

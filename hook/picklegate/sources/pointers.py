@@ -1,8 +1,8 @@
 """Git LFS and git-annex pointers, and the local objects that they stand for.
 
 Promise: whatever git-lfs could take for a pointer is never judged as harmless text. It is resolved
-to its object, or it is unreadable. A local LFS object must have the pointer's size, and up to
-32 MiB its hash too. A git-annex object is taken on trust.
+to its object, or it is unreadable. An object must have the pointer's size. It must have its hash
+too if it is small, or if the gate does not recognise it and so calls `verify`.
 
     version https://git-lfs.github.com/spec/v1          /annex/objects/SHA256E-s12--HASH.pt
     oid sha256:HASH
@@ -11,29 +11,33 @@ to its object, or it is unreadable. A local LFS object must have the pointer's s
 
 import os
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from picklegate.core.blobs import Blob, BytesBlob
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
-from picklegate.sources.disk import open_regular
-from picklegate.sources.git.repository import Repository
+from picklegate.sources import disk
+from picklegate.sources.git import Repository, decode
 
 HEAD_SIZE = 1024  # git-lfs looks no further into a file
 
-_LFS_START = re.compile(
+_LFS_START = (
     rb"[\s\x80-\xe3]*"  # git-lfs trims white space first, which for Go includes Unicode's
     rb"(ext-\d-.*\s+)*"  # it accepts lines about extensions ahead of the version
     rb"version\s+"
     rb"(https://git-lfs\.github\.com/spec/|https://hawser\.github\.com/spec/|http://git-media\.io/v/)"
 )
 _LFS_POINTER = r"version \S+\s*\noid sha256:(?P<oid>[0-9a-f]{64})\s*\nsize \+?(?P<size>[0-9]{1,19})"
-_ANNEX_POINTER = re.compile(rb"/annex/objects/(?P<key>[A-Z][^/\\\s\0]*--[^/\\\r\n\0]*)\r?(\n|\Z)")
-_SHA256_IN_ANNEX_KEY = r"SHA256E?-.*?-([0-9a-f]{64})"
+_ANNEX_START = b"/annex/objects/"
+_ANNEX_POINTER = _ANNEX_START + rb"(?P<key>[A-Z][^/\\\s\0]*--[^/\\\r\n\0]*)\r?(\n|\Z)"
+_HASH_IN_ANNEX_KEY = r"(?P<algorithm>MD5|SHA(1|224|256|384|512))E?-.*?-(?P<hash>[0-9a-f]{32,})"
+_SIZE_IN_ANNEX_KEY = r"\w+-s([0-9]{1,19})-"
 _LARGEST_ANNEX_POINTER = 32 << 10
+_LARGEST_LIST_OF_ALTERNATES = 1 << 20
 
 # Hashing a larger object would cost far more than reading its pickles.
-_VERIFIED_UP_TO = 32 << 20
+_ALWAYS_VERIFIED = 32 << 20
 
 # A pointer has no content to decide by. These suffixes are never used for pickles or archives.
 _OTHER_CONTENT = """
@@ -46,23 +50,41 @@ _OTHER_CONTENT = """
 
 
 class Pointer(NamedTuple):
-    """A Git LFS pointer has a hash and a size. A git-annex one has a key, which may hold a hash."""
+    """A Git LFS pointer has a hash and a size. A git-annex one has a key, which may hold them."""
 
-    sha256: str | None
+    hash: str | None
     size: int | None
+    algorithm: str = "sha256"
     annex_key: str | None = None
+
+    @property
+    def sha256(self) -> str | None:
+        if self.algorithm == "sha256":
+            return self.hash
+        return None
 
 
 def parse_pointer(head: bytes, size: int) -> Pointer | None:
     """The pointer in a file of `size` bytes, whose first HEAD_SIZE are `head`, if it is one."""
-    if _LFS_START.match(head):
+    # The plain tests come first, so that most runs never compile these patterns.
+    may_name_lfs = b"github.com/spec/" in head or b"git-media.io/" in head
+    if may_name_lfs and re.match(_LFS_START, head):
         return _parse_lfs_pointer(head, size)
-    annex = _ANNEX_POINTER.match(head)
-    if annex is None or size > _LARGEST_ANNEX_POINTER or b"\0" in head:
+    if not head.startswith(_ANNEX_START) or size > _LARGEST_ANNEX_POINTER or b"\0" in head:
         return None
-    key = os.fsdecode(annex["key"])
-    digest = re.match(_SHA256_IN_ANNEX_KEY, key)
-    return Pointer(sha256=digest[1] if digest else None, size=None, annex_key=key)
+    annex = re.match(_ANNEX_POINTER, head)
+    if annex is None:
+        return None
+    return _parse_annex_key(decode(annex["key"]))
+
+
+def _parse_annex_key(key: str) -> Pointer:
+    sized = re.match(_SIZE_IN_ANNEX_KEY, key)
+    size = int(sized[1]) if sized else None
+    hashed = re.match(_HASH_IN_ANNEX_KEY, key)
+    if hashed is None:
+        return Pointer(None, size, annex_key=key)
+    return Pointer(hashed["hash"], size, hashed["algorithm"].lower(), key)
 
 
 def _parse_lfs_pointer(head: bytes, size: int) -> Pointer:
@@ -91,7 +113,7 @@ def link_as_pointer(target: bytes) -> Blob:
     if b"annex/objects/" not in target:
         raise NotAFile("a symbolic link")
     key = target.rpartition(b"/")[2]
-    return BytesBlob(b"/annex/objects/" + key)
+    return BytesBlob(_ANNEX_START + key)
 
 
 def is_plainly_other(path: str) -> bool:
@@ -113,9 +135,47 @@ def open_content(stored: Blob, path: str, repository: Repository | None) -> Blob
 
 def open_local(pointer: Pointer, path: str, repository: Repository | None) -> Blob:
     """The object that the pointer at `path` stands for. Raises ContentMissing if it is not here."""
+    if pointer.size == 0:
+        return BytesBlob(b"")  # no store keeps an empty file
     if pointer.annex_key:
-        return _open_annex_object(pointer.annex_key, path, repository)
-    return _open_lfs_object(pointer, repository)
+        file = _open_annex_object(pointer.annex_key, path, repository)
+        damage = "its git-annex content here is corrupt; `git annex fsck` sets it aside"
+    else:
+        file = _open_lfs_object(str(pointer.sha256), repository)
+        damage = "its Git LFS object here is corrupt; `git lfs fsck` sets it aside"
+
+    with ExitStack() as cleanup:
+        content = cleanup.enter_context(StoredObject(file, pointer, damage))
+        if pointer.size not in (None, file.size()):
+            raise ContentMissing(damage)
+        if file.size() <= _ALWAYS_VERIFIED:
+            content.verify()
+        cleanup.pop_all()
+        return content
+
+
+class StoredObject(Blob):
+    """A file in a store of objects, which should have its pointer's hash."""
+
+    def __init__(self, file: Blob, pointer: Pointer, damage: str) -> None:
+        self.known_size = file.size()
+        self._file = file
+        self._pointer = pointer
+        self._damage = damage  # what to say if it does not
+        self._is_settled = pointer.hash is None
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        return self._file.read_at(offset, count)
+
+    def verify(self) -> None:
+        if self._is_settled:
+            return
+        if disk.hash_of(self.chunks(), self._pointer.algorithm) != self._pointer.hash:
+            raise ContentMissing(self._damage)
+        self._is_settled = True
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def lfs_store(repository: Repository) -> str:
@@ -123,26 +183,28 @@ def lfs_store(repository: Repository) -> str:
     return os.path.join(repository.common_dir, repository.config.get("lfs.storage") or "lfs")
 
 
-def lfs_object_location(repository: Repository, sha256: str) -> str:
-    return os.path.join(lfs_store(repository), "objects", sha256[:2], sha256[2:4], sha256)
+def lfs_object_location(store: str, sha256: str) -> str:
+    return os.path.join(store, "objects", sha256[:2], sha256[2:4], sha256)
 
 
-def _open_lfs_object(pointer: Pointer, repository: Repository | None) -> Blob:
-    missing = "it is a Git LFS pointer, and the object is not here"
-    if repository is None or pointer.sha256 is None:
-        raise ContentMissing(missing)
-    try:
-        blob = open_regular(lfs_object_location(repository, pointer.sha256))
-    except FileNotFoundError:
-        raise ContentMissing(missing) from None
+def _open_lfs_object(sha256: str, repository: Repository | None) -> Blob:
+    if repository:
+        for store in _lfs_stores(repository):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                return disk.open_regular(lfs_object_location(store, sha256))
+    raise ContentMissing("it is a Git LFS pointer, and the object is not here")
 
-    is_sound = blob.size() == pointer.size
-    if is_sound and blob.size() <= _VERIFIED_UP_TO:
-        is_sound = blob.sha256() == pointer.sha256
-    if not is_sound:
-        blob.close()
-        raise ContentMissing("its Git LFS object here is corrupt; `git lfs fsck` sets it aside")
-    return blob
+
+def _lfs_stores(repository: Repository) -> Iterator[str]:
+    """Its own store, then those of the repositories that it borrows from, as `--shared` does."""
+    yield lfs_store(repository)
+    objects = os.path.join(repository.common_dir, "objects")
+    alternates = os.environ.get("GIT_ALTERNATE_OBJECT_DIRECTORIES", "").split(os.pathsep)
+    listing = os.path.join(objects, "info", "alternates")
+    with suppress(OSError, Unreadable), disk.open_regular(listing) as file:
+        alternates += decode(file.read_at(0, _LARGEST_LIST_OF_ALTERNATES)).splitlines()
+    for alternate in filter(None, alternates):
+        yield os.path.join(objects, alternate, os.pardir, "lfs")
 
 
 def _open_annex_object(key: str, path: str, repository: Repository | None) -> Blob:
@@ -154,7 +216,7 @@ def _open_annex_object(key: str, path: str, repository: Repository | None) -> Bl
         store = os.path.join(glob.escape(repository.common_dir), "annex", "objects")
         found = glob.glob(os.path.join(store, "*", "*", glob.escape(key), glob.escape(key)))
         if found:
-            return open_regular(found[0])
+            return disk.open_regular(found[0])
         location = os.path.join(repository.root, path)
     fetch = ("git", "annex", "get", "--", location)
     raise ContentMissing("it is a git-annex pointer, and the content is not here", fetch)

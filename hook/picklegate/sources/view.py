@@ -1,23 +1,29 @@
-"""The interface behind which the gate finds a file's bytes.
+"""The project's files in one state: on disk, as git records them, or as a checkout writes them.
 
 Promise: opening a file gives its bytes or raises one of NOT_OPENED. A view never gives an empty
 file in place of one that it could not get. The bytes may be a Git LFS or git-annex pointer, which
 `pointers` resolves.
 
-The views are `DiskView`, `GitView` for the index or a commit, and `DvcView` for DVC's outputs.
+`dvc` has one more view, of DVC's outputs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
 from picklegate.results import Access
-from picklegate.sources.pointers import HEAD_SIZE, content_sha256
+from picklegate.sources import disk, pointers
+from picklegate.sources.git import SUBMODULE, SYMLINK, Git, Recorded, Repository, decode, encode
 
 NOT_OPENED = (OSError, Unreadable, NotAFile, ContentMissing)
+
+_LONGEST_LINK = 4096
+_REWRITING_ATTRIBUTES = ("working-tree-encoding", "ident", "eol", "text")
 
 
 class View:
@@ -32,7 +38,7 @@ class View:
         raise NotImplementedError
 
     def open(self, path: str) -> Blob:
-        """The bytes of a file that `find` or `tracked` has listed. The caller closes them."""
+        """The bytes of a file that exists. The caller closes them."""
         raise NotImplementedError
 
     def tracked(self) -> list[str]:
@@ -46,18 +52,17 @@ class View:
     def prefetch(self, paths: Iterable[str], access: Access) -> None:
         """Get the blobs that a partial clone lacks, if the network may be used."""
 
-    def checked_out(
-        self, paths: Sequence[str], access: Access
-    ) -> AbstractContextManager[tuple[View, list[str]]]:
+    @contextmanager
+    def checked_out(self, paths: Sequence[str], access: Access) -> Iterator[tuple[View, list[str]]]:
         """A view of these paths as a checkout writes them, and those of them that it rewrites."""
-        return nullcontext((self, []))
+        yield self, []
 
     def sha256(self, path: str) -> str | None:
         """The hash for a `trust` entry: of the bytes, or of the content that they point to."""
         try:
             with self.open(path) as blob:
-                head = blob.read_at(0, HEAD_SIZE)
-                return content_sha256(head, blob.size()) or blob.sha256()
+                head = blob.read_at(0, pointers.HEAD_SIZE)
+                return pointers.content_sha256(head, blob.size()) or blob.sha256()
         except NOT_OPENED:
             return None
 
@@ -67,3 +72,276 @@ class View:
         The two differ where git rewrites a file, as it may a text pickle's line ends.
         """
         return None
+
+
+class GitView(View):
+    """A commit, or without one the index: the blobs' own bytes, whatever is on disk.
+
+    No link is followed. The paths are listed once, when they are first needed.
+    """
+
+    is_recorded = True
+
+    def __init__(self, repository: Repository, commit: str | None = None) -> None:
+        self.repository = repository
+        self.commit = commit
+
+    @cached_property
+    def _records(self) -> dict[str, str]:
+        """By path, `MODE TYPE ID` of a commit or `MODE ID STAGE` of the index.
+
+        They stay text until they are needed, since the hook lists every file on every commit.
+        """
+        if self.commit:
+            listing = self.repository.read_trees("ls-tree", "-r", "-z", "--full-tree", self.commit)
+        else:
+            listing = self.repository.run("ls-files", "--stage", "-z")
+        records = {}
+        for line in listing.split("\0")[:-1]:
+            record, _, path = line.partition("\t")
+            records[path] = record
+        return records
+
+    def recorded(self, path: str) -> Recorded | None:
+        if path not in self._records:
+            return None
+        fields = self._records[path].split()
+        return Recorded(mode=fields[0], id=fields[2 if self.commit else 1])
+
+    def find(self, paths: Sequence[str]) -> list[str]:
+        return [path for path in paths if path in self._records]
+
+    def tracked(self) -> list[str]:
+        return list(self._records)
+
+    def open(self, path: str) -> Blob:
+        if self._records[path].startswith(SUBMODULE):
+            raise NotAFile("a submodule")
+        blob = self._blob(path)
+        if self.is_link(path):
+            return _as_link(blob)
+        return blob
+
+    def _blob(self, path: str) -> Blob:
+        recorded = self.recorded(path)
+        assert recorded is not None
+        return self.repository.objects.open(recorded.id, path)
+
+    def is_link(self, path: str) -> bool:
+        return self._records.get(path, "").startswith(SYMLINK)
+
+    def links(self) -> dict[str, str]:
+        return self._links
+
+    @cached_property
+    def _links(self) -> dict[str, str]:
+        links = {}
+        for path in filter(self.is_link, self._records):
+            with suppress(*NOT_OPENED), self._blob(path) as blob:
+                links[path] = decode(blob.read_at(0, _LONGEST_LINK))
+        return links
+
+    def prefetch(self, paths: Iterable[str], access: Access) -> None:
+        if not may_fetch(access) or not self.repository.promisor:
+            return
+        network = self.repository.go_online(access.token)
+        # Any link may lead to one of the files, so all of them come along.
+        wanted = map(self.recorded, [*paths, *filter(self.is_link, self._records)])
+        blobs = [each.id for each in wanted if each and each.mode != SUBMODULE]
+        self.repository.objects.fetch_absent(blobs, network)
+
+    @contextmanager
+    def checked_out(self, paths: Sequence[str], access: Access) -> Iterator[tuple[View, list[str]]]:
+        """Attributes can re-encode a blob, or shift its bytes by expanding `$Id$` or line ends.
+
+        Git itself does the rewriting, in a temporary folder and by this view's own attributes.
+        """
+        self.prefetch(filter(is_attributes_file, self._records), access)
+        if not self._may_rewrite_any(paths):
+            yield self, []
+            return
+        import tempfile
+
+        with tempfile.TemporaryDirectory() as scratch:
+            # The work tree starts empty, so that git takes the attributes from the index. That is
+            # a full one, since a sparse checkout's would hide files.
+            folder = os.path.join(scratch, "files")
+            os.mkdir(folder)
+            variables = {
+                "GIT_DIR": self.repository.git_dir,
+                "GIT_WORK_TREE": folder,
+                "GIT_INDEX_FILE": os.path.join(scratch, "index"),
+            }
+            git = Git(folder, variables)
+            options = ("-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false")
+            entries = (f"{record}\t{path}" for path, record in self._records.items())
+            git.run(*options, "update-index", "-z", "--index-info", stdin=_nul_ended(entries))
+
+            rewritten = self._rewritten(git, paths, options)
+            if rewritten:
+                git.run(*options, "checkout-index", "--stdin", "-z", stdin=_nul_ended(rewritten))
+            yield _Checkout(folder, self), rewritten
+
+    def _may_rewrite_any(self, paths: Sequence[str]) -> bool:
+        """Most runs can rule it out without the cost of a temporary index."""
+        clones_own = os.path.join(self.repository.common_dir, "info", "attributes")
+        if not any(map(is_attributes_file, self._records)) and not os.path.exists(clones_own):
+            return False
+        return self.commit is not None or bool(self._rewritten(self.repository, paths))
+
+    def _rewritten(self, git: Git, paths: Sequence[str], options: Sequence[str] = ()) -> list[str]:
+        """Those of the paths that a checkout may change, by the attributes in `git`'s index."""
+        command = ("check-attr", "--cached", "--stdin", "-z", *_REWRITING_ATTRIBUTES)
+        output = git.run(*options, *command, stdin=_nul_ended(paths))
+        # The output is path, attribute and value, over and over, in the order asked for.
+        values = iter(output.split("\0")[2::3])
+        rewritten = []
+        for path in paths:
+            encoding, ident, eol, text = (next(values) for _ in _REWRITING_ATTRIBUTES)
+            is_converted = encoding not in ("unspecified", "unset") or ident == "set"
+            gets_crlf = eol == "crlf" and text != "unset"
+            if self.is_link(path) or not (is_converted or gets_crlf):
+                continue
+            # If the blob cannot be read, judging it reports that.
+            with suppress(*NOT_OPENED), self.open(path) as blob:
+                is_left_as_binary = text == "auto" and b"\0" in blob.read_at(0, pointers.HEAD_SIZE)
+                if is_converted or not is_left_as_binary:
+                    rewritten.append(path)
+        return rewritten
+
+
+class _Checkout(View):
+    """The files that git has written into a temporary folder."""
+
+    def __init__(self, folder: str, recorded: GitView) -> None:
+        self._folder = folder
+        self._recorded = recorded
+
+    def open(self, path: str) -> Blob:
+        return disk.open_regular(os.path.join(self._folder, path))
+
+    def recorded_sha256(self, path: str) -> str | None:
+        return self._recorded.sha256(path)
+
+
+class DiskView(View):
+    """The folder at `root` as a loader would find it now, with the index if it is a work tree.
+
+    A tracked file that is not on disk, as in a sparse checkout, is read from the index and so is
+    never passed over. Without `follow_links`, a link that git tracks has no content, just as in a
+    commit.
+    """
+
+    def __init__(
+        self, root: str, index: GitView | None = None, *, follow_links: bool = True
+    ) -> None:
+        self.root = root
+        self.index = index
+        self._follow_links = follow_links
+        self._prefix = os.path.join(root, "")
+        # Git for Windows writes a link as a file that holds the target.
+        self._has_links_as_files = False
+        if index:
+            self._has_links_as_files = not index.repository.is_on("core.symlinks", default=True)
+
+    def find(self, paths: Sequence[str]) -> list[str]:
+        """Those of the paths that are on disk or, if none is, that a sparse checkout left out."""
+        on_disk = [path for path in paths if os.path.lexists(os.path.join(self.root, path))]
+        inside = [path for path in paths if disk.is_inside(path)]
+        if on_disk or not inside or self.index is None:
+            return on_disk
+        repository = self.index.repository
+        if not repository.is_on("core.sparsecheckout"):
+            return []
+        # Git tags these with `S`, and a file that was merely deleted with another letter.
+        tagged = repository.run("ls-files", "-t", "-z", "--", *inside).split("\0")
+        return [path for path in inside if f"S {path}" in tagged]
+
+    def tracked(self) -> list[str]:
+        if self.index is None:
+            return []
+        return self.index.tracked()
+
+    def links(self) -> dict[str, str]:
+        if self.index is None:
+            return {}
+        return self.index.links()
+
+    def prefetch(self, paths: Iterable[str], access: Access) -> None:
+        if self.index:
+            self.index.prefetch(paths, access)
+
+    def open(self, path: str) -> Blob:
+        location = self._prefix + path  # much cheaper than joining, and this runs for every file
+        if path[1:2] == ":":  # it may name a drive
+            location = os.path.join(self.root, path)
+
+        if not self._follow_links and self._is_tracked_link(path) and os.path.islink(location):
+            return _link_on_disk(location)
+        try:
+            file = disk.open_regular(location)
+        except OSError as error:
+            return self._in_place_of_file(path, location, error)
+        may_be_link = self._has_links_as_files and file.size() <= _LONGEST_LINK
+        if may_be_link and self._is_tracked_link(path) and not os.path.islink(location):
+            return _as_link(file)
+        return file
+
+    def _is_tracked_link(self, path: str) -> bool:
+        return self.index is not None and self.index.is_link(path)
+
+    def _in_place_of_file(self, path: str, location: str, error: OSError) -> Blob:
+        """What stands for a file that did not open. Raises the cause if nothing does."""
+        if disk.is_annex_link(location):
+            return _link_on_disk(location)
+        if os.path.islink(location) and disk.is_absent(location):
+            raise NotAFile("a symbolic link to nothing")
+        recorded = self.index.recorded(path) if self.index else None
+        if self.index and recorded and (recorded.mode == SUBMODULE or disk.is_absent(location)):
+            return self.index.open(path)
+        if not os.path.isdir(location):
+            raise error
+        if disk.is_link(location):
+            raise NotAFile("a link to a folder, which is not followed")
+        os.scandir(location).close()  # a folder that cannot be listed fails with the cause
+        raise NotAFile("a folder")
+
+    def recorded_sha256(self, path: str) -> str | None:
+        if self.index is None:
+            return None
+        recorded = self.index.recorded(path)
+        if recorded and recorded.id == self.index.repository.ask("hash-object", "--", path):
+            return self.index.sha256(path)
+        return None
+
+
+def may_fetch(access: Access) -> bool:
+    """Whether the user has allowed getting the blobs and trees that a partial clone lacks."""
+    return access.fetch != "none" or access.fetch_blobs
+
+
+def is_attributes_file(path: str) -> bool:
+    """In any case of letters, since some file systems ignore it."""
+    name = path.rpartition("/")[2]
+    return name.lower() == ".gitattributes"
+
+
+def _link_on_disk(location: str) -> Blob:
+    return pointers.link_as_pointer(os.fsencode(os.readlink(location)))
+
+
+def _as_link(blob: Blob) -> Blob:
+    """What a blob stands for that git records as a link's target.
+
+    Where git writes links as files, it keeps calling one a link after a checkpoint has been saved
+    over it. So what is no line of text is content.
+    """
+    target = blob.read_at(0, _LONGEST_LINK)
+    if not decode(target).isprintable():
+        return blob
+    blob.close()
+    return pointers.link_as_pointer(target)
+
+
+def _nul_ended(lines: Iterable[str]) -> bytes:
+    return b"".join(encode(line) + b"\0" for line in lines)

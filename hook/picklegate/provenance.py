@@ -12,6 +12,7 @@ safetensors file has it at the top level. A plain torch file has it, as JSON, in
 
 import os
 import re
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from picklegate.core.blobs import Blob
@@ -49,6 +50,27 @@ class Provenance(NamedTuple):
         if _shard_count(recorded) == _shard_count(name):
             return recorded == name
         return unsharded(recorded) == unsharded(name)
+
+
+def made_from_other_content(
+    conversions: Mapping[str, Provenance],
+    sha256: Callable[[], str | None],
+    has_same_tensors: Callable[[list[str]], bool],
+) -> list[str]:
+    """Those of a pickle's conversions, by path, that were not made from the content it has now.
+
+    `sha256` gives the pickle's hash. Where none was recorded, `has_same_tensors` compares the
+    pickle with the files at some paths. Both are slow, so they are called only if needed.
+    """
+    hashed = [path for path, source in conversions.items() if source.sha256]
+    name_only = [path for path, source in conversions.items() if not source.sha256]
+    differing = []
+    if hashed:
+        present = sha256()
+        differing += [path for path in hashed if conversions[path].sha256 != present]
+    if name_only and not has_same_tensors(name_only):
+        differing += name_only
+    return differing
 
 
 def stem(path: str) -> str:

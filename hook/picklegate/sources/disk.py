@@ -100,6 +100,22 @@ def with_parents(absolute: str) -> Iterator[str]:
         yield absolute
 
 
+def folders_above(path: str) -> Iterator[str]:
+    """For the path `a/b/c`, these are `a/b`, `a` and the root, which is the empty string."""
+    while path:
+        path = path.rpartition("/")[0]
+        yield path
+
+
+def folded(path: str) -> str:
+    """One spelling for all the paths that some file system takes for the same."""
+    if path.isascii():
+        return path.lower()
+    import unicodedata
+
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", path).casefold())
+
+
 def as_typed(argument: str) -> str:
     """A path from the command line, where Windows users write backslashes on any system."""
     if os.path.lexists(argument):

@@ -10,9 +10,10 @@ file in place of one that it could not get. The bytes may be a Git LFS or git-an
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from typing import TypeVar
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
@@ -21,6 +22,9 @@ from picklegate.sources import disk, pointers
 from picklegate.sources.git import SUBMODULE, SYMLINK, Git, Recorded, Repository, decode, encode
 
 NOT_OPENED = (OSError, Unreadable, NotAFile, ContentMissing)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _LONGEST_LINK = 4096
 _REWRITING_ATTRIBUTES = ("working-tree-encoding", "ident", "eol", "text")
@@ -45,6 +49,10 @@ class View:
         """Every path that git records."""
         return []
 
+    def find_tracked(self, paths: Iterable[str]) -> list[str]:
+        """Those of the paths that git records."""
+        return []
+
     def links(self) -> dict[str, str]:
         """The symbolic links that git records, with their targets."""
         return {}
@@ -56,6 +64,15 @@ class View:
     def checked_out(self, paths: Sequence[str], access: Access) -> Iterator[tuple[View, list[str]]]:
         """A view of these paths as a checkout writes them, and those of them that it rewrites."""
         yield self, []
+
+    def read_each(
+        self, read: Callable[[Item], Result], items: Sequence[Item], access: Access
+    ) -> list[Result]:
+        """Call `read`, which opens a file of this view, with each item.
+
+        A view of files on a server makes several calls at once, and shows its progress.
+        """
+        return [read(item) for item in items]
 
     def sha256(self, path: str) -> str | None:
         """The hash for a `trust` entry: of the bytes, or of the content that they point to."""
@@ -109,6 +126,9 @@ class GitView(View):
         return Recorded(mode=fields[0], id=fields[2 if self.commit else 1])
 
     def find(self, paths: Sequence[str]) -> list[str]:
+        return self.find_tracked(paths)
+
+    def find_tracked(self, paths: Iterable[str]) -> list[str]:
         return [path for path in paths if path in self._records]
 
     def tracked(self) -> list[str]:
@@ -261,6 +281,33 @@ class DiskView(View):
         if self.index is None:
             return []
         return self.index.tracked()
+
+    def find_tracked(self, paths: Iterable[str]) -> list[str]:
+        return [path for path in paths if self.index and self.index.recorded(self.as_tracked(path))]
+
+    def as_tracked(self, path: str) -> str:
+        """A path as git spells it, where the file system takes `models/` for git's `Models/`."""
+        if self.index is None or self.index.recorded(path):
+            return path
+        for part in (path, *disk.folders_above(path)):
+            spellings = self._spellings.get(disk.folded(part), [])
+            if part in spellings:
+                break
+            for spelling in spellings:
+                if disk.is_same_file(self._prefix + spelling, self._prefix + part):
+                    return spelling + path.removeprefix(part)
+        return path
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        """Git's files and folders, by their folded paths."""
+        files = self.tracked()
+        parents = {path.rpartition("/")[0] for path in files}
+        folders = parents.union(*map(disk.folders_above, parents))
+        spellings: dict[str, list[str]] = {}
+        for path in (*files, *folders):
+            spellings.setdefault(disk.folded(path), []).append(path)
+        return spellings
 
     def links(self) -> dict[str, str]:
         if self.index is None:

@@ -208,7 +208,7 @@ class DvcView(View):
     def _require_no_link(self, path: str) -> None:
         """Through a link that git tracks, DVC would write the output somewhere else."""
         links = self._project_files.links()
-        for each in (path, *_folders_above(path)):
+        for each in (path, *disk.folders_above(path)):
             if each in links:
                 raise Unreadable(f"the way to its output {path} goes through a tracked link")
 
@@ -228,7 +228,7 @@ class DvcView(View):
     def _search_caches(self, output: Output) -> str | None:
         if output.md5 is None:
             return None
-        for project in _folders_above(output.path):
+        for project in disk.folders_above(output.path):
             for cache in _CACHE_FOLDERS:
                 path = posixpath.join(project, cache, output.md5[:2], output.md5[2:])
                 location = self._location(path)
@@ -289,13 +289,6 @@ def _listed_files(folder: Output, listing_location: str) -> list[Output]:
             raise damaged
         files.append(Output(folder.pointer, path, str(md5), folder.is_md5_exact))
     return files
-
-
-def _folders_above(path: str) -> Iterator[str]:
-    """For `a/b/c`, these are `a/b`, `a` and the root, which is the empty string."""
-    while path:
-        path = posixpath.dirname(path)
-        yield path
 
 
 def _read_pointer(view: View, pointer: str) -> list[Output | Unresolved]:

@@ -189,6 +189,12 @@ class Git:
             return default
         return self.config[key].lower() not in ("", "false", "no", "off", "0")
 
+    def path_setting(self, key: str) -> str | None:
+        """A setting that names a file, with `~` expanded as git does it."""
+        if key.lower() not in self.config:
+            return None
+        return self.run("config", "--null", "--type=path", "--get", key).removesuffix("\0")
+
     @cached_property
     def _settings(self) -> list[tuple[str, str, str]]:
         """The scope, the file and the text of each setting. Listing them runs no program."""

@@ -2,7 +2,9 @@
 
 import errno
 import os
+import re
 import signal
+import stat
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +17,7 @@ Writer = Callable[[IO[bytes]], object]
 
 _Handler = Callable[[int, FrameType | None], object]
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+_KEPT_OF_NAME = 50  # characters, so that the name of a draft fits in 255 bytes
 
 
 def write_bytes(location: str, data: bytes) -> None:
@@ -35,8 +38,7 @@ def write_files(
 
     The files get the permissions in `mode`. Without it, a file that exists keeps its own.
     """
-    suffix = os.urandom(4).hex()
-    drafts = {location: f"{location}.{suffix}.tmp" for location in writers}
+    drafts = {location: draft_for(location) for location in writers}
     try:
         for location, write in writers.items():
             _write_draft(drafts[location], location, write, mode)
@@ -48,8 +50,44 @@ def write_files(
         with uninterrupted():
             for draft in drafts.values():
                 with suppress(OSError):
-                    os.unlink(draft)
+                    remove(draft)
         raise
+
+
+def draft_for(location: str) -> str:
+    """A new location beside this one, for content that is still being written."""
+    folder, name = os.path.split(location)
+    return os.path.join(folder, f"{name[:_KEPT_OF_NAME]}.{os.urandom(4).hex()}.tmp")
+
+
+def is_draft(name: str) -> bool:
+    """Whether a file or a folder has a draft's name. A process that is killed leaves its drafts."""
+    return re.search(r"\.[0-9a-f]{8}\.tmp(\.old)?$", name) is not None
+
+
+def remove(location: str) -> None:
+    """Delete a file, even a read-only one."""
+    _despite_read_only(location, lambda: os.unlink(location))
+
+
+def replace(source: str, target: str) -> None:
+    """Rename a file, even onto a read-only one."""
+    _despite_read_only(target, lambda: os.replace(source, target))
+
+
+def _despite_read_only(location: str, delete: Callable[[], None]) -> None:
+    """Windows deletes no read-only file, and those of DVC and of `git lfs lock` are read-only."""
+    try:
+        delete()
+    except PermissionError:
+        if not os.path.isfile(location) or os.path.islink(location):
+            raise
+        mode = permissions_of(location)
+        with ExitStack() as on_failure:
+            os.chmod(location, mode | stat.S_IWUSR)
+            on_failure.callback(os.chmod, location, mode)
+            delete()
+            on_failure.pop_all()
 
 
 def permissions_of(location: str) -> int:
@@ -67,11 +105,11 @@ def _rename_all(drafts: Mapping[str, str]) -> None:
                 os.replace(location, backups[location])
                 on_failure.callback(os.replace, backups[location], location)
             os.replace(drafts[location], location)
-            on_failure.callback(os.unlink, location)
-        os.replace(drafts[last], last)  # nothing can fail after this one, so it needs no backup
+            on_failure.callback(remove, location)
+        replace(drafts[last], last)  # nothing can fail after this one, so it needs no backup
         on_failure.pop_all()
     for backup in backups.values():
-        os.unlink(backup)
+        remove(backup)
 
 
 def _write_draft(draft: str, location: str, write: Writer, mode: int | None) -> None:

@@ -71,7 +71,7 @@ def test_the_released_format_is_still_what_gets_written():
     assert Path("checkpoint.json").read_bytes() == (released / "checkpoint.json").read_bytes()
     ours, theirs = Path("checkpoint.safetensors"), released / "checkpoint.safetensors"
     header = header_of(ours)
-    del header["__metadata__"]["$picklegate"]
+    del header["__metadata__"]["$picklegate"], header["__metadata__"]["$picklegate.source"]
     assert (header, data_of(ours)) == (header_of(theirs), data_of(theirs))
 
 
@@ -92,6 +92,7 @@ def test_plain_values_keep_their_meaning_in_strict_json():
         assert convert("m.pkl", pickle.dumps(value, protocol), "--force").code == 0
         document = values_in("m.json")
         types = document.pop("$picklegate")["types"]
+        del document["$picklegate.source"]
         assert document == {
             "best": "Infinity",
             "betas": [0.9, 0.99],

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.convert.making import CASES, VECTOR, checkpoint, data_of, mapping
+from tests.convert.making import CASES, NAMESPACE, VECTOR, checkpoint, mapping
 from tests.support import (
     BAD,
     GUARD,
@@ -214,65 +214,65 @@ def test_a_whole_module_is_not_cut_down_unasked():
     assert outcome.code == 1 and os.listdir("out") == [] and "not made unasked" in outcome.out
 
 
-def test_a_retrained_pickle_replaces_its_earlier_conversion(repo):
-    stage(model())
-    assert picklegate("fix", "--convert", "m").code == 0
-    write_model(first=9)
-    assert export_model().code == 0
-    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
-    assert data_of(Path("out/model.safetensors")) == struct.pack("<4f", 9, 2, 3, 4)
-
-
-def test_earlier_shards_are_not_exported_beside_a_new_single_file(repo):
-    index = {"weight_map": {"w": "pytorch_model-00001-of-00001.bin"}}
-    stage(
-        {
-            "m/config.json": '{"model_type": "bert"}',
-            "m/pytorch_model-00001-of-00001.bin": weights(1),
-            "m/pytorch_model.bin.index.json": json.dumps(index),
-        }
-    )
-    assert picklegate("fix", "--convert", "m").code == 0
-    write_model(first=9)
-    assert export_model().code == 0
-    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]
-
-
-def test_a_retrained_checkpoint_replaces_its_earlier_plain_copy():
-    tree = pickled(mapping(w=VECTOR, args=bare("argparse.Namespace") + b"}b"))
-    write("m/best.pt", torch_zip(tree, [struct.pack("<4f", 1, 2, 3, 4)]))
-    picklegate("convert", "m/best.pt", "--to", "torch")
-    retrained = struct.pack("<4f", 9, 2, 3, 4)
-    write("m/best.pt", torch_zip(tree, [retrained]))
-    outcome = export_model()
-    assert os.listdir("out") == ["best.plain.pt"]
-    assert retrained in Path("out/best.plain.pt").read_bytes()
-    assert "best.plain.pt: rewritten" in outcome.out
-
-
-def test_a_stale_conversion_is_left_out_where_the_pickle_stays():
-    write("m/net.pt", checkpoint(mapping(w=VECTOR, epoch=b"K\x01")))
-    picklegate("convert", "m/net.pt")
-    assert export_model().code == 0 and len(os.listdir("out")) == 3
-    shutil.rmtree("out")
-    write("m/net.pt", weights(9))
-    outcome = export_model()
-    assert outcome.code == 1 and "net.safetensors: it is stale" in outcome.out
-    assert os.listdir("out") == ["net.pt"]
-
-
 @pytest.mark.parametrize("others", [[], ["m/optimizer.pt"]])
-def test_unsigned_safetensors_are_exported_only_if_they_match_the_pickle(others):
+def test_a_pickle_is_left_out_if_its_conversion_agrees_and_both_are_if_they_differ(others):
     write_model()
     for path in others:
         write(path, weights(0))
     picklegate("convert", "m/pytorch_model.bin")
-    assert export_model().code == 0 and content_of("out") == content_of("m")
+    expected = content_of("m")
+    del expected["pytorch_model.bin"]
+    assert export_model().code == 0 and content_of("out") == expected
     shutil.rmtree("out")
     write_model(first=9)
     outcome = export_model()
-    assert outcome.code == 1 and "hold different weights" in outcome.out
+    assert outcome.code == 1 and "its conversion model.safetensors differ" in outcome.out
     assert {"model.safetensors", "pytorch_model.bin"}.isdisjoint(os.listdir("out"))
+
+
+@pytest.mark.parametrize("age", [1, 4_000_000_000])
+def test_file_times_decide_nothing(repo, age):
+    stage(model())
+    assert picklegate("fix", "--convert", "m").code == 0
+    write_model(first=9)
+    os.utime("m/pytorch_model.bin", (age, age))
+    assert export_model().code == 1 and os.listdir("out") == ["config.json"]
+
+
+def test_earlier_shards_are_not_exported_beside_a_new_single_file():
+    shard = "pytorch_model-00001-of-00001.bin"
+    write(f"m/{shard}", weights(1))
+    write("m/pytorch_model.bin.index.json", json.dumps({"weight_map": {"w": shard}}))
+    assert picklegate("convert", f"m/{shard}").code == 0
+    os.remove(f"m/{shard}")
+    os.remove("m/pytorch_model.bin.index.json")
+    write_model(first=9)
+    assert export_model().code == 1 and os.listdir("out") == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("tree", "options", "outputs"),
+    [
+        (mapping(w=VECTOR, args=NAMESPACE), ["--to", "torch"], ["net.plain.pt"]),
+        (mapping(w=VECTOR, epoch=b"K\x01"), [], ["net.json", "net.safetensors"]),
+        (mapping(epoch=b"K\x01"), [], ["net.json"]),
+    ],
+    ids=["plain", "pair", "json"],
+)
+def test_each_kind_of_conversion_is_compared_with_its_pickle(tree, options, outputs):
+    write("m/net.pt", checkpoint(tree))
+    picklegate("convert", "m/net.pt", *options)
+    assert export_model().code == 0 and sorted(os.listdir("out")) == outputs
+    shutil.rmtree("out")
+    write("m/net.pt", weights(9))
+    assert export_model().code == 1 and os.listdir("out") == []
+
+
+def test_a_file_without_a_mark_is_not_compared():
+    write_model()
+    picklegate("convert", "m/pytorch_model.bin", "-o", "m/model.safetensors")
+    write_model(first=9)
+    assert export_model().code == 0 and content_of("out") == content_of("m")
 
 
 def test_a_damaged_file_is_named_and_the_rest_are_converted():

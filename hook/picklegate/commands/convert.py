@@ -1,31 +1,30 @@
 """`picklegate convert`"""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 
 from picklegate.atomic import signals_as_interrupts
 from picklegate.commands.parser import Parser, say
 from picklegate.commands.progress import progress
+from picklegate.convert import naming
 from picklegate.convert.advice import libraries, summary
 from picklegate.convert.advice.earlier import is_our_json
 from picklegate.convert.advice.fit import fit_of
-from picklegate.convert.conversion import Conversion, Settings, leaving_out
+from picklegate.convert.conversion import Conversion, Settings, way_round
 from picklegate.convert.inputs import Files, Source
-from picklegate.convert.read import naming
 from picklegate.convert.walk import Blocked
 from picklegate.core.errors import Refused, UserError
+from picklegate.escape import shell_line
 from picklegate.gate.project import Project
-from picklegate.gate.scope import Scope
-from picklegate.results import Options
+from picklegate.provenance import PLAIN_TORCH_SUFFIX, folded
 from picklegate.shell import Shell, git_line
-from picklegate.sources import disk
-from picklegate.sources.git.repository import Repository
+from picklegate.sources import disk, hub_cache
 
 _NOTHING_WRITTEN = "nothing was written"
 
 
-def main(parser: Parser, arguments: list[str]) -> int:
+def convert(parser: Parser, arguments: list[str]) -> int:
     _add_arguments(parser)
     args = parser.parse(arguments)
     path = disk.as_typed(args.path)
@@ -50,7 +49,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
             "a folder takes `-o OUT`, the new folder to write, and no other conversion option"
         )
 
-    with Project(args.policy) as project, signals_as_interrupts():
+    with Project(args.policy, no_policy=args.no_policy) as project, signals_as_interrupts():
         if settings.output and os.path.isdir(path):
             return _convert_folder(project, path, settings.output)
         return _convert_file(project, path, settings)
@@ -70,19 +69,20 @@ def _add_arguments(parser: Parser) -> None:
     parser.add_argument("--share-tied", action="store_true", help="store tied weights once")
     parser.add_argument("--force", action="store_true", help="overwrite existing outputs")
     parser.add_policy_option()
+    parser.add_no_policy_option()
 
 
 def _convert_folder(project: Project, folder: str, output: str) -> int:
-    from picklegate.convert.folder import Export, lines
-    from picklegate.gate import base_policy
-    from picklegate.gate.check import check
+    from picklegate.convert.folder import Export
+    from picklegate.gate.run import check
+    from picklegate.gate.scope import Scope
     from picklegate.report.wording import policy_in_force
 
     export = Export(folder, output, project.repository)
     # The gate's paths start from the project's root, and the export's from the folder.
     in_folder = {project.path_of(os.path.join(folder, path)): path for path in export.paths}
     scope = Scope(project.disk_view(), list(in_folder))
-    report = check(project, scope, Options(base=base_policy.find(project)))
+    report = check(project, scope)
     findings = {
         in_folder[file.path]: file.findings for file in report.failed if file.path in in_folder
     }
@@ -90,11 +90,10 @@ def _convert_folder(project: Project, folder: str, output: str) -> int:
         export.write(findings, on_bytes)
 
     def command(name: str, paths: Sequence[str]) -> str:
-        operands = _operands(os.path.join(folder, path) for path in paths)
+        operands = [_operand(os.path.join(folder, path)) for path in paths]
         return Shell(project).edit_policy(name, *operands)
 
-    say(*lines(export, output, command))
-    # The policy decides what is copied as it is, and a downloaded folder can bring its own.
+    say(*export.report(command))
     say("", f"picklegate: {policy_in_force(report)}")
     return 0 if export.loads_as_source else 1
 
@@ -104,6 +103,7 @@ def _convert_file(project: Project, path: str, settings: Settings) -> int:
         conversion = _plan(project, path, settings, resources)
         source = conversion.source
         library = libraries.identify_in(source, source.paths[0])
+        _require_outside_the_cache(conversion, project)
         _require_free(conversion)
         with progress("converting", conversion.byte_count) as on_bytes:
             conversion.write({output: output for output in conversion.outputs}, on_bytes)
@@ -127,33 +127,60 @@ def _plan(project: Project, path: str, settings: Settings, resources: ExitStack)
         source = Source(path, Files(project.repository), resources, alone=settings.to == "torch")
         return Conversion(source, settings)
     except Blocked as blocked:
-        trimmed = leaving_out(source, settings, blocked)
-        if trimmed is None:
+        other = way_round(source, settings, blocked)
+        if other is None:
             raise Refused(*blocked.args, _NOTHING_WRITTEN) from None
-        words = ["convert", *_operands([path]), *trimmed.settings.arguments()]
-        way_round = f"to leave those keys out, run: {Shell(project).picklegate(*words)}"
-        raise Refused(*blocked.args, f"{_NOTHING_WRITTEN}; {way_round}") from None
+        aim = "to leave those keys out"
+        if other.to != settings.to:
+            aim = "for a plain torch file, which can hold them"
+        elif other.key != settings.key:
+            aim = "to convert one branch alone"
+        command = Shell(project).picklegate("convert", _operand(path), *other.arguments())
+        raise Refused(*blocked.args, f"{_NOTHING_WRITTEN}; {aim}, run: {command}") from None
     except Refused as refusal:
         raise Refused(*refusal.args, _NOTHING_WRITTEN) from None
 
 
+def _require_outside_the_cache(conversion: Conversion, project: Project) -> None:
+    if not hub_cache.repository_folder(os.path.dirname(conversion.first_output)):
+        return
+    folder = _operand(os.path.dirname(conversion.source.path) or ".")
+    raise UserError(
+        f"{conversion.first_output} would be in the Hub's cache, which stays untouched",
+        "name another place with `-o`, or make a converted copy of the folder: "
+        + Shell(project).picklegate("convert", folder, "-o", "converted"),
+    )
+
+
 def _require_free(conversion: Conversion) -> None:
+    """Names that differ only in case count as one, so that every system gives the same answer."""
+    existing: dict[str, list[str]] = {}
+    with suppress(OSError):  # The folder may be new.
+        for name in os.listdir(os.path.dirname(conversion.first_output) or "."):
+            path = naming.beside(conversion.first_output, name)
+            existing.setdefault(folded(path), []).append(path)
     # The JSON comes first: if that is someone's own file, `--force` must not be suggested at all.
-    for path in reversed(conversion.outputs):
-        if not os.path.lexists(path):
-            continue
-        problem = _why_not_overwritten(path, conversion)
-        if problem:
-            raise UserError(f"{path} {problem}")
+    for output in reversed(conversion.outputs):
+        for path in existing.get(folded(output), ()):
+            problem = _why_not_overwritten(path, conversion)
+            if problem:
+                raise UserError(f"{path} {problem}")
 
 
 def _why_not_overwritten(path: str, conversion: Conversion) -> str | None:
     source = conversion.source
-    is_input = os.path.exists(path) and any(os.path.samefile(path, each) for each in source.paths)
+    is_input = any(disk.is_same_file(path, each) for each in source.paths)
     if is_input and not conversion.is_equivalent:
         return "is an input, and the result does not stand in for it; choose another `-o`"
     if os.path.isdir(path):
         return "is a folder; choose another name with `-o`"
+    # The JSON of a pair leaves it to its safetensors file to name their pickle.
+    pair = (path, naming.tensors_file(path, path))
+    made_from = next(filter(None, map(source.files.provenance_of, pair)), None)
+    if made_from and conversion.has_provenance:
+        names = map(os.path.basename, source.paths)
+        if not any(map(made_from.is_about, names)):
+            return f"is the conversion of {made_from.name}; choose another name with `-o`"
     if conversion.settings.force:
         return None
     if is_input:
@@ -164,32 +191,34 @@ def _why_not_overwritten(path: str, conversion: Conversion) -> str | None:
 
 
 def _how_to_swap(conversion: Conversion, project: Project) -> Iterator[str]:
+    """The git commands that put the outputs in the inputs' place.
+
+    There are none for an input that git ignores, which may be DVC's to keep.
+    """
     repository = project.repository
     inputs = [project.path_of(location) for location in conversion.source.paths]
     outputs = [project.path_of(location) for location in conversion.outputs]
-    if repository is None or not all(map(disk.is_inside, inputs + outputs)):
+    is_inside = all(map(disk.is_inside, inputs + outputs))
+    if repository is None or not is_inside or not Shell(project).is_addable(inputs[0]):
         yield "The input is unchanged."
         return
 
     yield "The input is unchanged. Move it away afterwards, or `git add -A` brings it back."
     yield "To swap the files in git:"
-    if _is_in_lfs(inputs[0], repository):
-        for suffix in (".safetensors", ".plain.pt"):
+    if "filter: lfs" in (repository.ask("check-attr", "filter", "--", inputs[0]) or ""):
+        for suffix in (".safetensors", PLAIN_TORCH_SUFFIX):
             if any(path.endswith(suffix) for path in outputs):
-                yield f"    git lfs track '*{suffix}'"
+                yield "    " + shell_line(["git", "lfs", "track", f"*{suffix}"])
                 yield "    git add .gitattributes"
     untrack = ["rm", "--cached", "-f", "--ignore-unmatch"]
-    yield "    " + git_line(untrack, _operands(conversion.source.paths))
+    yield "    " + git_line(untrack, [_operand(each) for each in conversion.source.paths])
     add = ["add"]
     if repository.ask("ls-files", "--others", "--ignored", "--exclude-standard", "--", *outputs):
         add.append("-f")
-    yield "    " + git_line(add, _operands(conversion.outputs))
+    yield "    " + git_line(add, [_operand(each) for each in conversion.outputs])
 
 
-def _is_in_lfs(path: str, repository: Repository) -> bool:
-    return "filter: lfs" in (repository.ask("check-attr", "filter", "--", path) or "")
-
-
-def _operands(locations: Iterable[str]) -> list[str]:
-    """Paths for a command line, so spelled that none is taken for an option."""
-    return [os.path.join(".", each) if each.startswith("-") else each for each in locations]
+def _operand(location: str) -> str:
+    """A path for a command line, so spelled that it is not taken for an option."""
+    location = location.replace(os.sep, "/")  # Git Bash would strip backslashes.
+    return f"./{location}" if location.startswith("-") else location

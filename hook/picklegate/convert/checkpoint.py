@@ -17,7 +17,7 @@ from picklegate.core.formats.containers import compression, layouts, npy, zipdir
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.formats.streams import legacy
 from picklegate.core.opcodes.machine import Machine
-from picklegate.core.opcodes.values import Node, Span
+from picklegate.core.opcodes.values import Node, Span, is_kind
 from picklegate.core.records import Limits
 
 _OTHER_ZIPS = {
@@ -30,6 +30,10 @@ _ANY_ZIP = "a zip archive; extract it and convert the checkpoint inside"
 _TORCH_TAR = (
     "in torch's oldest format; if you trust it, save it again:"
     ' `torch.save(torch.load(path, map_location="cpu", weights_only=False), path)`'
+)
+_DISTRIBUTED = (
+    "it is one part of a distributed checkpoint; make one torch file of its folder first:"
+    " `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`"
 )
 _MOST_PADDING = 4096  # bytes of white space that may follow the object
 
@@ -74,8 +78,9 @@ class Checkpoint(NamedTuple):
     storages: dict[str, Data]  # torch's, by key
     budget: Budget
     is_torch: bool = False  # `torch.load` opens it as it is
+    is_paddle: bool = False  # Paddle saved it, and takes each array of uint16 for bfloat16
     big_endian: bool = False
-    pickle_size: int = 0
+    pickle_size: int = 0  # the bytes that its values were read from
 
 
 def open_checkpoint(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
@@ -129,11 +134,17 @@ def _open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
     if machine.cursor.broken_frame:
         raise Damaged("a frame ends in the wrong place")
     _require_end(blob, end_of_storages or machine.cursor.position)
+    if is_kind(value, "torch.distributed.checkpoint.metadata.Metadata"):
+        raise Refused(_DISTRIBUTED)
+    keys = value.pairs[::2] if isinstance(value, Node) else ()
+    if "UnpackBigParamInfor@@" in keys:
+        raise Refused("Paddle cut its large tensors into pieces; save it again with `protocol=4`")
     return Checkpoint(
         value,
         storages,
         budget,
         is_torch=is_torch,
+        is_paddle="StructuredToParameterName@@" in keys,
         pickle_size=machine.cursor.position - start,
     )
 
@@ -156,7 +167,7 @@ def _open_npy(blob: Blob, budget: Budget) -> Checkpoint:
         raise Damaged("the array breaks off before its end")
     _require_end(blob, end)
     data = Span(blob, header.data_offset, header.data_size)
-    return Checkpoint(Node("npy", (header.fields, data)), {}, budget)
+    return Checkpoint(Node("npy", (header.fields, data)), {}, budget, pickle_size=end)
 
 
 def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
@@ -190,10 +201,7 @@ def _members_by_name(blob: Blob, budget: Budget) -> dict[str, zipdir.Member]:
     """A zip's members, by their names in lower case, since torch ignores case."""
     *_, archive = zipdir.open_zip(blob, budget)
     if archive.start:
-        raise Refused(
-            "it is several archives in one, as in a distributed checkpoint;"
-            " gather that with torch's `dcp_to_torch_save` first"
-        )
+        raise Refused(_DISTRIBUTED)
     members = {member.name.lower(): member for member in archive.members}
     if len(members) < len(archive.members):
         raise Damaged("a name occurs twice in the archive, so loaders could disagree")

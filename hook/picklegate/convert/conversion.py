@@ -1,30 +1,36 @@
 """One conversion, of a file or a set of shards: plan everything, and only then write anything."""
 
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import islice
 from typing import IO, Literal, NamedTuple
 
 from picklegate import atomic
-from picklegate.convert.inputs import Source
-from picklegate.convert.read import naming
-from picklegate.convert.restore import HEADER_KEY, SIGNATURE_KEY, fingerprint
+from picklegate.convert import meaning, naming
+from picklegate.convert.checkpoint import open_checkpoint
+from picklegate.convert.inputs import ShardIndex, Source
+from picklegate.convert.restore import HEADER_KEY, fingerprint
+from picklegate.convert.strided import OnBytes
 from picklegate.convert.tensors import Tensor
-from picklegate.convert.to_safetensors import (
-    OnBytes,
-    Split,
-    Writer,
-    json_writer,
-    safetensors_writer,
-)
+from picklegate.convert.to_safetensors import Split, is_stored, write_json, write_tensors
 from picklegate.convert.to_torch import Change, Rewrite
 from picklegate.convert.torch_file import TorchFile
-from picklegate.convert.walk import Blocked, Path, Walk, drops, holds_weights
+from picklegate.convert.walk import Blocked, Path, Walk, branches, drops, holds_weights
+from picklegate.core import graph
+from picklegate.core.blobs import Blob
+from picklegate.core.budget import Budget
 from picklegate.core.errors import Refused, Unreadable, UserError
+from picklegate.core.formats.safetensors import read_header
+from picklegate.core.records import Limits
 from picklegate.escape import option_words
+from picklegate.provenance import Provenance, folded
 
 # A refusal names the keys of one shard. The next shard may have others.
 _MOST_ROUNDS_OF_DROPS = 4
+_MOST_KEYS_TRIED = 20
 
 
 class Settings(NamedTuple):
@@ -56,22 +62,20 @@ class Settings(NamedTuple):
 
 
 class Conversion:
-    """The plan for turning a source into outputs. Creating it raises `Refused` or writes nothing.
-
-    `signature` goes into the safetensors metadata, where a later run looks for it.
-    """
+    """The plan for turning a source into outputs. Planning writes nothing, and may be `Refused`."""
 
     def __init__(self, source: Source, settings: Settings, signature: str | None = None) -> None:
         self.source = source
         self.settings = settings
-        self._signature = signature
         self.walks: dict[str, Walk] = {}  # by input
-        self.outputs: dict[str, Writer] = {}  # by path; a JSON file or an index comes last
+        self.outputs: dict[str, atomic.Writer] = {}  # by path; a JSON file or an index comes last
         self.tensors: dict[str, Tensor] = {}  # by key, for safetensors
         self.tied: dict[str, str] = {}  # each key that repeats a tensor, with the first key
         self.names: set[str] = set()  # the globals in a torch output
         self.changes: dict[Change, list[Path]] = {}  # in a torch output, each with its places
         self.byte_count = 0  # of tensor data
+        self._folded_outputs: set[str] = set()  # as a file system that ignores case sees them
+        self._on_bytes: OnBytes = lambda count: None
         if settings.to == "torch":
             self._plan_torch()
         else:
@@ -89,6 +93,12 @@ class Conversion:
     @property
     def is_in_place(self) -> bool:
         return tuple(self.outputs) == self.source.paths
+
+    @property
+    def has_provenance(self) -> bool:
+        """Whether the outputs stand in for whole pickles under the default names, and say so."""
+        settings = self.settings
+        return settings.output is None and settings.key is None and not settings.drop
 
     @property
     def is_flat(self) -> bool:
@@ -150,17 +160,15 @@ class Conversion:
     @property
     def rival(self) -> str | None:
         """An existing single file that a library would load in place of the new shards."""
-        single = naming.unsharded(self.last_output)
+        single = naming.as_one_file(self.last_output)
         if self.source.index and self.source.files.exists(single):
             return single
         return None
 
     def write(self, locations: Mapping[str, str], on_bytes: OnBytes) -> None:
         """Write each output to its location, with the inputs' permissions, and close the inputs."""
-        writers = {
-            locations[path]: partial(_write_one, writer, on_bytes)
-            for path, writer in self.outputs.items()
-        }
+        self._on_bytes = on_bytes
+        writers = {locations[path]: writer for path, writer in self.outputs.items()}
         mode = self.source.files.shared_permissions(self.source.paths)
         self.source.checkpoints.clear()  # their memory then serves the writing
         try:
@@ -171,101 +179,114 @@ class Conversion:
             self._finish_reading()
             raise Refused(f"the tensor data cannot be read: {error}; nothing was written") from None
         except OSError as error:
+            self._finish_reading()
             raise cannot_write(error) from None
 
     def _finish_reading(self) -> None:
         self.source.files.require_unchanged(*self.source.paths)
         self.source.resources.close()  # Windows cannot replace an open file
 
+    def _provenance(self, path: str) -> dict[str, str]:
+        """What an output records of its input. That reads all of the input, so no plan asks."""
+        if not self.has_provenance:
+            return {}
+        return Provenance(os.path.basename(path), self.source.content(path).sha256()).as_metadata()
+
     def _plan_torch(self) -> None:
         path = self.source.path
         with self.source.reading(path):
             walk = Rewrite(self.source.checkpoints[path], self.settings.key, self.settings.drop)
         self.walks[path] = walk
-        file = TorchFile(walk.tree, walk.repeated)
+        torch_file = TorchFile(walk.tree, walk.repeated)
         walk.tree = None  # it is pickled now, and its memory serves the writing
         self.changes = walk.changes
-        self.names = file.names
-        self.byte_count = file.byte_count
-        self._add(naming.plain_file(path, self.settings.output), file.write)
+        self.names = torch_file.names
+        self.byte_count = torch_file.byte_count
+
+        def write(file: IO[bytes]) -> None:
+            provenance = self._provenance(path)
+            comment = json.dumps(provenance) if provenance else ""
+            torch_file.write(file, comment.encode(), self._on_bytes)
+
+        self._add(naming.plain_file(path, self.settings.output), write)
 
     def _plan_safetensors(self) -> None:
         index = self.source.index
-        if index is None:
-            self._plan_parts([naming.single(self.source.path, self.settings.output)])
-            return
-        new_index, parts = naming.sharded(index, self.settings.output)
-        splits = self._plan_parts(parts)
-        self._add(new_index, json_writer(self._index_document(index, splits)))
+        output = self.settings.output
+        if index and output:
+            if output.endswith((".safetensors", ".json")) and not os.path.isdir(output):
+                raise UserError(
+                    "a sharded model converts to several files, so `-o` must name a folder"
+                )
+            output = os.path.join(output, "")
 
-    def _plan_parts(self, parts: list[naming.Part]) -> dict[naming.Part, Split]:
-        splits = {}
-        for part in parts:
-            checkpoint = self.source.checkpoints[part.source]
-            with self.source.reading(part.source):
+        weight_map: dict[str, str] = {}
+        for path, checkpoint in self.source.checkpoints.items():
+            with self.source.reading(path):
                 split = Split(checkpoint, self.settings.key, self.settings.drop)
-            splits[part] = split
-            self.walks[part.source] = split
-            self.tensors |= split.tensors
-            self.tied |= _ties(split)
-        for part, split in splits.items():
-            self._add_tensors_file(part, split)
-            self._add_json_file(part, split)
-        return splits
+            if index:
+                self._require_to_match(index, path, split)
+            tensors_file = naming.tensors_file(path, output)
+            stored = self._plan_pair(path, split, tensors_file)
+            if index:
+                weight_map |= dict.fromkeys(stored, os.path.basename(tensors_file))
+        if index:
+            metadata = {**index.metadata, "total_size": self.byte_count}
+            document = {"metadata": metadata, "weight_map": weight_map}
+            self._add(naming.index_file(index.path, output), partial(write_json, document=document))
 
-    def _add_tensors_file(self, part: naming.Part, split: Split) -> None:
-        tensors = self._stored_tensors(split)
-        if not tensors:
-            return
-        is_torch = any(tensor.is_torch for tensor in tensors.values())
-        # Ties go in the metadata as safetensors' own `save_model` records them.
-        metadata = self._ties_in(split)
-        metadata["format"] = "pt" if is_torch else "np"
-        if self._signature:
-            metadata[SIGNATURE_KEY] = self._signature
-        if not split.is_flat:
-            metadata[HEADER_KEY] = fingerprint(split.document(self._aliases(split)))
-        self.byte_count += sum(tensor.byte_count for tensor in tensors.values())
-        self._add(part.tensors_file, safetensors_writer(tensors, metadata))
+    def _plan_pair(self, path: str, split: Split, tensors_file: str) -> dict[str, Tensor]:
+        """Plan the one or two files that an input becomes. Returns the tensors that get data."""
+        ties = _ties(split)
+        aliases = ties if self.settings.share_tied else {}  # these keys get no data of their own
+        stored = split.tensors
+        if aliases:
+            stored = {key: tensor for key, tensor in stored.items() if key not in aliases}
+        self.walks[path] = split
+        self.tensors |= split.tensors
+        self.tied |= ties
+        self.byte_count += sum(tensor.byte_count for tensor in stored.values())
 
-    def _add_json_file(self, part: naming.Part, split: Split) -> None:
-        aliases = self._aliases(split)
-        is_only_tensors = split.is_flat and bool(self._stored_tensors(split))
-        if is_only_tensors and naming.is_transformers_weights(part.source):
+        def write_tensors_file(file: IO[bytes]) -> None:
+            needs_torch = any(tensor.needs_torch for tensor in stored.values())
+            # Ties go in the metadata as safetensors' own `save_model` records them.
+            metadata = {**ties, "format": "pt" if needs_torch else "np", **self._provenance(path)}
+            if not split.is_flat:
+                metadata[HEADER_KEY] = fingerprint(split.document(aliases))
+            write_tensors(file, stored, metadata, self._on_bytes)
+
+        def write_json_file(file: IO[bytes]) -> None:
+            provenance = {} if stored else self._provenance(path)
+            write_json(file, split.document(aliases) | provenance)
+
+        if stored:
+            self._add(tensors_file, write_tensors_file)
+        is_only_tensors = split.is_flat and bool(stored)
+        is_for_transformers = os.path.basename(path).startswith(
+            ("pytorch_model.", "pytorch_model-")
+        )
+        if is_only_tensors and is_for_transformers:
             if split.types:
                 split.notes.append("_metadata: left out, as transformers does not read it")
         elif split.types or aliases or not is_only_tensors:
-            self._add(part.json_file, json_writer(split.document(aliases)))
+            self._add(naming.json_file(tensors_file), write_json_file)
+        return stored
 
-    def _ties_in(self, split: Split) -> dict[str, str]:
-        return {key: self.tied[key] for key in split.tensors if key in self.tied}
+    def _require_to_match(self, index: ShardIndex, path: str, split: Split) -> None:
+        """Refuse a shard that lacks a key which the index gives it, or has an earlier shard's."""
+        for key, shard in index.keys.items():
+            if shard != path or key in split.tensors:
+                continue
+            if not any(drops(dropped, key, None) for dropped in split.dropped):
+                raise Refused(f"{path} lacks `{key}`, so it does not match {index.path}")
+        for key in split.tensors:
+            if key in self.tensors:
+                raise Refused(f"{path} repeats `{key}`, so it does not match {index.path}")
 
-    def _aliases(self, split: Split) -> dict[str, str]:
-        """The keys that get no data of their own, each with the key that has it."""
-        if self.settings.share_tied:
-            return self._ties_in(split)
-        return {}
-
-    def _stored_tensors(self, split: Split) -> dict[str, Tensor]:
-        aliases = self._aliases(split)
-        if not aliases:
-            return split.tensors
-        return {key: tensor for key, tensor in split.tensors.items() if key not in aliases}
-
-    def _index_document(self, index: naming.ShardIndex, splits: dict[naming.Part, Split]) -> object:
-        weight_map: dict[str, str] = {}
-        for part, split in splits.items():
-            problem = _mismatch(index, part, split, weight_map)
-            if problem:
-                raise Refused(f"{part.source} {problem}, so it does not match {index.source}")
-            shard_name = os.path.basename(part.tensors_file)
-            weight_map |= dict.fromkeys(self._stored_tensors(split), shard_name)
-        metadata = {**index.metadata, "total_size": self.byte_count}
-        return {"metadata": metadata, "weight_map": weight_map}
-
-    def _add(self, path: str, writer: Writer) -> None:
-        if path in self.outputs:
+    def _add(self, path: str, writer: atomic.Writer) -> None:
+        if folded(path) in self._folded_outputs:
             raise UserError(f"two outputs would be called {path}; rename one of the shards")
+        self._folded_outputs.add(folded(path))
         self.outputs[path] = writer
 
     def _require_drops_to_match(self) -> None:
@@ -300,27 +321,64 @@ def leaving_out(source: Source, settings: Settings, blocked: Blocked) -> Convers
     return None
 
 
+def way_round(source: Source, settings: Settings, blocked: Blocked) -> Settings | None:
+    """Other options with which a blocked conversion has been planned without a refusal."""
+    trimmed = leaving_out(source, settings, blocked)
+    if trimmed:
+        return trimmed.settings
+    if source.index:
+        return None
+
+    candidates = []
+    if settings.to != "torch":
+        folder = settings.output if settings.output and naming.is_folder(settings.output) else None
+        candidates.append(Settings("torch", folder, settings.key, settings.drop))
+    if settings.key is None and not settings.drop:
+        keys = _main_keys(source.checkpoints[source.path].value)
+        candidates += [settings._replace(key=key) for key in keys]
+    for candidate in candidates:
+        with suppress(Refused, UserError):
+            return Conversion(source, candidate).settings
+    return None
+
+
+def _main_keys(root: object) -> list[str]:
+    """The branches that are worth converting alone: those with weights, and the largest first."""
+    if meaning.is_module(root):
+        return []  # Its branches are torch's bookkeeping.
+    ranks = {
+        key: (holds_weights(branch), sum(1 for _ in graph.walk(branch)))
+        for key, branch in islice(branches(root).items(), _MOST_KEYS_TRIED)
+        if key.isprintable() and branches(branch)
+    }
+    return sorted(ranks, key=ranks.__getitem__, reverse=True)
+
+
+def has_same_tensors(pickle: Blob, conversions: Iterable[Callable[[], Blob]]) -> bool:
+    """Whether some safetensors files hold just a pickle's tensors, bit for bit.
+
+    This stands in for the hash, which release 0.3.0 did not record. Each function opens one file.
+    One that shares no key with the pickle is passed over, since it is made of another shard.
+    """
+    with ExitStack() as resources, suppress(Refused, Unreadable):
+        checkpoint = open_checkpoint(pickle, Budget(Limits(), pickle.size()), resources)
+        tensors = Split(checkpoint, key=None, drop=()).tensors
+        found: set[str] = set()
+        for open_conversion in conversions:
+            with open_conversion() as blob:
+                header = read_header(blob)
+                if header.tensors.keys().isdisjoint(tensors):
+                    continue
+                for key in header.tensors:
+                    if key not in tensors or not is_stored(tensors[key], key, header, blob):
+                        return False
+            found.update(header.tensors)
+        return bool(found) and found == tensors.keys()
+    return False
+
+
 def cannot_write(error: OSError) -> UserError:
     return UserError(f"cannot write the output: {error.strerror}; nothing was written")
-
-
-def _write_one(writer: Writer, on_bytes: OnBytes, file: IO[bytes]) -> None:
-    writer(file, on_bytes)
-
-
-def _mismatch(
-    index: naming.ShardIndex, part: naming.Part, split: Split, earlier_keys: Mapping[str, str]
-) -> str | None:
-    """How a shard's keys differ from what the index says of it."""
-    for key, shard in index.keys.items():
-        if shard != part.source or key in split.tensors:
-            continue
-        if not any(drops(dropped, key, None) for dropped in split.dropped):
-            return f"lacks `{key}`"
-    for key in split.tensors:
-        if key in earlier_keys:
-            return f"repeats `{key}`"
-    return None
 
 
 def _ties(split: Split) -> dict[str, str]:

@@ -1,19 +1,20 @@
-"""The files that a conversion reads: on disk, or as git's index or a commit has them."""
+"""What a conversion reads: the files, and the one checkpoint or set of shards among them."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from picklegate import atomic
+from picklegate.convert import naming
 from picklegate.convert.checkpoint import Checkpoint, open_checkpoint
-from picklegate.convert.read import naming
-from picklegate.convert.walk import Blocked
+from picklegate.convert.tensors import REBUILD, text_count
 from picklegate.core import graph
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import QUICK_OPCODE, Budget
@@ -27,11 +28,28 @@ from picklegate.core.errors import (
 )
 from picklegate.core.opcodes.values import Node
 from picklegate.core.records import Limits
-from picklegate.sources import disk, pointers
+from picklegate.provenance import Provenance, read_provenance
+from picklegate.sources import disk, hub_cache, pointers
 from picklegate.sources.git.repository import Repository
 from picklegate.sources.view import NOT_OPENED, View
 
 _LARGEST_TEXT = 64 << 20
+# What a brief reading may take in, so that advice never holds up a commit: about 3,000 tensors.
+_BRIEF_OPCODES = 200_000
+_BRIEF_LIMITS = Limits(members=6000, bytes=16 << 20)
+# Planning a conversion costs ten times as much for a value as reading it does.
+_MANY_VALUES = 10_000
+_PADDLE_SUFFIXES = (".pdparams", ".pdopt", ".pdstates", ".pdema", ".pdtensor")
+
+
+class ShardIndex(NamedTuple):
+    path: str
+    metadata: dict[str, Any]
+    keys: dict[str, str]  # each with the path of its shard
+
+    @property
+    def shards(self) -> list[str]:
+        return list(dict.fromkeys(self.keys.values()))
 
 
 class Files:
@@ -86,6 +104,35 @@ class Files:
         if not isinstance(document, list):
             return []
         return [item for item in document if isinstance(item, dict)]
+
+    def find_index(self, path: str) -> str | None:
+        """The index of a sharded model, given that or one of the shards."""
+        if naming.is_index(path):
+            return path
+        return next(filter(self.exists, naming.possible_indexes(path)), None)
+
+    def read_index(self, path: str) -> ShardIndex:
+        document = self.read_json(path)
+        weight_map = document.get("weight_map")
+        if not weight_map or not isinstance(weight_map, dict):
+            raise Refused(f"{path}: it is no shard index, which is JSON with a `weight_map`")
+        folder = os.path.dirname(self.location(path))
+        for name in dict.fromkeys(map(str, weight_map.values())):
+            if not _stays_inside(folder, name):
+                raise Refused(f"{path}: the shard `{name}` is not a file in the index's own folder")
+        metadata = document.get("metadata")
+        if not isinstance(metadata, dict):
+            metadata = {}
+        keys = {key: naming.beside(path, str(name)) for key, name in weight_map.items()}
+        return ShardIndex(path, metadata, keys)
+
+    def provenance_of(self, path: str) -> Provenance | None:
+        """What a file says that it was converted from, if it can be read and says so."""
+        try:
+            with self.open(path) as blob:
+                return read_provenance(path, blob)
+        except NOT_OPENED:
+            return None
 
     def shared_permissions(self, paths: Iterable[str]) -> int | None:
         """The permissions that all of these files have, or None if they are not on the disk."""
@@ -146,23 +193,36 @@ class Files:
         return set()
 
 
-# What a brief reading may take in, so that advice never holds up a commit: about 3,000 tensors.
-_BRIEF_OPCODES = 200_000
-_BRIEF_LIMITS = Limits(members=6000, bytes=16 << 20)
-# Planning a conversion costs ten times as much for a value as reading it does.
-_MANY_VALUES = 10_000
+def _stays_inside(folder: str, name: str) -> bool:
+    """Whether a name from an index is a file of this folder, and no path or link that leaves it."""
+    if name in ("", ".", "..") or re.search(r"[/\\:\0\ud800-\udfff]", name):
+        return False
+    location = os.path.join(folder, name)
+    real_folder = os.path.dirname(os.path.realpath(location))
+    return real_folder == os.path.realpath(folder) or hub_cache.leads_into_own_blobs(location)
 
 
 class TooLong(Refused):
     """A pickle is past the limits of its reading."""
 
 
+class _OnDemand(Blob):
+    """A file that may be closed between two reads. `get` gives it open."""
+
+    def __init__(self, get: Callable[[], Blob]) -> None:
+        self._get = get
+        self.known_size = get().size()
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        return self._get().read_at(offset, count)
+
+
 class Source:
     """A checkpoint's values, or those of the whole set that it is a shard of.
 
-    Tensor data stays in the files, so `resources` keeps them open. With `alone`, a shard is read
-    without its set. With `is_brief`, a long pickle is refused instead of being read to its end.
-    `already_open` is the content of `path`, if the caller has it.
+    Tensor data stays in the files, and can be read until `resources` closes. With `alone`, a shard
+    is read without its set. With `is_brief`, a long pickle is refused instead of being read to its
+    end. `already_open` is the content of `path`, if the caller has it.
     """
 
     def __init__(
@@ -177,31 +237,50 @@ class Source:
     ) -> None:
         self.files = files
         self.resources = resources
-        self.index: naming.ShardIndex | None = None
+        self.index: ShardIndex | None = None
         self.checkpoints: dict[str, Checkpoint] = {}
+        self._open: dict[str, Blob] = {}
+        resources.callback(self._close)
 
         members = [path]
-        index_path = naming.find_index(path, files)
+        index_path = files.find_index(path)
         if index_path and not alone:
-            self.index = naming.read_index(index_path, files)
+            self.index = files.read_index(index_path)
             members = self.index.shards
         for member in members:
             with self.reading(member):
                 if member == path and already_open:
                     blob = already_open
                 else:
-                    blob = resources.enter_context(files.open(member))
-                budget = _budget(blob, is_brief=is_brief)
-                self.checkpoints[member] = open_checkpoint(blob, budget, resources)
+                    blob = _OnDemand(partial(self.content, member))
+                checkpoint = open_checkpoint(blob, _budget(blob, is_brief=is_brief), resources)
+            if member.lower().endswith(_PADDLE_SUFFIXES):
+                checkpoint = checkpoint._replace(is_paddle=True)
+            self.checkpoints[member] = checkpoint
 
         self.paths = tuple(members)  # every input, with the index last
         if self.index:
-            self.paths += (self.index.source,)
+            self.paths += (self.index.path,)
 
     @property
     def path(self) -> str:
         """What stands for the whole model in a command: the index, or else the one file."""
         return self.paths[-1]
+
+    def content(self, path: str) -> Blob:
+        """One input, which stays open until another is asked for.
+
+        A model can have more shards than the 256 files that macOS lets a process open.
+        """
+        if path not in self._open:
+            self._close()
+            self._open[path] = self.files.open(path)
+        return self._open[path]
+
+    def _close(self) -> None:
+        while self._open:
+            _, blob = self._open.popitem()
+            blob.close()
 
     def only(self, path: str) -> Source:
         """One of these checkpoints, as if it had been read alone."""
@@ -223,8 +302,9 @@ class Source:
         except (Refused, Unreadable, NotAFile) as error:
             self.files.require_unchanged(path)  # a file that is being saved looks damaged
             lines = [f"{path}: {line}" for line in error.args]
-            if isinstance(error, Blocked):
-                raise Blocked(lines, error.drops) from None
+            if isinstance(error, Refused):
+                error.args = tuple(lines)
+                raise
             if isinstance(error, LimitExceeded):
                 raise TooLong(*lines) from None
             raise Refused(*lines) from None
@@ -248,11 +328,11 @@ def _has_many_values(root: object) -> bool:
         if isinstance(value, tuple):
             count += len(value)
         elif isinstance(value, Node):
-            count += len(value.items) + len(value.pairs) // 2
+            count += len(value.items) + len(value.pairs) // 2 + text_count(value)
         if count > _MANY_VALUES:
             return True
     return False
 
 
 def _is_tensor(node: Node) -> bool:
-    return node.kind.startswith("torch._utils._rebuild_")
+    return node.kind.startswith(REBUILD)

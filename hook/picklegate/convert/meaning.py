@@ -1,4 +1,9 @@
-"""Why a single value cannot be converted, and what to do with it instead."""
+"""What an inert value stands for, if it is no tensor: a mapping, a sequence, a scalar or a key.
+
+The reader gives `Node("collections.deque", items=[1, 2])`, and `as_sequence` makes [1, 2] of it.
+Each kind of value is taken apart as its own library pickles it, and nothing is imported or called.
+A value that has no plain form raises NoEquivalent, which says what to do with it instead.
+"""
 
 import base64
 import codecs
@@ -11,24 +16,18 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from picklegate.convert.advice.routes import route_for
-from picklegate.convert.tensors import NoEquivalent, ObjectArray, as_object_array
+from picklegate.convert.tensors import (
+    LARGEST_VALUE,
+    ListedArray,
+    NoEquivalent,
+    as_listed_array,
+    as_text,
+)
 from picklegate.core.danger import known_danger
 from picklegate.core.errors import Damaged
 from picklegate.core.opcodes.byte_values import open_bytes
 from picklegate.core.opcodes.dtypes import element_count, pickled_dtype
 from picklegate.core.opcodes.values import Global, Node, Py2String, Span, is_kind
-
-# The readers take a value apart as its library would have pickled it, without checking each step.
-# A value of any other shape raises one of these.
-MALFORMED = (
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    ArithmeticError,
-    RecursionError,
-    struct.error,
-)
 
 _ANY_ROUTE = "Save it in its library's own format, or as plain values."
 
@@ -46,17 +45,19 @@ def no_equivalent(value: Any) -> NoEquivalent:
                 " keep this file, or save the weights before they are quantized or sharded"
             )
     route = route_for(value.kind)
-    if route is None and is_estimator(value):
+    if route is None and _is_estimator(value):
         route = route_for("sklearn.")
     advice = (route or _ANY_ROUTE).removesuffix(".")
     return NoEquivalent(f"an object made by {value.maker.dotted}. {advice}")
 
 
-def is_estimator(node: Node) -> bool:
+def _is_estimator(node: Node) -> bool:
     """Whether an object's class, in whichever package, derives from scikit-learn's."""
     dicts = (state for state in node.states if is_kind(state, "dict"))
     return any("_sklearn_version" in state.fields() for state in dicts)
 
+
+# Values that hold others
 
 Pairs = list[tuple[Any, Any]]
 
@@ -74,6 +75,9 @@ _SEQUENCE_CLASSES = (
 _BY_ARGUMENTS = ("builtins.complex", "builtins.range", "builtins.slice", "datetime.timedelta")
 # The attributes of these packages' objects mean nothing without their classes.
 _OPAQUE_PACKAGES = ("xgboost", "lightgbm", "sklearn", "pandas", "scipy", "numpy")
+# SciPy's sparse formats that are a few arrays, and those arrays.
+_SPARSE_MATRIX = r"scipy\.sparse\.\w+\.(csr|csc|bsr|coo|dia)_(matrix|array)"
+_SPARSE_PARTS = ("data", "indices", "indptr", "row", "col", "coords", "offsets")
 _MOST_WRAPPERS = 8  # One can wrap itself.
 
 
@@ -125,7 +129,7 @@ def is_plain_class(node: Node) -> bool:
     if not isinstance(maker, Global) or not maker.resolved:
         return False
     is_named_as_class = maker.name.rpartition(".")[2].lstrip("_")[:1].isupper()
-    is_opaque = maker.module.partition(".")[0] in _OPAQUE_PACKAGES or is_estimator(node)
+    is_opaque = maker.module.partition(".")[0] in _OPAQUE_PACKAGES or _is_estimator(node)
     return is_named_as_class and not is_opaque and not known_danger(maker.canonical)
 
 
@@ -139,10 +143,10 @@ def unwrap(value: Any) -> Any:
             is_leaf = "_val" in fields
             value = fields["_val" if is_leaf else "_content"]
             continue
-        array = as_object_array(value)
+        array = as_listed_array(value)
         if array is None or array.shape != ():
             break
-        value = array.items[0]
+        (value,) = array.items
     return value
 
 
@@ -154,6 +158,11 @@ def as_mapping(value: Any) -> Pairs | None:
         return [*_given_entries(value.args[0]), *value.entries()]
     if value.kind in ("dict", "collections.defaultdict", *_DICT_CLASSES):
         return list(value.entries())
+    layout = sparse_format(value)
+    if layout:
+        fields = attributes(value)
+        parts = [(name, fields[name]) for name in _SPARSE_PARTS if name in fields]
+        return [("format", layout), ("shape", fields["_shape"]), *parts]
     if value.args != () or value.items or not is_plain_class(value):
         return None
     if value.pairs:  # It is a subclass of dict.
@@ -161,6 +170,12 @@ def as_mapping(value: Any) -> Pairs | None:
     if value.states or value.kind.endswith("Namespace"):
         return list(attributes(value).items())
     return None
+
+
+def sparse_format(node: Node) -> str | None:
+    """For one of SciPy's sparse matrices, a word such as "csr"."""
+    found = re.fullmatch(_SPARSE_MATRIX, node.kind)
+    return found[1] if found else None
 
 
 def _given_entries(argument: Node) -> Pairs:
@@ -184,7 +199,7 @@ def as_sequence(value: Any) -> list[Any] | None:
         return [*_given_items(value), *value.items]
     if value.kind in _BY_ARGUMENTS:
         return list(value.args)
-    array = as_object_array(value)
+    array = as_listed_array(value)
     if array:
         return _rows(array)
     return None
@@ -199,9 +214,9 @@ def _given_items(node: Node) -> list[Any]:
     return list(node.args[0].items)
 
 
-def _rows(array: ObjectArray) -> list[Any]:
-    """An array of objects as nested sequences."""
-    items = array.items
+def _rows(array: ListedArray) -> list[Any]:
+    """An array as nested sequences."""
+    items = list(array.items)
     if element_count(array.shape) != len(items):
         raise Damaged("an array's shape does not match its items")
     if not items:
@@ -211,31 +226,23 @@ def _rows(array: ObjectArray) -> list[Any]:
     return items
 
 
+# Values that hold no others: None, numbers, text and bytes
+
 NUMPY_SCALAR = "numpy._core.multiarray.scalar"
 BYTEARRAYS = ("bytearray", "builtins.bytearray")
 LATIN1 = "latin-1"  # the kind of a Python 2 string that is not UTF-8
 # Dtypes and quantization schemes.
-TORCH_CONSTANT = re.compile(
-    r"torch\.(bool|b?float\d\w*|complex\d+|q?u?int\d\w*|bits\d\w*|per_(tensor|channel)_\w+)",
-    re.ASCII,
+TORCH_CONSTANT = (
+    r"(?a)torch\.(bool|b?float\d\w*|complex\d+|q?u?int\d\w*|bits\d\w*|per_(tensor|channel)_\w+)"
 )
-_NUMPY_TYPE = re.compile(r"numpy\.(u?int|float|bool)\w*")
-# The `struct` module's format for each of numpy's type codes.
+_NUMPY_TYPE = r"numpy\.(u?int|float|bool)\w*"
+# The `struct` module's format for numpy's numbers, by kind and size.
 _STRUCT_FORMATS = {
-    "b1": "?",
-    "f2": "e",
-    "f4": "f",
-    "f8": "d",
-    "i1": "b",
-    "i2": "h",
-    "i4": "i",
-    "i8": "q",
-    "u1": "B",
-    "u2": "H",
-    "u4": "I",
-    "u8": "Q",
+    "b": {1: "?"},
+    "f": {2: "e", 4: "f", 8: "d"},
+    "i": {1: "b", 2: "h", 4: "i", 8: "q"},
+    "u": {1: "B", 2: "H", 4: "I", 8: "Q"},
 }
-_LARGEST_VALUE = 16 << 20
 _LARGEST_INTEGER = 10**4000  # Python refuses to print or parse one that is much longer.
 
 # Some Pythons pickle an enum's member by name. transformers' values are the names in lower case,
@@ -323,7 +330,7 @@ def _from_span(span: Span) -> Scalar:
 
 
 def _require_small(size: int) -> None:
-    if size > _LARGEST_VALUE:
+    if size > LARGEST_VALUE:
         raise NoEquivalent("over 16 MiB of bytes or text; write it to a file of its own")
 
 
@@ -333,7 +340,7 @@ def _from_global(name: Global) -> Scalar:
         if name.module.startswith("transformers."):
             member = _TRANSFORMERS_VALUES.get(member, member.lower())
         return Scalar(member, name.owner.dotted)
-    if _NUMPY_TYPE.fullmatch(name.dotted) or TORCH_CONSTANT.fullmatch(name.dotted):
+    if re.fullmatch(_NUMPY_TYPE, name.dotted) or re.fullmatch(TORCH_CONSTANT, name.dotted):
         return Scalar(name.dotted, "name")
     raise no_equivalent(name)
 
@@ -348,7 +355,7 @@ def _from_call(node: Node) -> object:
     if node.kind == NUMPY_SCALAR:
         return _from_numpy(*node.args)
     if node.kind in DATES:
-        return as_text(node)
+        return _date_as_text(node)
     if is_plain_class(node) and is_call_on_value(node):
         return as_scalar(node.args[0]).value
     raise no_equivalent(node)
@@ -372,22 +379,25 @@ def _from_path(node: Node) -> str:
 def _from_numpy(pickled: Any, data: Any) -> object:
     dtype = pickled_dtype(pickled)
     with open_bytes(data) as blob:
-        raw = blob.read_at(0, min(dtype.size, _LARGEST_VALUE))
-    if dtype.code == "U":
-        return raw.decode("utf-32-be" if dtype.big_endian else "utf-32-le", "surrogatepass")
-    code = _STRUCT_FORMATS.get(f"{dtype.code}{dtype.size}")
+        raw = blob.read_at(0, min(dtype.size, LARGEST_VALUE))
+    if dtype.code in "SU":
+        return as_text(raw, dtype)
+    code = _STRUCT_FORMATS.get(dtype.code, {}).get(dtype.size)
     if code is None or len(raw) != dtype.size:
         raise NoEquivalent("a numpy scalar that is no plain number")
     byte_order = ">" if dtype.big_endian else "<"
     return struct.unpack(byte_order + code, raw)[0]
 
 
+# Dates. Each is pickled as a call with its fields packed in bytes. A datetime's time zone is a
+# second argument, and becomes its offset from UTC at that moment: `2024-07-01T12:00:00+02:00`.
+
 DATES = ("datetime.date", "datetime.datetime")
 
 _FOLD = 128  # a bit of the month: it is the second time that the clocks showed this hour
 
 
-def as_text(node: Node) -> str:
+def _date_as_text(node: Node) -> str:
     packed, *zones = node.args
     with open_bytes(packed) as blob:
         raw = blob.read_at(0, 10)
@@ -451,6 +461,8 @@ def _known_zones() -> set[str]:
 def _unknown(zone: str) -> NoEquivalent:
     return NoEquivalent(f"a datetime in a time zone that is unknown here ({zone}); save it in UTC")
 
+
+# The keys of mappings
 
 _LONGEST_TUPLE = 16
 

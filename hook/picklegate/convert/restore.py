@@ -1,10 +1,16 @@
-"""`picklegate.load`: read a converted safetensors file and its JSON, and check that they match."""
+"""`picklegate.load`: put a checkpoint together again from its safetensors file and its JSON.
+
+This undoes `to_safetensors`, and imports no other part of the converter. The JSON may come from
+anyone. The types that it records only choose among the makers here, and nothing that it names is
+imported.
+"""
 
 from __future__ import annotations
 
 import base64
 import collections
 import datetime
+import hashlib
 import json
 import os
 import re
@@ -12,6 +18,45 @@ from collections.abc import Callable, Hashable, Iterator
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+
+from picklegate import provenance
+from picklegate.core.formats.safetensors import read_header
+from picklegate.sources.disk import open_regular
+
+VERSION = 1
+# In the JSON this key holds the header. In the safetensors metadata it holds the fingerprint.
+HEADER_KEY = "$picklegate"
+TENSOR_KEY = "$tensor"
+SETTINGS_KEY = "output_dir"  # Training arguments have no header, and are known by this key.
+STATE_DICT = "state_dict"  # the type of a whole module, whose nested keys join with dots
+
+
+class Reference:
+    """Stands for a tensor in the JSON. As dicts, 300,000 of these would weigh 55 MB."""
+
+    __slots__ = ("key",)
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+
+def encode(document: object, indent: int | None = None) -> Iterator[bytes]:
+    """Strict JSON, piece by piece."""
+    encoder = json.JSONEncoder(
+        indent=indent, allow_nan=False, default=lambda tensor: {TENSOR_KEY: tensor.key}
+    )
+    return (piece.encode() for piece in encoder.iterencode(document))
+
+
+def fingerprint(document: object) -> str:
+    """A hash that ties a safetensors file to its JSON, whatever its indentation or line ends."""
+    digest = hashlib.sha256()
+    for piece in encode(document):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+# The files
 
 # A variant's name, such as `fp16`, can stand on either side of `index`.
 _SHARD_INDEX = r"\.safetensors(\.\w+)?\.index(\.\w+)?\.json$"
@@ -53,7 +98,7 @@ def _load_one(given: str, framework: str) -> Any:
             document = json.load(file)
         if found.fingerprint and found.fingerprint != fingerprint(document):
             raise ValueError(f"it was edited, or was not written together with {tensors_path}")
-        return restore(document, found.tensors, tensors_path, framework)
+        return _restore(document, found.tensors, tensors_path, framework)
     except _WRONG_SHAPE as error:
         raise _damaged(json_path, error) from None
 
@@ -96,9 +141,9 @@ def _read_tensors(path: str, framework: str) -> _TensorsFile:
     try:
         with safetensors.safe_open(path, framework) as file:
             # The library gives the keys sorted, `l.10` before `l.2`. The header has our order.
-            header = _read_header(path)
-            metadata = header.pop("__metadata__", None) or {}
-            tensors = {key: file.get_tensor(key) for key in header}
+            with open_regular(path) as blob:
+                header = read_header(blob)
+            tensors = {key: file.get_tensor(key) for key in header.tensors}
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path}: it is damaged ({error}); convert the checkpoint again") from None
     except (TypeError, AttributeError) as error:
@@ -107,58 +152,13 @@ def _read_tensors(path: str, framework: str) -> _TensorsFile:
         ) from None
 
     # Beside its own few keys, the metadata maps each tied key to the first key of that tensor.
-    for key, first in metadata.items():
+    for key, first in header.metadata.items():
         if first in tensors and key != "format":
             tensors[key] = tensors[first]
-    return _TensorsFile(tensors, metadata.get(HEADER_KEY))
+    return _TensorsFile(tensors, header.metadata.get(HEADER_KEY))
 
 
-def _read_header(path: str) -> Any:
-    with open(path, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        return json.loads(file.read(length))
-
-
-VERSION = 1
-# In the JSON this key holds the header. In the safetensors metadata it holds the fingerprint.
-HEADER_KEY = "$picklegate"
-SIGNATURE_KEY = "$picklegate.fix"
-TENSOR_KEY = "$tensor"
-SETTINGS_KEY = "output_dir"  # Training arguments have no header, and are known by this key.
-STATE_DICT = "state_dict"  # the type of a whole module, whose nested keys join with dots
-
-
-class Reference:
-    """Stands for a tensor in the JSON. As dicts, 300,000 of these would weigh 55 MB."""
-
-    __slots__ = ("key",)
-
-    def __init__(self, key: str) -> None:
-        self.key = key
-
-
-def encode(document: object, indent: int | None = None) -> Iterator[bytes]:
-    """Strict JSON, piece by piece."""
-    encoder = json.JSONEncoder(
-        indent=indent, allow_nan=False, default=lambda tensor: {TENSOR_KEY: tensor.key}
-    )
-    return (piece.encode() for piece in encoder.iterencode(document))
-
-
-def fingerprint(document: object) -> str:
-    """A hash that ties a safetensors file to its JSON, whatever its indentation or line ends."""
-    import hashlib
-
-    digest = hashlib.sha256()
-    for piece in encode(document):
-        digest.update(piece)
-    return digest.hexdigest()
-
-
-def signature(model: str) -> str:
-    """The mark that `fix --convert` leaves in a safetensors file, to know it again later."""
-    return f"converted from {os.path.basename(model)!a}"
-
+# The tree
 
 Path = tuple[str, ...]
 Record = dict[str, Any]  # all that the header's `types` say about one path
@@ -195,7 +195,7 @@ _MAKERS: dict[str, Callable[[Any], object]] = {
 }
 
 
-def restore(document: Any, tensors: dict[str, Any], tensors_path: str, framework: str) -> Any:
+def _restore(document: Any, tensors: dict[str, Any], tensors_path: str, framework: str) -> Any:
     """Raises ValueError if the document is not ours, or does not go with these tensors."""
     if isinstance(document, dict) and HEADER_KEY in document:
         header = document.pop(HEADER_KEY)
@@ -203,6 +203,7 @@ def restore(document: Any, tensors: dict[str, Any], tensors_path: str, framework
         header = _SETTINGS_HEADER
     else:
         raise ValueError("it was not written by `picklegate convert`")
+    document.pop(provenance.KEY, None)
     if header["version"] != VERSION:
         raise ValueError(f"its format version is {header['version']!r}; upgrade picklegate")
     if header.get("wrapped"):

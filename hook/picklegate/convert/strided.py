@@ -13,14 +13,15 @@ the element-by-element work, so Python loops once for each row, and not for each
 Offsets and strides count elements here. Only `pieces` gives bytes.
 """
 
-import itertools
 import math
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from picklegate.convert.tensors import Tensor
+from picklegate.convert.tensors import Tensor, offsets
 from picklegate.core.blobs import Blob
+
+OnBytes = Callable[[int], object]  # is told of each stretch of tensor data that was written
 
 TILE_BYTES = 8 << 20
 
@@ -78,7 +79,7 @@ def pieces(tensor: Tensor, blob: Blob) -> Iterator[tuple[int, memoryview]]:
         outer = list(tile.axes)
         while outer and outer[-1].target_stride == run:
             run *= outer.pop().length
-        starts = _offsets(tile.target_start, ((each.length, each.target_stride) for each in outer))
+        starts = offsets(tile.target_start, ((each.length, each.target_stride) for each in outer))
         run_bytes = run * size
         for number, start in enumerate(starts):
             yield start * size, data[number * run_bytes : (number + 1) * run_bytes]
@@ -161,20 +162,14 @@ def _dense_parts(box: _Box, size: int) -> Iterator[_Box]:
 def _copy_rows(part: _Box, source: "array[int]", target: "array[int]") -> None:
     """`source` begins at the part's first element. Rows run along the longest axis."""
     *outer, (length, source_stride, target_stride) = sorted(part.axes)
-    sources = _offsets(0, ((axis.length, axis.source_stride) for axis in outer))
-    targets = _offsets(part.target_start, ((axis.length, axis.target_stride) for axis in outer))
+    sources = offsets(0, ((axis.length, axis.source_stride) for axis in outer))
+    targets = offsets(part.target_start, ((axis.length, axis.target_stride) for axis in outer))
     for source_start, target_start in zip(sources, targets, strict=True):
         if source_stride == 0:
             row = source[source_start : source_start + 1] * length
         else:
             row = source[source_start : source_start + length * source_stride : source_stride]
         target[target_start : target_start + length * target_stride : target_stride] = row
-
-
-def _offsets(first: int, axes: Iterable[tuple[int, int]]) -> Iterator[int]:
-    """The offset of each position, given the length and stride of each axis."""
-    steps = ([index * stride for index in range(length)] for length, stride in axes)
-    return (first + sum(each) for each in itertools.product(*steps))
 
 
 def _as_loaded(data: bytes, tensor: Tensor) -> bytes:

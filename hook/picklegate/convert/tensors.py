@@ -1,16 +1,31 @@
-"""A tensor as a view of raw bytes, whether torch or numpy wrote it."""
+"""Recognise torch's tensors and numpy's arrays among a checkpoint's inert values.
+
+torch pickles `torch.ones(2, 3)` as a call, whose first argument refers to a storage outside the
+pickle, here the zip member `data/0`:
+
+    _rebuild_tensor_v2(("storage", FloatStorage, "0", "cpu", 6), 0, (2, 3), (3, 1), False, {})
+
+That becomes Tensor("float32", shape=(2, 3), strides=(3, 1), offset=0, data=<data/0>).
+
+- The values are only read, never changed, so one checkpoint can be converted several times.
+- What was one object stays one: a node always gives the same Tensor, and views of one storage have
+  the same `data`. That is how the writers find tied weights.
+- Every element of a Tensor lies inside its `data`, so the writers need not check.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 from picklegate.convert.checkpoint import Bytes, Checkpoint, Data, open_checkpoint
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
-from picklegate.core.errors import Damaged
+from picklegate.core.errors import Damaged, Refused
 from picklegate.core.names import LOAD_FROM_BYTES
 from picklegate.core.opcodes.byte_values import open_bytes
 from picklegate.core.opcodes.dtypes import (
@@ -50,6 +65,44 @@ _ITEM_SIZES = {
     **{name: size for name, (_, size) in DTYPES.items()},
 }
 
+REBUILD = "torch._utils._rebuild_"
+STORAGES = ("persistent", LOAD_FROM_BYTES)  # the kinds of node that stand for one
+# Tensors that are more than a view of one storage.
+COMPOUND = {
+    f"{REBUILD}sparse_tensor": "a sparse tensor; save its indices and values, or `.to_dense()`",
+    f"{REBUILD}qtensor": (
+        "a quantized tensor; save `.int_repr()` with its scale, or `.dequantize()`"
+    ),
+    f"{REBUILD}meta_tensor_no_storage": "a meta tensor, which has no data",
+    f"{REBUILD}nested_tensor": "a nested tensor; save its parts, from `.unbind()`",
+}
+_VIEWS = (f"{REBUILD}tensor", f"{REBUILD}tensor_v2", f"{REBUILD}tensor_v3")
+_PARAMETERS = (
+    f"{REBUILD}parameter",
+    f"{REBUILD}parameter_with_state",
+    "torch.nn.parameter.Parameter",
+)
+
+_RECONSTRUCTORS = ("numpy._core.multiarray._reconstruct", "numpy._core._internal._reconstruct")
+_JAX_RECONSTRUCTORS = (
+    "jax._src.array._reconstruct_array",
+    "jax._src.device_array.reconstruct_device_array",
+)
+_NUMBER_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
+LARGEST_VALUE = 16 << 20  # bytes, of anything but a tensor
+
+# The readers take a value apart as its library would have pickled it, without checking each step.
+# A value of any other shape raises one of these.
+MALFORMED = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+    struct.error,
+)
+
 
 class NoEquivalent(Exception):
     """A value has no form in the output. The message completes "it is ..."."""
@@ -85,16 +138,21 @@ class Tensor(NamedTuple):
         return _ITEM_SIZES[self.dtype]
 
     @property
+    def needs_torch(self) -> bool:
+        """Whether it was torch's, or has a dtype that numpy lacks."""
+        return self.is_torch or self.dtype.startswith(("bfloat", "float8"))
+
+    @property
     def byte_count(self) -> int:
         return math.prod(self.shape) * self.item_size
 
 
-def require_known(dtype: str) -> None:
+def _require_known(dtype: str) -> None:
     if dtype not in _ITEM_SIZES:
         raise NoEquivalent(f"a tensor of the rare type {dtype}; cast it first")
 
 
-def swap_width(dtype: str, *, big_endian: bool) -> int:
+def _swap_width(dtype: str, *, big_endian: bool) -> int:
     """A Tensor's `swap`. The two halves of a complex number are each reversed on their own."""
     if not big_endian:
         return 0
@@ -103,23 +161,7 @@ def swap_width(dtype: str, *, big_endian: bool) -> int:
     return _ITEM_SIZES[dtype]
 
 
-REBUILD = "torch._utils._rebuild_"
-STORAGES = ("persistent", LOAD_FROM_BYTES)  # the kinds of node that stand for one
-# Tensors that are more than a view of one storage.
-COMPOUND = {
-    f"{REBUILD}sparse_tensor": "a sparse tensor; save its indices and values, or `.to_dense()`",
-    f"{REBUILD}qtensor": (
-        "a quantized tensor; save `.int_repr()` with its scale, or `.dequantize()`"
-    ),
-    f"{REBUILD}meta_tensor_no_storage": "a meta tensor, which has no data",
-    f"{REBUILD}nested_tensor": "a nested tensor; save its parts, from `.unbind()`",
-}
-_VIEWS = (f"{REBUILD}tensor", f"{REBUILD}tensor_v2", f"{REBUILD}tensor_v3")
-_PARAMETERS = (
-    f"{REBUILD}parameter",
-    f"{REBUILD}parameter_with_state",
-    "torch.nn.parameter.Parameter",
-)
+# torch's tensors
 
 
 class Recogniser:
@@ -133,7 +175,8 @@ class Recogniser:
         if node in self._tensors:
             return self._tensors[node]
         try:
-            tensor = self._from_torch(node.kind, node.args, node.states) or as_tensor(node)
+            tensor = self._from_torch(node.kind, node.args, node.states)
+            tensor = tensor or self._from_numpy(node)
         except (ValueError, TypeError, LookupError, AttributeError):
             raise Damaged("a tensor's arguments are malformed") from None
         if tensor:
@@ -153,6 +196,11 @@ class Recogniser:
         _, storage_class, key, device, _, *rest = node.args
         dtype, _ = TORCH_STORAGES[storage_class.name]
         if key not in self._checkpoint.storages:
+            if not self._checkpoint.storages and not self._checkpoint.is_torch:
+                raise Refused(
+                    "it is one part of a torch checkpoint that was unzipped; convert the archive,"
+                    " or zip its folder again: `python -m zipfile -c model.pt FOLDER`"
+                )
             raise Damaged("a tensor's storage is not in the file")
         if not isinstance(device, str):
             device = "cpu"
@@ -164,9 +212,20 @@ class Recogniser:
             self._checkpoint.storages[key],
             dtype,
             start,
-            swap=swap_width(dtype, big_endian=self._checkpoint.big_endian),
+            swap=_swap_width(dtype, big_endian=self._checkpoint.big_endian),
             device=str(device),
         )
+
+    def _from_numpy(self, node: Node) -> Tensor | None:
+        is_paddle = self._checkpoint.is_paddle
+        match node.kind, node.args:
+            case "builtins.tuple", ((str(), Node() as array),):  # Paddle's tensor, after its name
+                node = array
+                is_paddle = True
+        tensor = _array_as_tensor(node)
+        if tensor and is_paddle and tensor.dtype == "uint16":
+            return tensor._replace(dtype="bfloat16")
+        return tensor
 
     def _from_torch(self, kind: str, args: Any, states: Sequence[Any]) -> Tensor | None:
         """Look through what torch wraps a view in: a subclass, or a parameter."""
@@ -208,7 +267,7 @@ class Recogniser:
             raise ValueError("each axis needs one stride")
         if bits.get("neg") and dtype.startswith(("float8", "float4", "bool")):
             raise NoEquivalent(f"a negated view of {dtype}")
-        require_known(dtype)
+        _require_known(dtype)
         return Tensor(
             dtype,
             shape,
@@ -262,116 +321,156 @@ def _open_nested(payload: Any, budget: Budget | None) -> Iterator[Storage]:
         yield Recogniser(inner).storage(inner.value)
 
 
-_RECONSTRUCTORS = ("numpy._core.multiarray._reconstruct", "numpy._core._internal._reconstruct")
-_NUMBER_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
+# numpy's arrays
 
 
-class ObjectArray(NamedTuple):
-    """An array of Python objects, which is no tensor."""
+class ListedArray(NamedTuple):
+    """An array of Python objects or of text, which is no tensor."""
 
     shape: tuple[int, ...]
-    items: list[Any]
+    items: Iterable[Any]  # row by row; text is read only as it is asked for
 
 
 class _Array(NamedTuple):
-    raw: Any  # a value that stands for its bytes
-    dtype: NumpyType | None  # None for records
+    content: Any  # a value that stands for its bytes, or a list of objects
+    dtype: NumpyType | str | None  # a name for a type that numpy lacks, and None for records
     shape: tuple[int, ...]
-    is_fortran: bool
-    axes: tuple[int, ...] | None = None  # how it is transposed, if in neither C nor Fortran order
+    strides: tuple[int, ...]
+
+    def has_kind(self, letters: str) -> bool:
+        return isinstance(self.dtype, NumpyType) and self.dtype.code in letters
 
 
-def as_tensor(node: Node) -> Tensor | None:
-    """An array of numbers as a tensor, or None if the node is no such array."""
-    array = _parts_of(node)
-    if array is None:
-        return None
-    if array.dtype is None or array.dtype.code not in ("b", *_NUMBER_KINDS):
-        raise NoEquivalent(
-            "an array of text, dates or records; save it as Parquet, or with `np.save`"
-        )
-    dtype = _torch_name(array.dtype)
-    require_known(dtype)
-    element_count(array.shape)  # It refuses a malformed shape.
-    shape = array.shape
-    strides = _dense_strides(array)
-    if array.axes is not None:
-        if sorted(array.axes) != list(range(len(shape))):
-            raise ValueError("the axes are no permutation")
-        shape = tuple(shape[axis] for axis in array.axes)
-        strides = tuple(strides[axis] for axis in array.axes)
-    with open_bytes(array.raw) as blob:
-        data = Bytes(blob.size(), lambda: open_bytes(array.raw))
-    swap = swap_width(dtype, big_endian=array.dtype.big_endian)
-    return Tensor(dtype, shape, strides, offset=0, data=data, swap=swap)
-
-
-def as_object_array(node: Node) -> ObjectArray | None:
-    if node.kind in WRAPPERS and isinstance(node.items[0], Node):
-        node = node.items[0]  # joblib keeps such an array as a pickle of its own
-    if not _is_reconstructed(node):
-        return None
-    match node.states[0]:
-        case (*_, tuple(shape), dtype, _, Node(maker="list") as listed):
-            if not is_record_dtype(dtype) and pickled_dtype(dtype).code == "O":
-                return ObjectArray(shape, list(listed.items))
+def as_listed_array(node: Node) -> ListedArray | None:
+    array = _as_array(node)
+    if array and array.has_kind("O") and is_kind(array.content, "list"):
+        return ListedArray(array.shape, array.content.items)
+    if array and array.has_kind("SU"):
+        return ListedArray(array.shape, _texts(array))
     return None
 
 
-def is_record_dtype(value: Any) -> bool:
-    """A `recarray`'s dtype names a class, where any other has a type code."""
-    if not is_kind(value, "numpy.dtype") or type(value.args) is not tuple:
-        return False
-    return bool(value.args) and isinstance(value.args[0], Global)
+def text_count(node: Node) -> int:
+    """How many items a node has, if it is an array of text."""
+    with suppress(Damaged, *MALFORMED):
+        array = _as_array(node)
+        if array and array.has_kind("SU"):
+            return math.prod(array.shape)
+    return 0
 
 
-def _parts_of(node: Node) -> _Array | None:
-    if node.kind == "npy":
-        header, raw = node.args
-        dtype = None
-        if isinstance(header["descr"], str):
-            dtype = parse_type_code(header["descr"])
-        return _Array(raw, dtype, header["shape"], is_fortran=header["fortran_order"])
+def as_text(raw: bytes, dtype: NumpyType) -> str | bytes:
+    """One element of the kind `U` or `S`, without the zeros that numpy pads it with."""
+    if dtype.code == "S":
+        return raw.rstrip(b"\0")
+    encoding = "utf-32-be" if dtype.big_endian else "utf-32-le"
+    return raw.decode(encoding, "surrogatepass").rstrip("\0")
 
-    if node.kind in WRAPPERS and not as_object_array(node):  # joblib
+
+def _texts(array: _Array) -> Iterator[str | bytes]:
+    assert isinstance(array.dtype, NumpyType)
+    size = array.dtype.size
+    count = math.prod(array.shape)
+    if count * max(size, 1) > LARGEST_VALUE:
+        raise NoEquivalent("an array of over 16 MiB of text; save it with `np.save`")
+    with open_bytes(array.content) as blob:
+        raw = blob.read_exactly(0, count * size)
+    if count:
+        for offset in offsets(0, zip(array.shape, array.strides, strict=True)):
+            yield as_text(raw[offset * size : (offset + 1) * size], array.dtype)
+
+
+def offsets(first: int, axes: Iterable[tuple[int, int]]) -> Iterator[int]:
+    """The offset of each position, given the length and stride of each axis."""
+    steps = ([index * stride for index in range(length)] for length, stride in axes)
+    return (first + sum(each) for each in itertools.product(*steps))
+
+
+def _array_as_tensor(node: Node) -> Tensor | None:
+    array = _as_array(node)
+    if array is None or array.has_kind("OSU"):
+        return None
+    match array.dtype:
+        case str(dtype):
+            big_endian = False
+        case NumpyType(code="b"):
+            dtype, big_endian = "bool", False
+        case NumpyType(code=code, size=size, big_endian=big_endian) if code in _NUMBER_KINDS:
+            dtype = f"{_NUMBER_KINDS[code]}{size * 8}"
+        case _:
+            raise NoEquivalent(
+                "an array of dates or records; save it as Parquet, or with `np.save`"
+            )
+    _require_known(dtype)
+    with open_bytes(array.content) as blob:
+        data = Bytes(blob.size(), lambda: open_bytes(array.content))
+    swap = _swap_width(dtype, big_endian=big_endian)
+    return Tensor(dtype, array.shape, array.strides, offset=0, data=data, swap=swap)
+
+
+def _as_array(node: Node) -> _Array | None:
+    """An array's parts, from each of the ways in which it is stored."""
+    kind = node.kind
+    if kind == "npy":
+        header, content = node.args
+        dtype = parse_type_code(header["descr"]) if isinstance(header["descr"], str) else None
+        return _dense(content, dtype, header["shape"], is_fortran=header["fortran_order"])
+
+    if kind in WRAPPERS:  # joblib
+        content = node.items[0]
+        if isinstance(content, Node):  # It keeps an array of objects as a pickle of its own.
+            return _as_array(content)
         state = node.states[0].fields()
-        dtype = pickled_dtype(state["dtype"])
-        return _Array(node.items[0], dtype, state["shape"], is_fortran=state["order"] == "F")
+        is_fortran = state["order"] == "F"
+        return _dense(content, _dtype(state["dtype"]), state["shape"], is_fortran=is_fortran)
 
-    if node.kind == "numpy._core.numeric._frombuffer":  # pickle's protocol 5
-        raw, pickled, shape, order, *rest = node.args
-        array = _Array(raw, pickled_dtype(pickled), shape, is_fortran=order == "F")
+    if kind == "numpy._core.numeric._frombuffer":  # pickle's protocol 5
+        content, pickled, shape, order, *rest = node.args
+        array = _dense(content, _dtype(pickled), shape, is_fortran=order == "F")
         if order == "K" and rest:
-            return array._replace(axes=rest[0])
+            return _transposed(array, axes=rest[0])
         return array
 
-    if _is_reconstructed(node) and not as_object_array(node):  # the earlier protocols
-        *_, shape, pickled, is_fortran, raw = node.states[0]
-        dtype = None
-        if not is_record_dtype(pickled):
-            dtype = pickled_dtype(pickled)
-        return _Array(raw, dtype, shape, is_fortran)
-    return None
+    if kind in _JAX_RECONSTRUCTORS:  # Its arguments are numpy's call, and the state for that.
+        maker, args, state, *_ = node.args
+        kind = maker.canonical
+    elif kind in _RECONSTRUCTORS and len(node.states) == 1:  # the earlier protocols
+        args = node.args
+        state = node.states[0]
+    else:
+        return None
+    is_numpys_own = isinstance(args[0], Global) and args[0].canonical.startswith("numpy.")
+    if kind not in _RECONSTRUCTORS or not is_numpys_own:
+        return None
+    *_, shape, pickled, is_fortran, content = state
+    return _dense(content, _dtype(pickled), shape, is_fortran=is_fortran)
 
 
-def _is_reconstructed(node: Node) -> bool:
-    """Whether a node is one of numpy's own array classes, made empty and then given its state."""
-    return (
-        node.kind in _RECONSTRUCTORS
-        and len(node.states) == 1
-        and isinstance(node.args[0], Global)
-        and node.args[0].canonical.startswith("numpy.")
+def _dtype(pickled: Any) -> NumpyType | str | None:
+    """A dtype has a type code, or else names a class: a `recarray`'s, or JAX's bfloat16."""
+    match pickled:
+        case Node(args=(Global(module="ml_dtypes", name=name), *_)):
+            return name
+        case Node(args=(Global(), *_)):
+            return None
+    return pickled_dtype(pickled)
+
+
+def _dense(
+    content: Any, dtype: NumpyType | str | None, shape: tuple[int, ...], *, is_fortran: bool
+) -> _Array:
+    element_count(shape)  # It refuses a malformed shape.
+    if is_fortran:
+        strides = tuple(math.prod(shape[:axis]) for axis in range(len(shape)))
+    else:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return _Array(content, dtype, shape, strides)
+
+
+def _transposed(array: _Array, axes: tuple[int, ...]) -> _Array:
+    if sorted(axes) != list(range(len(array.shape))):
+        raise ValueError("the axes are no permutation")
+    return array._replace(
+        shape=tuple(array.shape[axis] for axis in axes),
+        strides=tuple(array.strides[axis] for axis in axes),
     )
-
-
-def _dense_strides(array: _Array) -> tuple[int, ...]:
-    axes = range(len(array.shape))
-    if array.is_fortran:
-        return tuple(math.prod(array.shape[:axis]) for axis in axes)
-    return tuple(math.prod(array.shape[axis + 1 :]) for axis in axes)
-
-
-def _torch_name(dtype: NumpyType) -> str:
-    if dtype.code == "b":
-        return "bool"
-    return f"{_NUMBER_KINDS[dtype.code]}{dtype.size * 8}"

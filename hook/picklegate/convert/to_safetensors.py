@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
+from picklegate import provenance
 from picklegate.convert import meaning
 from picklegate.convert.checkpoint import Checkpoint
 from picklegate.convert.meaning import (
@@ -32,10 +33,12 @@ from picklegate.convert.restore import (
     Reference,
     encode,
 )
-from picklegate.convert.strided import pieces
+from picklegate.convert.strided import OnBytes, pieces
 from picklegate.convert.tensors import DTYPES, NoEquivalent, Tensor
 from picklegate.convert.walk import DROPPED, Path, Walk
+from picklegate.core.blobs import Blob
 from picklegate.core.errors import Refused
+from picklegate.core.formats.safetensors import Header
 from picklegate.core.opcodes.values import Node
 
 # safetensors has no views, so a broadcast one is written out in full. It may pass one of these.
@@ -43,7 +46,7 @@ _MOST_GROWTH = 64
 _ALWAYS_ALLOWED = 256 << 20
 
 _RESTORED_KEY_TYPES = ("base64", "float", *DATES)
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_OUR_KEYS = (HEADER_KEY, TENSOR_KEY, provenance.KEY)
 
 
 class Split(Walk):
@@ -66,15 +69,16 @@ class Split(Walk):
         """Whether the JSON is training arguments without a header, as transformers writes them."""
         if not self.is_settings or self.tensors or not isinstance(self.tree, dict):
             return False
-        return SETTINGS_KEY in self.tree and HEADER_KEY not in self.tree
+        return SETTINGS_KEY in self.tree and self.tree.keys().isdisjoint(_OUR_KEYS)
 
-    def document(self, aliases: dict[str, str]) -> object:
+    def document(self, aliases: dict[str, str]) -> dict[str, object]:
         """The JSON file's content. `aliases` has the stored key for each tied one that is not."""
         if self.is_plain_json:
+            assert isinstance(self.tree, dict)
             return self.tree
         modules = [{"path": path, "type": STATE_DICT} for path in self._modules]
         header = {"version": VERSION, "types": [*self.types, *modules], "aliases": aliases}
-        if isinstance(self.tree, dict) and self.tree.keys().isdisjoint((HEADER_KEY, TENSOR_KEY)):
+        if isinstance(self.tree, dict) and self.tree.keys().isdisjoint(_OUR_KEYS):
             return {**self.tree, HEADER_KEY: header}
         return {"value": self.tree, HEADER_KEY: {**header, "wrapped": True}}
 
@@ -112,7 +116,7 @@ class Split(Walk):
             key = (self._key or "tensor").rpartition(".")[2]
         if key in self.tensors or key == "__metadata__":
             self._refuse(path, "two keys collide under this name, once nested keys are joined")
-        elif _SURROGATE.search(key):
+        elif re.search(r"[\ud800-\udfff]", key):
             self._refuse(path, "its name is not valid Unicode")
         self.tensors[key] = tensor
         return Reference(key)
@@ -129,11 +133,12 @@ class Split(Walk):
             self.is_flat = False
         earlier_tensors = len(self.tensors)
         converted = self._mapping(pairs, path, node.kind)
+        is_only_its_parts = node.kind.endswith("Namespace") or meaning.sparse_format(node)
         if meaning.is_dict(node):
             if not meaning.is_standard_dict(node):
                 self._record(path, items=True)
             self._record_attributes(node, path)
-        elif len(self.tensors) > earlier_tensors and not node.kind.endswith("Namespace"):
+        elif len(self.tensors) > earlier_tensors and not is_only_its_parts:
             # An object with tensors is more than settings, and is of no use without its class.
             raise no_equivalent(node)
         return converted
@@ -186,32 +191,37 @@ class Split(Walk):
         self.types.append({"path": path, **fields})
 
 
-OnBytes = Callable[[int], object]  # is told of each stretch of tensor data that was written
-Writer = Callable[[IO[bytes], OnBytes], object]  # fills an open file
+def write_json(file: IO[bytes], document: object) -> None:
+    file.writelines(encode(document, indent=2))
+    file.write(b"\n")
 
 
-def json_writer(document: object) -> Writer:
-    def write(file: IO[bytes], on_bytes: OnBytes) -> None:
-        file.writelines(encode(document, indent=2))
-        file.write(b"\n")
+def write_tensors(
+    file: IO[bytes], tensors: Mapping[str, Tensor], metadata: Mapping[str, str], on_bytes: OnBytes
+) -> None:
+    """Write the header's length in 8 bytes, the header as JSON, and then each tensor's data."""
+    starts = _lay_out(tensors)
+    header = _header(tensors, starts, metadata)
+    file.write(len(header).to_bytes(8, "little"))
+    file.write(header)
+    data_start = file.tell()
+    for key, tensor in tensors.items():
+        with tensor.data.open() as blob:
+            for offset, piece in pieces(tensor, blob):
+                file.seek(data_start + starts[key] + offset)
+                on_bytes(file.write(piece))
 
-    return write
 
-
-def safetensors_writer(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Writer:
-    def write(file: IO[bytes], on_bytes: OnBytes) -> None:
-        starts = _lay_out(tensors)
-        header = _header(tensors, starts, metadata)
-        file.write(len(header).to_bytes(8, "little"))
-        file.write(header)
-        data_start = file.tell()
-        for key, tensor in tensors.items():
-            with tensor.data.open() as blob:
-                for offset, piece in pieces(tensor, blob):
-                    file.seek(data_start + starts[key] + offset)
-                    on_bytes(file.write(piece))
-
-    return write
+def is_stored(tensor: Tensor, key: str, header: Header, stored: Blob) -> bool:
+    """Whether a safetensors file has under a key just what `write_tensors` would put there."""
+    match header.tensors[key]:
+        case {"data_offsets": [int(start), _]} as entry if entry == _entry(tensor, max(start, 0)):
+            with tensor.data.open() as data:
+                return all(
+                    stored.read_at(header.data_start + start + offset, len(piece)) == piece
+                    for offset, piece in pieces(tensor, data)
+                )
+    return False
 
 
 def _lay_out(tensors: Mapping[str, Tensor]) -> dict[str, int]:
@@ -229,10 +239,10 @@ def _header(
 ) -> bytearray:
     """The entries are in the checkpoint's order, which `picklegate.load` reads back from here."""
     # Each is encoded on its own. As one object, a long header takes ten times the memory.
-    encode = json.JSONEncoder(separators=(",", ":")).encode
-    header = bytearray(f'{{"__metadata__":{encode(metadata)}'.encode())
+    compact = json.JSONEncoder(separators=(",", ":")).encode
+    header = bytearray(f'{{"__metadata__":{compact(metadata)}'.encode())
     for key, tensor in tensors.items():
-        header += f",{encode(key)}:{encode(_entry(tensor, starts[key]))}".encode()
+        header += f",{compact(key)}:{compact(_entry(tensor, starts[key]))}".encode()
     header += b"}"
     return header.ljust(len(header) + -len(header) % 8)  # The data starts aligned.
 

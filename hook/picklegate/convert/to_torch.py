@@ -5,7 +5,7 @@ What torch accepts is kept as it is. Anything else gets the nearest substitute t
 what it means for the code that reads the file.
 
 The new tree is made of Python's own constants and tuples, and of Tensor, Storage, Name and Made.
-`pickler` says how each is written.
+`torch_file` says how each is written.
 """
 
 from __future__ import annotations
@@ -54,8 +54,9 @@ class Change(NamedTuple):
 _USES_NUMPY = "it uses numpy's own methods there, such as `.item()`"
 _FILE_FORMAT = Change("its own format", "torch's", "open it with `torch.load`")
 _ARRAY = Change("a numpy array", "a tensor", "call `.numpy()` for an array")
-_OBJECT_ARRAY = Change("a numpy array of objects", "a list", "pass it to `np.array`")
+_OBJECT_ARRAY = Change("a numpy array of objects or text", "a list", "pass it to `np.array`")
 _WRAPPING_ARRAY = Change("a numpy array of one object", "that object", "leave out `.item()`")
+_SPARSE_MATRIX = Change("a SciPy sparse matrix", "a dict of its parts", "make it again from those")
 _OMEGACONF = Change("an OmegaConf config", "a dict or list", "pass it to `OmegaConf.create`")
 _GLOBAL = Change("a class or function", "its name", "import it by that name")
 _RANDOM_STATE = Change("the array in numpy's random state", "a list, which numpy also takes")
@@ -202,6 +203,8 @@ class Rewrite(Walk):
         kind = "dict"
         if node.kind in _KEPT_DICTS:
             kind = node.kind
+        elif meaning.sparse_format(node):
+            self._record(path, _SPARSE_MATRIX)
         elif node.kind != "builtins.dict":
             self._replace_class(path, node.kind, "a dict", _edit_for_dict(node, pairs, path))
         if any(key == "bit_generator" for key, _ in pairs):
@@ -258,7 +261,7 @@ class Rewrite(Walk):
         converted = self._visit_items(items, path)
         if kind == "builtins.tuple":
             return tuple(converted)
-        if kind.startswith(("numpy.", "joblib.")):
+        if kind.startswith(("numpy.", "joblib.", "npy")):
             self._record(path, _OBJECT_ARRAY)
         elif kind in ("builtins.range", "builtins.slice"):
             self._replace_class(path, kind, "[start, stop, step]", "make it again from those")
@@ -295,7 +298,7 @@ class Rewrite(Walk):
         return self._convert(node.args, path)
 
     def _global(self, name: Global, path: Path) -> object:
-        if meaning.TORCH_CONSTANT.fullmatch(name.dotted):
+        if re.fullmatch(meaning.TORCH_CONSTANT, name.dotted):
             return Name(name.dotted)
         if not name.resolved:
             raise NoEquivalent("a name that only its loader can work out")

@@ -1,15 +1,20 @@
-"""Write a tree of plain values as a torch zip, laid out as `torch.save` does it."""
+"""Write a tree of plain values as a torch zip, laid out as `torch.save` does it.
+
+Its pickle has only the opcodes that `weights_only=True` reads. The `pickle` module will not do,
+since it must import whatever it names. So the tree says by name what to call:
+Made("torch.Size", args=((2, 3),)) is pickled as `torch.Size((2, 3))`.
+"""
 
 from __future__ import annotations
 
+import pickle  # only for the names of opcodes
 import struct
 from collections.abc import Container, Iterable, Sequence
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from picklegate.convert.checkpoint import Data
-from picklegate.convert.strided import swapped
+from picklegate.convert.strided import OnBytes, swapped
 from picklegate.convert.tensors import REBUILD, Storage, Tensor
-from picklegate.convert.to_safetensors import OnBytes
 from picklegate.core.blobs import CHUNK
 from picklegate.core.opcodes.dtypes import TORCH_STORAGES
 
@@ -23,77 +28,6 @@ _FIXED_FIELDS = 30
 _ZIP64_FIELD = 20
 _PADDING_FIELD = struct.Struct("<2sH")
 
-
-class TorchFile:
-    """The pickle is made at once. The tensors' data is read only by `write`."""
-
-    def __init__(self, tree: object, repeated: Container[int]) -> None:
-        """`repeated` has the identities of the values that must load as one object."""
-        pickler = Pickler(repeated)
-        self._pickle = pickler.dumps(tree)
-        self._storages = pickler.storages
-        self.names = pickler.names  # the globals in the pickle
-        self.byte_count = sum(storage.data.size for storage in self._storages)
-
-    def write(self, file: IO[bytes], on_bytes: OnBytes) -> None:
-        from zipfile import ZipFile
-
-        small_members = {"data.pkl": self._pickle, "byteorder": b"little", "version": b"3\n"}
-        with ZipFile(file, "w") as archive:
-            for name, content in small_members.items():
-                with _add_member(archive, name, len(content), at=file.tell()) as stream:
-                    stream.write(content)
-            for storage, key in self._storages.items():
-                with _add_member(archive, f"data/{key}", storage.size, at=file.tell()) as stream:
-                    _copy(storage, stream, on_bytes)
-                archive.filelist[-1].extra = b""  # Its entry in the directory needs no padding.
-
-
-def _add_member(archive: ZipFile, name: str, size: int, *, at: int) -> IO[bytes]:
-    """Start a member whose header lies `at` an offset, padded so that its data is aligned."""
-    from zipfile import ZipInfo
-
-    member = ZipInfo(f"archive/{name}")
-    is_large = size > _LARGE_MEMBER
-    header_end = at + _FIXED_FIELDS + len(member.filename) + _PADDING_FIELD.size
-    if is_large:
-        header_end += _ZIP64_FIELD
-    padding = -header_end % _ALIGNMENT
-    member.extra = _PADDING_FIELD.pack(b"FB", padding) + bytes(padding)
-    return archive.open(member, "w", force_zip64=is_large)
-
-
-def _copy(storage: StorageFile, stream: IO[bytes], on_bytes: OnBytes) -> None:
-    with storage.data.open() as blob:
-        for start in range(0, storage.size, CHUNK):
-            chunk = blob.read_exactly(start, min(CHUNK, storage.size - start))
-            on_bytes(stream.write(swapped(chunk, storage.swap)))
-
-
-# The opcodes, under the names that `pickletools` gives them.
-_APPENDS = b"e"
-_BINFLOAT = b"G"
-_BINGET = b"h"
-_BININT = b"J"
-_BININT1 = b"K"
-_BINPERSID = b"Q"
-_BINUNICODE = b"X"
-_BUILD = b"b"
-_EMPTY_DICT = b"}"
-_EMPTY_LIST = b"]"
-_GLOBAL = b"c"
-_LONG1 = b"\x8a"
-_LONG_BINGET = b"j"
-_LONG_BINPUT = b"r"
-_MARK = b"("
-_NEWFALSE = b"\x89"
-_NEWTRUE = b"\x88"
-_NONE = b"N"
-_PROTO_2 = b"\x80\x02"
-_REDUCE = b"R"
-_SETITEMS = b"u"
-_STOP = b"."
-_TUPLE = b"t"
 
 _CONSTANT_TYPES = {type(None), bool, int, float, str}
 
@@ -142,17 +76,17 @@ class Pickler:
         self.storages: dict[StorageFile, int] = {}  # each with its key
         self._repeated = repeated
         self._memo: dict[str | int, int] = {}  # by a global's name, or a value's identity
-        self._out = bytearray(_PROTO_2)
+        self._out = bytearray(pickle.PROTO + b"\x02")
 
     def dumps(self, tree: object) -> bytes:
         self._save(tree)
-        return bytes(self._out + _STOP)
+        return bytes(self._out + pickle.STOP)
 
     def _save(self, value: object) -> None:
         if type(value) in _CONSTANT_TYPES:
             self._out += _constant(value)
         elif type(value) is tuple:
-            self._marked(value, _TUPLE)
+            self._marked(value, pickle.TUPLE)
         elif isinstance(value, Made | Tensor):
             self._save_once(value)
         elif isinstance(value, Storage):
@@ -177,37 +111,37 @@ class Pickler:
 
     def _marked(self, values: Iterable[object], opcode: bytes) -> None:
         """Save some values after a mark, for an opcode that takes them all."""
-        self._out += _MARK
+        self._out += pickle.MARK
         for value in values:
             self._save(value)
         self._out += opcode
 
     def _call(self, name: str, *args: object) -> None:
         self._global(name)
-        self._marked(args, _TUPLE)
-        self._out += _REDUCE
+        self._marked(args, pickle.TUPLE)
+        self._out += pickle.REDUCE
 
     def _made(self, made: Made) -> None:
         if made.maker == "list":
-            self._out += _EMPTY_LIST
+            self._out += pickle.EMPTY_LIST
         elif made.maker == "dict":
-            self._out += _EMPTY_DICT
+            self._out += pickle.EMPTY_DICT
         else:
             self._call(made.maker, *made.args)
         if made.items:
-            self._marked(made.items, _APPENDS)
+            self._marked(made.items, pickle.APPENDS)
         if made.pairs:
-            self._marked((part for pair in made.pairs for part in pair), _SETITEMS)
+            self._marked((part for pair in made.pairs for part in pair), pickle.SETITEMS)
         if made.state is not None:
             self._save(made.state)
-            self._out += _BUILD
+            self._out += pickle.BUILD
 
     def _tensor(self, tensor: Tensor) -> None:
-        """The call that `read.recogniser` takes apart."""
+        """The call that `tensors.Recogniser` takes apart."""
         storage_class = _STORAGE_CLASSES.get(tensor.dtype, _UNTYPED)
         is_untyped = storage_class == _UNTYPED
         self._global(f"{REBUILD}tensor_v3" if is_untyped else f"{REBUILD}tensor_v2")
-        self._out += _MARK
+        self._out += pickle.MARK
         self._storage(StorageFile(tensor.data, storage_class, tensor.swap), tensor.device)
         for value in (tensor.offset, tensor.shape, tensor.strides, tensor.requires_grad):
             self._save(value)
@@ -221,53 +155,100 @@ class Pickler:
             bits.append(("neg", True))
         if bits:
             self._made(Made("dict", pairs=bits))
-        self._out += _TUPLE + _REDUCE
+        self._out += pickle.TUPLE + pickle.REDUCE
 
     def _storage(self, file: StorageFile, device: str) -> None:
         key = self.storages.setdefault(file, len(self.storages))
         name = Name(f"torch.{file.storage_class}")
         if file.storage_class == _UNTYPED:
             name = Name(f"torch.storage.{_UNTYPED}")
-        self._marked(("storage", name, str(key), device, file.size // file.item_size), _TUPLE)
-        self._out += _BINPERSID
+        self._marked(("storage", name, str(key), device, file.size // file.item_size), pickle.TUPLE)
+        self._out += pickle.BINPERSID
 
     def _global(self, dotted: str) -> None:
         if dotted in self._memo:
             self._recall(dotted)
             return
         module, _, name = dotted.rpartition(".")
-        self._out += _GLOBAL + f"{module}\n{name}\n".encode()
+        self._out += pickle.GLOBAL + f"{module}\n{name}\n".encode()
         self._remember(dotted)
         self.names.add(str(dotted))
 
     def _remember(self, key: str | int) -> None:
         self._memo[key] = len(self._memo)
-        self._out += _LONG_BINPUT + struct.pack("<I", self._memo[key])
+        self._out += pickle.LONG_BINPUT + struct.pack("<I", self._memo[key])
 
     def _recall(self, key: str | int) -> None:
         index = self._memo[key]
         if index < 256:
-            self._out += _BINGET + bytes([index])
+            self._out += pickle.BINGET + bytes([index])
         else:
-            self._out += _LONG_BINGET + struct.pack("<I", index)
+            self._out += pickle.LONG_BINGET + struct.pack("<I", index)
 
 
 def _constant(value: object) -> bytes:
     if value is None:
-        return _NONE
+        return pickle.NONE
     if value is True:
-        return _NEWTRUE
+        return pickle.NEWTRUE
     if value is False:
-        return _NEWFALSE
+        return pickle.NEWFALSE
     if isinstance(value, float):
-        return _BINFLOAT + struct.pack(">d", value)
+        return pickle.BINFLOAT + struct.pack(">d", value)
     if isinstance(value, str):
         data = value.encode("utf-8", "surrogatepass")
-        return _BINUNICODE + struct.pack("<I", len(data)) + data
+        return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
     assert isinstance(value, int)
     if 0 <= value < 256:
-        return _BININT1 + bytes([value])
+        return pickle.BININT1 + bytes([value])
     if abs(value) < 1 << 31:
-        return _BININT + struct.pack("<i", value)
+        return pickle.BININT + struct.pack("<i", value)
     size = value.bit_length() // 8 + 1
-    return _LONG1 + bytes([size]) + value.to_bytes(size, "little", signed=True)
+    return pickle.LONG1 + bytes([size]) + value.to_bytes(size, "little", signed=True)
+
+
+class TorchFile:
+    """The pickle is made at once. The tensors' data is read only by `write`."""
+
+    def __init__(self, tree: object, repeated: Container[int]) -> None:
+        """`repeated` has the identities of the values that must load as one object."""
+        pickler = Pickler(repeated)
+        self._pickle = pickler.dumps(tree)
+        self._storages = pickler.storages
+        self.names = pickler.names  # the globals in the pickle
+        self.byte_count = sum(storage.data.size for storage in self._storages)
+
+    def write(self, file: IO[bytes], comment: bytes, on_bytes: OnBytes) -> None:
+        from zipfile import ZipFile
+
+        small_members = {"data.pkl": self._pickle, "byteorder": b"little", "version": b"3\n"}
+        with ZipFile(file, "w") as archive:
+            archive.comment = comment
+            for name, content in small_members.items():
+                with _add_member(archive, name, len(content), at=file.tell()) as stream:
+                    stream.write(content)
+            for storage, key in self._storages.items():
+                with _add_member(archive, f"data/{key}", storage.size, at=file.tell()) as stream:
+                    _copy(storage, stream, on_bytes)
+                archive.filelist[-1].extra = b""  # Its entry in the directory needs no padding.
+
+
+def _add_member(archive: ZipFile, name: str, size: int, *, at: int) -> IO[bytes]:
+    """Start a member whose header lies `at` an offset, padded so that its data is aligned."""
+    from zipfile import ZipInfo
+
+    member = ZipInfo(f"archive/{name}")
+    is_large = size > _LARGE_MEMBER
+    header_end = at + _FIXED_FIELDS + len(member.filename) + _PADDING_FIELD.size
+    if is_large:
+        header_end += _ZIP64_FIELD
+    padding = -header_end % _ALIGNMENT
+    member.extra = _PADDING_FIELD.pack(b"FB", padding) + bytes(padding)
+    return archive.open(member, "w", force_zip64=is_large)
+
+
+def _copy(storage: StorageFile, stream: IO[bytes], on_bytes: OnBytes) -> None:
+    with storage.data.open() as blob:
+        for start in range(0, storage.size, CHUNK):
+            chunk = blob.read_exactly(start, min(CHUNK, storage.size - start))
+            on_bytes(stream.write(swapped(chunk, storage.swap)))

@@ -21,22 +21,19 @@ from typing import Any, NamedTuple
 
 from picklegate.convert import meaning
 from picklegate.convert.checkpoint import Checkpoint, Data
-from picklegate.convert.meaning import (
+from picklegate.convert.meaning import Pairs, Scalar, label
+from picklegate.convert.tensors import (
     MALFORMED,
-    Pairs,
-    Scalar,
-    as_mapping,
-    as_sequence,
-    attributes,
-    is_module,
-    label,
+    REBUILD,
+    STORAGES,
+    NoEquivalent,
+    Recogniser,
+    Tensor,
 )
-from picklegate.convert.tensors import STORAGES, NoEquivalent, Recogniser, Tensor
 from picklegate.core import graph
 from picklegate.core.errors import Damaged, Refused, UserError
 from picklegate.core.hub_tokens import TOKEN_IN_TEXT
-from picklegate.core.names import LOAD_FROM_BYTES
-from picklegate.core.opcodes.values import Node
+from picklegate.core.opcodes.values import Global, Node
 
 DROPPED = object()  # what a value becomes that `--drop` names
 
@@ -115,16 +112,16 @@ class Walk:
         """The branch that `--key` names. The branches beside it count as dropped."""
         taken = ""
         while len(taken) < len(key):
-            branches = {taken + name: item for name, item in _branches(value).items()}
+            named = {taken + name: item for name, item in branches(value).items()}
             # A key can have dots of its own, so the longest one that fits is meant.
-            fitting = [name for name in branches if _is_within(key, name)]
+            fitting = [name for name in named if _is_within(key, name)]
             if not fitting:
-                there = ", ".join(list(branches)[:_MOST_KEYS_SHOWN]) or "none"
+                there = ", ".join(list(named)[:_MOST_KEYS_SHOWN]) or "none"
                 raise UserError(f"there is no key `{key}`; the keys are: {mask(there)}")
             chosen = max(fitting, key=len)
-            value = branches.pop(chosen)
-            self.dropped += map(mask, branches)
-            self.dropped_values += branches.values()
+            value = named.pop(chosen)
+            self.dropped += map(mask, named)
+            self.dropped_values += named.values()
             taken = f"{chosen}."
         return value
 
@@ -202,7 +199,7 @@ class Walk:
             self._lose(f"{place(path)}: only its data is kept, not its class or Python attributes")
         return tensor
 
-    def _state_dict_entries(self, node: Node, path: Path) -> meaning.Pairs:
+    def _state_dict_entries(self, node: Node, path: Path) -> Pairs:
         """What a whole module's `state_dict()` holds. The notes say what it does not."""
         module = take_apart(node)
         self._rebuilt += module.rebuilt.values()
@@ -265,7 +262,7 @@ class Walk:
             return False  # It is no storage after all. A legacy file keeps a class's source so.
         return data.size > 0 and data not in self._kept_data
 
-    # Secrets
+    # Masking
 
     def _without_secret(self, scalar: Scalar, path: Path) -> Scalar:
         original = scalar.value
@@ -339,13 +336,13 @@ def _is_within(name: str, branch: str) -> bool:
     return f"{name}.".startswith(f"{branch}.")
 
 
-def _branches(value: Any) -> dict[str, Any]:
+def branches(value: Any) -> dict[str, Any]:
     """What lies directly in a mapping or a sequence, by name."""
     try:
         value = meaning.unwrap(value)
         pairs = meaning.as_mapping(value) or enumerate(meaning.as_sequence(value) or ())
         return {label(key): item for key, item in pairs}
-    except (NoEquivalent, *MALFORMED):
+    except (NoEquivalent, Damaged, *MALFORMED):
         return {}
 
 
@@ -364,8 +361,10 @@ def _has_ancestor_in(paths: Container[Path], path: Path) -> bool:
     return any(path[:length] in paths for length in range(len(path)))
 
 
+# Whole modules, taken apart as `state_dict()` would by torch's default rules
+
 # The attributes with which `nn.Module` and the recurrent layers keep their books.
-_INTERNALS = re.compile(
+_INTERNALS = (
     r"training|_parameters|_buffers|_modules|_non_persistent_buffers_set|_\w*hooks?(_\w+)?"
     r"|_(flat|all)_weight\w+"
 )
@@ -382,11 +381,11 @@ class Module(NamedTuple):
 def take_apart(node: Node) -> Module:
     if ".quantized." in node.kind:
         raise NoEquivalent("a quantized module; export it to ONNX, or save the float model")
-    fields = attributes(node)
-    non_persistent = as_sequence(fields.get("_non_persistent_buffers_set")) or []
+    fields = meaning.attributes(node)
+    non_persistent = meaning.as_sequence(fields.get("_non_persistent_buffers_set")) or []
     module = Module(entries=[], rebuilt={}, others={})
     for group in ("_parameters", "_buffers", "_modules"):
-        for name, item in as_mapping(fields[group]) or ():
+        for name, item in meaning.as_mapping(fields[group]) or ():
             if item is None:
                 continue
             if name in non_persistent:
@@ -398,7 +397,7 @@ def take_apart(node: Node) -> Module:
     # Torch's own modules keep their constructor's arguments, such as `in_features`, as attributes.
     is_torchs_own = node.kind.startswith("torch.nn.")
     for name, item in fields.items():
-        if _INTERNALS.fullmatch(name) or (is_torchs_own and _is_setting(item)):
+        if re.fullmatch(_INTERNALS, name) or (is_torchs_own and _is_setting(item)):
             continue
         if any(name + suffix in saved for suffix in _SOURCE_SUFFIXES):
             module.rebuilt[name] = item
@@ -413,7 +412,7 @@ def has_state(node: Node) -> bool:
     waiting = [node]
     while waiting:
         for _, item in take_apart(waiting.pop()).entries:
-            if not is_module(item):
+            if not meaning.is_module(item):
                 return True
             if item not in seen:
                 seen.add(item)
@@ -423,9 +422,9 @@ def has_state(node: Node) -> bool:
 
 def module_settings(node: Node) -> Pairs:
     """The attributes and submodules of a module that has no state."""
-    fields = attributes(node)
-    own = [(name, item) for name, item in fields.items() if not _INTERNALS.fullmatch(name)]
-    return [*own, *(as_mapping(fields["_modules"]) or ())]
+    fields = meaning.attributes(node)
+    own = [(name, item) for name, item in fields.items() if not re.fullmatch(_INTERNALS, name)]
+    return [*own, *(meaning.as_mapping(fields["_modules"]) or ())]
 
 
 def _is_setting(value: Any) -> bool:
@@ -439,63 +438,52 @@ def _is_setting(value: Any) -> bool:
     return all(part.kind == "list" for part in parts if isinstance(part, Node))
 
 
-_HUB_TOKEN = re.compile(TOKEN_IN_TEXT)
-_CREDENTIAL_KEY = re.compile(
-    r"((hub|hf|auth|access|api|bearer|refresh|github|wandb)[_.-]?token|secret|password"
-    r"|(api|secret|access)[_.-]?key)$",
-    re.IGNORECASE,
+# Secrets, which must not be mistaken for a tokenizer's tokens
+
+_CREDENTIAL_KEY = (
+    r"(?i)((hub|hf|auth|access|api|bearer|refresh|github|wandb)[_.-]?token|secret|password"
+    r"|(api|secret|access)[_.-]?key)$"
 )
-_TOKEN_KEY = re.compile(r"(^|[_.-])token$", re.IGNORECASE)
-_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|.{1,3}", re.DOTALL)  # `<pad>`, `[CLS]`, `##`
-_RANDOM_LOOKING = re.compile(r"(?=.*\d)[\w.+/=-]{12,}", re.ASCII)
+_TOKEN_KEY = r"(?i)(^|[_.-])token$"
+_SPECIAL_TOKEN = r"(?s)<.*>|\[.*\]|.{1,3}"  # `<pad>`, `[CLS]`, `##`
+_RANDOM_LOOKING = r"(?a)(?=.*\d)[\w.+/=-]{12,}"
 
 
 def mask(text: str, key: str = "", *, in_training_arguments: bool = False) -> str:
     """Replace the whole text if the key that it lies under marks a secret, else any Hub token."""
     if text and _is_secret(text, key, in_training_arguments=in_training_arguments):
         return f"<{key.upper()}>"
-    return _HUB_TOKEN.sub("<HUB_TOKEN>", text)
+    return re.sub(TOKEN_IN_TEXT, "<HUB_TOKEN>", text)
 
 
 def _is_secret(text: str, key: str, *, in_training_arguments: bool) -> bool:
-    if _CREDENTIAL_KEY.search(key):
+    if re.search(_CREDENTIAL_KEY, key):
         return True
     # Any other `*_token` is as likely to be a tokenizer's.
-    if not _TOKEN_KEY.search(key) or _SPECIAL_TOKEN.fullmatch(text):
+    if not re.search(_TOKEN_KEY, key) or re.fullmatch(_SPECIAL_TOKEN, text):
         return False
-    return in_training_arguments or bool(_RANDOM_LOOKING.fullmatch(text))
+    return in_training_arguments or bool(re.fullmatch(_RANDOM_LOOKING, text))
 
+
+# Weights, which no advice may suggest losing
 
 # A torch storage, a member of an npz file, or what a library serialized by itself, as XGBoost does
 # with its model and Transformer Engine with a layer's extra state.
-_RAW_DATA = (
-    *("persistent", LOAD_FROM_BYTES, "npy"),
-    *("bytearray", "builtins.bytearray", "_io.BytesIO", "io.BytesIO"),
-)
-_TENSOR = "torch._utils._rebuild_tensor"
-_NUMPY_DTYPE = "numpy.dtype"
-_NUMPY_SCALAR = "numpy._core.multiarray.scalar"
-_NUMERIC_TYPE_CODE = re.compile(r"[fiubc]\d+")
+_RAW_DATA = (*STORAGES, "npy", *meaning.BYTEARRAYS, "_io.BytesIO", "io.BytesIO")
 
 
 def holds_weights(value: Any) -> bool:
     """Whether there is a tensor, a numeric array or raw model data anywhere inside a value."""
-    for found, _ in graph.walk(value, stop_at=_is_scalar):
-        if isinstance(found, Node) and _is_weights(found):
-            return True
-    return False
-
-
-def _is_scalar(node: Node) -> bool:
-    """A scalar has a numeric dtype too, but is no weight."""
-    return node.kind == _NUMPY_SCALAR
+    # A scalar has a numeric dtype too, but is no weight.
+    visits = graph.walk(value, stop_at=lambda node: node.kind == meaning.NUMPY_SCALAR)
+    return any(isinstance(found, Node) and _is_weights(found) for found, _ in visits)
 
 
 def _is_weights(node: Node) -> bool:
-    if node.kind in _RAW_DATA or node.kind.startswith(_TENSOR):
-        return True
-    # numpy and joblib pickle an array in several ways, and each of them holds its dtype.
-    match node:
-        case Node(args=(str(type_code), *_)) if node.kind == _NUMPY_DTYPE:
-            return _NUMERIC_TYPE_CODE.fullmatch(type_code) is not None
-    return False
+    # numpy, joblib and JAX pickle an array in several ways, and each of them holds its dtype.
+    match node.kind, node.args:
+        case "numpy.dtype", (str(type_code), *_):
+            return re.fullmatch(r"[fiubc]\d+", type_code) is not None
+        case "numpy.dtype", (Global(module="ml_dtypes"), *_):
+            return True
+    return node.kind in _RAW_DATA or node.kind.startswith(f"{REBUILD}tensor")

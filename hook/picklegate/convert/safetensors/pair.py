@@ -1,4 +1,10 @@
 # FORWARD
+import os
+
 from picklegate.convert.restore import HEADER_KEY as HEADER_KEY
-from picklegate.convert.restore import SIGNATURE_KEY as SIGNATURE_KEY
-from picklegate.convert.restore import signature as signature
+
+SIGNATURE_KEY = "$picklegate.fix"
+
+
+def signature(model: str) -> str:
+    return f"converted from {os.path.basename(model)!a}"

@@ -1,2 +1,2 @@
 # FORWARD
-from picklegate.convert.to_safetensors import OnBytes as OnBytes
+from picklegate.convert.strided import OnBytes as OnBytes

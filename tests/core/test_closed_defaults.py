@@ -21,7 +21,7 @@ import pytest
 from picklegate.core.opcodes import machine, memory
 from picklegate.core.policy import catalog
 from tests.core.opcodes.test_pickles import object_wrapper, wrapper
-from tests.core.test_uses import LONG, rules_of, state
+from tests.core.policy.test_uses import LONG, rules_of, state
 from tests.support import GOOD, bare, binary, call, pickled, ref, text
 
 FROM_TYPE = "torch._tensor._rebuild_from_type_v2"
@@ -579,4 +579,4 @@ def test_keywords_count_after_other_arguments():
 
 
 def test_some_columns_of_a_record_array_keep_the_flags_of_its_objects():
-    assert not rules_of(pickled(array_of(record(16, 27, a=(FLOAT, 0)), b"]")))
+    assert not rules_of(pickled(array_of(record(16, 27, a=(FLOAT, 0)), b"]K\1\x85a")))

@@ -26,9 +26,8 @@ import torch
 
 from picklegate.core.blobs import BytesBlob
 from picklegate.core.formats.contents import read_contents
-from picklegate.core.judge import judge
-from picklegate.core.policy.match import Policies
-from picklegate.core.policy.model import Entry, Policy
+from picklegate.core.policy.judge import judge
+from picklegate.core.policy.model import Demands, Entry, Policies, Policy
 
 POLICIES = Policies(Policy(allow=(Entry("stand_ins.Thing"),), limits={"bytes": 1 << 24}))
 HARMLESS = {
@@ -149,6 +148,7 @@ def loaded_events(data, suffix):
 def verdict(data, suffix):
     """The names listed, or None if the file fails."""
     contents = read_contents(BytesBlob(data), POLICIES.limits, path="m" + suffix)
-    if judge(contents, "m" + suffix, POLICIES, "names").findings:
+    findings, _ = judge(contents, "m" + suffix, POLICIES, Demands())
+    if findings:
         return None
     return {each.dotted for each in contents.sightings}

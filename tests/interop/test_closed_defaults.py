@@ -13,7 +13,7 @@ import numpy.ma.mrecords
 import pytest
 import torch
 
-from picklegate.core.opcodes.attributes import TENSOR_WRITERS
+from picklegate.core.opcodes.state import TENSOR_WRITERS
 from picklegate.core.policy import catalog
 from tests.interop.programs import CLASSES, FUNCTIONS, REAL
 from tests.interop.watching import attack, effects_of, passes

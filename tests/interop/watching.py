@@ -37,9 +37,8 @@ import torch
 
 from picklegate.core.blobs import BytesBlob
 from picklegate.core.formats.contents import read_contents
-from picklegate.core.judge import judge
-from picklegate.core.policy.match import Policies
-from picklegate.core.policy.model import Policy
+from picklegate.core.policy.judge import judge
+from picklegate.core.policy.model import Demands, Policies, Policy
 from tests.interop.programs import REAL, SPECIAL, Composer, assemble
 from tests.support import torch_zip
 
@@ -67,7 +66,8 @@ class Outcome(NamedTuple):
 
 def passes(data):
     contents = read_contents(BytesBlob(data), path="m.pkl")
-    return contents.has_pickle and not judge(contents, "m.pkl", DEFAULTS, "names").findings
+    findings, _ = judge(contents, "m.pkl", DEFAULTS, Demands())
+    return contents.has_pickle and not findings
 
 
 class Watch:

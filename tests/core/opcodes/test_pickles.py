@@ -46,7 +46,8 @@ def test_the_opcode_table_agrees_with_pickletools():
                 (opcodes.FIXED, op.arg.n) if op.arg.n > 0 else (opcodes.COUNTED, counted[op.arg.n])
             )
         expected[ord(op.code)] = (op.name, *layout)
-    assert {code: op[1:4] for code, op in opcodes.OPCODES.items()} == expected
+    ours = {code: (op.name, op.layout, op.width) for code, op in opcodes.OPCODES.items()}
+    assert ours == expected
     needs_nothing = {ord(op.code) for op in pickletools.opcodes if not op.stack_before}
     assert set(opcodes.FIRST_BYTES) == needs_nothing - set(
         b"ghjpqr"

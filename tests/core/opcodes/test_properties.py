@@ -9,7 +9,7 @@ from picklegate.core.blobs import BytesBlob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged
 from picklegate.core.opcodes import machine, memory, table
-from picklegate.core.opcodes.quick import QuickLoop
+from picklegate.core.opcodes.fast import QuickLoop
 from picklegate.core.opcodes.values import Global, Node, Span
 from picklegate.core.records import Limits
 from tests.core.opcodes.generators import (

@@ -3,7 +3,7 @@
 Contract: `Calls.call` records that the callee was called and which globals it was handed, and
 returns a value that stands for the result. uses.py later holds those facts against the marks.
 
-For most callees that is all. The names in `_follower_of` pass a call on, or fetch another global,
+For most callees that is all. The names in `_FOLLOWERS` pass a call on, or fetch another global,
 or read an argument in a way that matters, so they are followed to what they really do:
 
     copyreg.__newobj__(pkg.Net)              pkg.Net is created bare
@@ -17,27 +17,25 @@ Invariant: a call that cannot be followed is noted as an oddity, or gives its ca
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from picklegate.core.budget import PICKLE, Budget
 from picklegate.core.names import GETATTR, LOAD_FROM_BYTES, LOAD_TYPE, PARTIALS, is_dunder
-from picklegate.core.opcodes import dtypes, partials
-from picklegate.core.opcodes.attributes import Attributes, is_default_callable
-from picklegate.core.opcodes.byte_values import (
-    ENCODE,
-    LATIN1_NAMES,
-    identity_of_bytes,
-    is_constant_bytes,
-)
-from picklegate.core.opcodes.joblib import WRAPPERS
 from picklegate.core.opcodes.record import Record
+from picklegate.core.opcodes.state import Attributes, is_default_callable
 from picklegate.core.opcodes.values import (
+    BYTES_CLASSES,
     COMPUTED,
     CREATORS,
+    DTYPE,
+    ENCODE,
     FORGOTTEN,
+    LATIN1_NAMES,
+    WRAPPERS,
     Global,
     Node,
     Span,
+    is_constant_bytes,
     is_kind,
     is_object,
     require_details,
@@ -64,20 +62,18 @@ _RETURNS_ITS_ARGUMENT = "torch._utils._rebuild_device_tensor_from_cpu_tensor"
 _PLAIN_TYPES = ("set", "frozenset", "dict", "list", "tuple", "int", "float", "str", "slice")
 
 # What becomes of these depends on their arguments, so each is kept as a Node of its own.
-_ALWAYS_KEPT = {dtypes.DTYPE, ENCODE, *WRAPPERS, *PARTIALS}
+_ALWAYS_KEPT = {DTYPE, ENCODE, *BYTES_CLASSES, *WRAPPERS, *PARTIALS}
 
 
-class Call(NamedTuple):
-    callee: Global
-    args: tuple[Any, ...]
-    offset: int
+class Call:
+    def __init__(self, callee: Global, args: tuple[Any, ...], offset: int) -> None:
+        self.callee = callee
+        self.args = args
+        self.offset = offset
 
 
 class Calls:
-    def __init__(
-        self, record: Record, attributes: Attributes, budget: Budget, *, keeps_values: bool
-    ) -> None:
-        self.keeps_values = keeps_values
+    def __init__(self, record: Record, attributes: Attributes, budget: Budget) -> None:
         # Until then, which object a call is handed does not matter. See `is_decided_by_types`.
         self.has_default_partial = False
         self._record = record
@@ -87,9 +83,10 @@ class Calls:
     def call(self, callee: Any, args: Any, offset: int, *, is_bare: bool = False) -> Any:
         """Follow one call. A bare one creates an instance without running its constructor."""
         if is_kind(callee, *PARTIALS) and type(args) is tuple:
-            wrapped = partials.wrapped_call(callee, args)
-            if wrapped:
-                return self._relayed_call(wrapped.callee, wrapped.args, offset)
+            require_details(callee)
+            if _has_usual_state(callee):
+                function, first_args, _, _ = callee.states[0]
+                return self.relayed_call(function, (*first_args, *args), offset)
             callee.maker.uses.add("irregular")
         if type(callee) is not Global or type(args) is not tuple:
             return self._odd_call(callee, args, offset)
@@ -118,7 +115,7 @@ class Calls:
             self._record.note_oddity("it makes a call whose arguments are no tuple", offset)
         else:
             self._record.note_oddity(CALLS_AN_OBJECT, offset)
-        if self.keeps_values and type(args) is tuple:
+        if self._record.keeps_values and type(args) is tuple:
             return Node((callee,), args)
         return COMPUTED
 
@@ -137,38 +134,39 @@ class Calls:
                     callee.handed.add((position, argument.args[0].canonical))
         self._budget.spend_work(4 * len(call.args) + PICKLE * (len(callee.handed) - known))
 
-        if callee.default_marks and call.args and is_kind(call.args[-1], "keywords"):
+        has_keywords = bool(call.args) and is_kind(call.args[-1], "keywords")
+        if callee.default_marks is None:
+            self._record.note_handed(call.args, call.offset)
+            if has_keywords:
+                self._note_keywords(call.args[-1].args, call.offset)
+        elif has_keywords:
             oddity = f"it passes keywords to {callee.dotted}, which its library never does"
             self._record.note_oddity(oddity, call.offset)
 
+    def _note_keywords(self, keywords: Any, offset: int) -> None:
+        require_details(keywords)
+        if is_kind(keywords, "dict"):
+            self._budget.spend_work(4 * len(keywords.pairs))
+            self._record.note_handed(keywords.pairs[1::2], offset)
+
     def _result(self, call: Call) -> Node:
-        """The object that a call makes. attributes.py is told that the callee saw its arguments."""
-        if self.keeps_values and call.callee.default_marks:
-            self._attributes.looked_into.append(call.args)
+        """The object that a call makes. Default code has looked into its arguments."""
+        if self._record.keeps_values and call.callee.default_marks:
+            self._record.looked_into.append(call.args)
         return self._object(call)
 
     def _object(self, call: Call) -> Node:
-        if self.keeps_values or call.callee.canonical in _ALWAYS_KEPT:
+        if self._record.keeps_values or call.callee.canonical in _ALWAYS_KEPT:
             return Node(call.callee, call.args)
         return call.callee.stand_ins["fresh"]
 
-    def _relayed_call(self, callee: Any, args: Any, offset: int) -> Any:
+    def relayed_call(self, callee: Any, args: Any, offset: int) -> Any:
         """A call that another callee makes. No relay may call a relay, so this cannot run deep."""
         if _is_relay(callee):
             callee.uses.add("irregular")
             self._record.note_oddity(_RELAYS_CHAINED, offset)
             return COMPUTED
         return self.call(callee, args, offset)
-
-    def call_for_package(self, callee: Any, args: Any, offset: int) -> None:
-        """torch.package makes a call for a persistent id of the kind "reduce_package"."""
-        self._relayed_call(callee, args, offset)
-
-    def check_partial(self, partial: Node, offset: int) -> None:
-        """Once a partial has its state, anything that holds it may call it with no arguments."""
-        wrapped = partials.check_state(partial)
-        if wrapped and wrapped.callee.default_marks:
-            self._relayed_call(wrapped.callee, wrapped.args, offset)
 
     def _follow_getattr(self, call: Call) -> Any:
         """Only a constant attribute of a global, or of a direct instance of one, is followed."""
@@ -186,34 +184,66 @@ class Calls:
             return self._cannot_follow(call)
 
         self._record.name_parts.add(attribute)
-        found = self._record.fetched(owner.module, f"{owner.name}.{attribute}", call.offset, owner)
+        found = self._fetched(owner.module, f"{owner.name}.{attribute}", call.offset, owner)
         if owner is not source:
             found.uses.add("bound")
         return found
 
     def _follow_load_type(self, call: Call) -> Any:
         if len(call.args) == 1 and call.args[0] in _PLAIN_TYPES:
-            return self._record.fetched("builtins", call.args[0], call.offset, call.callee)
+            return self._fetched("builtins", call.args[0], call.offset, call.callee)
         call.callee.uses.add("irregular")
         return self._result(call)
+
+    def _fetched(self, module: str, name: str, offset: int, owner: Global) -> Global:
+        return self._record.named(module, name, offset, python2=owner.python2, owner=owner)
 
     def _follow_load_from_bytes(self, call: Call) -> Any:
         if len(call.args) == 1 and is_kind(call.args[0], ENCODE):
             require_details(call.args[0])
             require_kept(*call.args[0].args)
         if len(call.args) == 1 and is_constant_bytes(call.args[0]):
-            content = call.args[0]
-            self._record.nested_files[identity_of_bytes(content)] = (call.offset, content)
+            self._record.note_nested_file(call.args[0], call.offset)
         else:
             call.callee.uses.add("irregular")
         return self._result(call)
 
     def _follow_partial(self, call: Call) -> Any:
-        if not partials.may_wrap(call.args):
+        """Only the one form in which Python pickles a partial is followed:
+
+            partial(function)                                  REDUCE
+            (function, arguments, keywords, attributes)        BUILD
+
+        Such an object does nothing but call `function`, so it counts as a use of that global: a
+        stored one as storing it, and a called one as calling it.
+        """
+        if len(call.args) != 1 or type(call.args[0]) is not Global:
             return self._cannot_follow(call)
-        if is_default_callable(call.args[0]):
+        function = call.args[0]
+        if function.default_marks and function.default_marks.function:
+            return self._cannot_follow(call)
+        if is_default_callable(function):
             self.has_default_partial = True
         return self._object(call)
+
+    def check_partial(self, partial: Node, offset: int) -> None:
+        """Call this once a partial has its state. Whatever holds it may then call it.
+
+        A partial of a default name needs no preset, so it must keep the defaults' promise. It may
+        wrap only a class, with no keywords, and the call that it stands for is checked at once.
+        """
+        assert isinstance(partial.maker, Global)
+        if not _has_usual_state(partial):
+            partial.maker.uses.add("irregular")
+            return
+        function, args, keywords, attributes = partial.states[0]
+        if function.default_marks is None:
+            self._budget.spend_work(4 * len(args))
+            self._record.note_handed(args, offset)
+        elif _stays_empty(keywords) and _stays_empty(attributes):
+            self.relayed_call(function, args, offset)
+        else:
+            partial.maker.uses.add("irregular")
 
     def _follow_creator(self, call: Call) -> Any:
         """An instance made through copyreg, as the oldest protocols make them."""
@@ -239,11 +269,13 @@ class Calls:
         if base_name == "builtins.object":
             return self.call(cls, (), offset, is_bare=True)
 
-        self._relayed_call(base, (value,), offset)
+        self.relayed_call(base, (value,), offset)
         if type(cls) is not Global:
             return self._odd_call(cls, (), offset)
         cls.uses.add("instantiated")
-        if self.keeps_values:
+        if cls.default_marks is None:
+            self._record.note_handed([value], offset)
+        if self._record.keeps_values:
             return Node(cls, (value,))
         if base_name == "builtins.dict":
             return cls.stand_ins["hooked"]  # it has items, and their keys were not kept
@@ -254,12 +286,12 @@ class Calls:
         if len(call.args) != _STATE_POSITION + 1:
             return self._result(call)  # it fails before it calls anything
         rebuild, cls, args, state = call.args
-        self._relayed_call(rebuild, args, call.offset)
+        self.relayed_call(rebuild, args, call.offset)
         tensor = self._object(call)
         if type(cls) is Global and cls.default_marks is None:
             return tensor  # the preset or entry for that class vouches for its state
 
-        self._check_tensor_state(tensor, state, call.offset)
+        self._attributes.check_state(tensor, state, call.offset, is_tensor=True)
         cls_name = cls.canonical if type(cls) is Global else None
         # The first version makes the file's own dict the `__dict__` of any subclass, so that either
         # could be changed through the other. torch never wrote it for its own subclasses.
@@ -268,23 +300,19 @@ class Calls:
             self._record.note_oddity(oddity, call.offset)
         is_plain = cls_name in _CLASSES_WITHOUT_HOOKS
         is_fresh = type(rebuild) is Global and rebuild.canonical != _RETURNS_ITS_ARGUMENT
-        if self.keeps_values and not (is_plain and is_fresh):
-            self._attributes.looked_into.append(tensor)
+        if self._record.keeps_values and not (is_plain and is_fresh):
+            self._record.looked_into.append(tensor)
         return tensor
 
     def _follow_parameter_with_state(self, call: Call) -> Any:
         if len(call.args) != _STATE_POSITION + 1:
             return self._result(call)  # it fails before it does anything
         parameter = self._object(call)
-        self._check_tensor_state(parameter, call.args[_STATE_POSITION], call.offset)
-        if self.keeps_values:
-            self._attributes.looked_into.append(call.args[:_STATE_POSITION])
+        state = call.args[_STATE_POSITION]
+        self._attributes.check_state(parameter, state, call.offset, is_tensor=True)
+        if self._record.keeps_values:
+            self._record.looked_into.append(call.args[:_STATE_POSITION])
         return parameter
-
-    def _check_tensor_state(self, tensor: Node, state: Any, offset: int) -> None:
-        self._attributes.check_state(
-            tensor, state, offset, keeps_values=self.keeps_values, is_tensor=True
-        )
 
     def _check_empty_array(self, call: Call) -> Any:
         """State frees an array's memory. If it had any, a view of that would be left dangling."""
@@ -310,13 +338,15 @@ class Calls:
         return self._result(call)
 
     def _check_dtype(self, call: Call) -> Any:
+        from picklegate.core.opcodes import dtypes
+
         if not dtypes.is_made_from_a_name(call.args):
             oddity = "it makes a dtype from something other than a name or a class"
             self._record.note_oddity(oddity, call.offset)
         return self._result(call)
 
     def _check_namespace(self, call: Call) -> Any:
-        """From Python 3.13 on, an argument becomes its attributes, unseen by attributes.py."""
+        """From Python 3.13 on, an argument becomes its attributes, unseen by state.py."""
         if call.args:
             oddity = "it passes arguments to types.SimpleNamespace, which pickle never does"
             self._record.note_oddity(oddity, call.offset)
@@ -324,7 +354,7 @@ class Calls:
 
     def _cannot_follow(self, call: Call) -> Node:
         call.callee.uses.add("irregular")
-        if self.keeps_values:
+        if self._record.keeps_values:
             return Node((call.callee,), call.args)
         return COMPUTED
 
@@ -339,7 +369,7 @@ _FOLLOWERS: dict[str, _Follower] = {
     **dict.fromkeys(_FORWARDERS, Calls._follow_forwarder),
     _PARAMETER_WITH_STATE: Calls._follow_parameter_with_state,
     "numpy._core.numeric._frombuffer": Calls._check_buffer,
-    dtypes.DTYPE: Calls._check_dtype,
+    DTYPE: Calls._check_dtype,
     _NAMESPACE: Calls._check_namespace,
 }
 
@@ -357,10 +387,31 @@ def _is_relay(value: object) -> bool:
     return type(value) is Global and (value.is_creator or value.canonical in _FORWARDERS)
 
 
+def _has_usual_state(partial: Node) -> bool:
+    if len(partial.states) != 1 or len(partial.args) != 1:
+        return False
+    state = partial.states[0]
+    require_kept(state)
+    if type(state) is not tuple or len(state) != 4:
+        return False
+    require_kept(state[1])
+    return state[0] is partial.args[0] and type(state[1]) is tuple
+
+
+def _stays_empty(value: Any) -> bool:
+    """Whether a value is None or an empty dict, which then has to stay empty."""
+    require_details(value)
+    if is_kind(value, "dict") and not value.pairs:
+        value.is_frozen = True
+        return True
+    return value is None
+
+
 def is_decided_by_types(callee: Global, args: tuple[Any, ...]) -> bool:
     """Whether a later call with arguments of the same types would record nothing new.
 
-    That holds only while `Calls.has_default_partial` is false.
+    That holds only while `Calls.has_default_partial` is false, and for a name outside the defaults,
+    only if no argument could be a pickle.
     """
     if callee.canonical in _ALWAYS_KEPT:
         return False

@@ -1,4 +1,4 @@
-"""Split a blob into opcodes and their arguments, in constant memory.
+"""Split a blob into opcodes and their arguments, in constant memory, and decode the arguments.
 
 Contract: nothing is allocated from a length that the file declares. An argument longer than
 `longest_inline` is stepped over, and returned as a Span.
@@ -8,14 +8,20 @@ opcode cross the end of a frame. If one does, the C unpickler drops the rest of 
 on after it, while other loaders do not. The cursor then sets `broken_frame`, and the file fails.
 """
 
-import re
+import codecs
+import struct
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from picklegate.core.blobs import Blob
-from picklegate.core.errors import Damaged
-from picklegate.core.opcodes.table import BARE, COUNTED, FIXED, OPCODES, Opcode
-from picklegate.core.opcodes.values import Span
+from picklegate.core.errors import Damaged, LimitExceeded
+from picklegate.core.opcodes.table import BARE, COUNTED, FIXED, LINES, OPCODES, Opcode
+from picklegate.core.opcodes.values import UNREAD, Node, Py2String, Span
 
+Argument = bytes | Span
+
+_LONGEST_INDEX = 4000  # bytes; `int` refuses more than 4,300 digits
 # Reads start small, since most pickles are, and grow fourfold each time.
 _SMALLEST_READ = 2048
 _LARGEST_READ = 1 << 18
@@ -107,31 +113,6 @@ class Cursor:
         self._prepare()
         return self._buffer, self._index, self._safe_end, self._base
 
-    def skip(self, run: re.Pattern[bytes]) -> int:
-        """Step over the opcodes that `run` matches here, within the frame. Returns their size."""
-        self._prepare()
-        start = self._index
-        match = run.match(self._buffer, start, self._safe_end)
-        if match:
-            self._index = match.end()
-        return self._index - start
-
-    def skip_repeats(self, unit: re.Pattern[bytes]) -> int:
-        """Step over the matches of `unit` that come in a row here, and return how many.
-
-        The last match is left to be read, since the opcode after it may use its values.
-        """
-        data, start, end, _ = self.window()
-        count = 0
-        match = unit.match(data, start, end)
-        while match:
-            following = unit.match(data, match.end(), end)
-            if following:
-                self._index = match.end()
-                count += 1
-            match = following
-        return count
-
     def enter_frame(self, length: bytes) -> None:
         self.leave_frame()
         self._frame_end = self.position + int.from_bytes(length, "little")
@@ -197,18 +178,111 @@ class Cursor:
             return line
 
         start = self.position
-        found_newline = self._skip_past_newline()
+        found_newline = False
+        while not found_newline and self.peek(1):
+            newline_at = self._buffer.find(b"\n", self._index)
+            found_newline = newline_at >= 0
+            self._index = newline_at + 1 if found_newline else len(self._buffer)
         ends_the_file = may_end_the_file and self.position > start
         if not found_newline and not ends_the_file:
             raise self._ends_early()
         return Span(self.blob, start, self.position - 1 - start)
 
-    def _skip_past_newline(self) -> bool:
-        """Returns False, at the end of the blob, if there is none."""
-        while self.peek(1):
-            newline = self._buffer.find(b"\n", self._index)
-            if newline >= 0:
-                self._index = newline + 1
-                return True
-            self._index = len(self._buffer)
-        return False
+
+# Each decoder takes whatever any loader takes, or a reading could stop where a loader goes on. It
+# raises ValueError for an argument that none takes.
+
+
+def memo_index(opcode: Opcode, argument: Any) -> int:
+    if opcode.layout != LINES:
+        return int.from_bytes(argument, "little")
+    if isinstance(argument, Span):
+        # Padding can make a small index long, and the C unpickler stops reading it at a NUL.
+        argument = argument.window().read_at(0, _LONGEST_INDEX)
+        if not argument.strip(b"0123456789_+ \t\r\v\f"):
+            raise LimitExceeded("a memo index is padded past the length limit")
+    index = int(_parse_integer(argument))
+    if index < 0:
+        raise ValueError("a memo index is negative")
+    return index
+
+
+def _digits(line: bytes) -> bytes:
+    # The C unpickler parses a number as a C string, so it stops at a NUL.
+    return line.partition(b"\0")[0].strip() or b"0"
+
+
+def _parse_integer(line: bytes) -> int:
+    digits = _digits(line).rstrip(b"Ll")
+    try:
+        return int(digits, 0)  # loaders take `0x10` too
+    except ValueError:
+        return int(digits)  # leading zeros
+
+
+def _integer_line(line: Argument) -> object:
+    if isinstance(line, Span):
+        return UNREAD
+    if line in (b"00", b"01"):
+        return line == b"01"  # as protocol 0 writes False and True
+    return _parse_integer(line)
+
+
+def _float_line(line: Argument) -> object:
+    if isinstance(line, Span):
+        return UNREAD
+    return float(_digits(line))
+
+
+def _signed_integer(data: Argument) -> object:
+    if isinstance(data, Span):
+        return UNREAD
+    return int.from_bytes(data, "little", signed=True)
+
+
+def _quoted_string(line: Argument) -> object:
+    """Python 2's `repr` of a string, such as `'caf\\xe9'`."""
+    if isinstance(line, Span):
+        return Span(line.blob, line.offset + 1, line.length - 2, "unicode-escape")
+    line = line.rstrip()
+    is_quoted = len(line) >= 2 and line[0] == line[-1] and line[0] in b"'\""
+    if not is_quoted:
+        raise ValueError("a string has no quotes")
+    unescaped: Any = codecs.escape_decode(line[1:-1])[0]
+    return Py2String(unescaped, "latin-1")
+
+
+def _text(encoding: str, kind: type[str], data: Argument) -> object:
+    if isinstance(data, Span):
+        data.encoding = encoding
+        return data
+    return kind(data, encoding, "surrogatepass")
+
+
+DECODERS: dict[str, Callable[[Any], object]] = {
+    "NONE": lambda _: None,
+    "NEWTRUE": lambda _: True,
+    "NEWFALSE": lambda _: False,
+    "EMPTY_TUPLE": lambda _: (),
+    "NEXT_BUFFER": lambda _: UNREAD,
+    "INT": _integer_line,
+    "LONG": _integer_line,
+    "BININT1": lambda data: data[0],
+    "BININT2": lambda data: int.from_bytes(data, "little"),
+    "BININT": _signed_integer,
+    "LONG1": _signed_integer,
+    "LONG4": _signed_integer,
+    "FLOAT": _float_line,
+    "BINFLOAT": lambda data: struct.unpack(">d", data)[0],
+    "STRING": _quoted_string,
+    "BINSTRING": partial(_text, "latin-1", Py2String),
+    "SHORT_BINSTRING": partial(_text, "latin-1", Py2String),
+    "UNICODE": partial(_text, "raw-unicode-escape", str),
+    "BINUNICODE": partial(_text, "utf-8", str),
+    "SHORT_BINUNICODE": partial(_text, "utf-8", str),
+    "BINUNICODE8": partial(_text, "utf-8", str),
+    "BINBYTES": lambda data: data,
+    "SHORT_BINBYTES": lambda data: data,
+    "BINBYTES8": lambda data: data,
+    "BYTEARRAY8": lambda data: Node("bytearray", (data,)),
+}

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from picklegate.core.budget import EXACT_OPCODE, Budget
 from picklegate.core.errors import Irregular
 from picklegate.core.opcodes.values import (
+    DTYPE,
     Global,
     Node,
     Span,
@@ -25,9 +26,6 @@ from picklegate.core.opcodes.values import (
     require_details,
     require_kept,
 )
-
-DTYPE = "numpy.dtype"
-ODD_DTYPE = "a dtype is not one that numpy writes"
 
 _STRING_DTYPE = "numpy._core._internal._convert_to_stringdtype_kwargs"
 _TYPE_CODE = r"(?a)[<>|=]?([biufcSUVMmO])(\d{0,18})(\[\w+\])?"
@@ -214,7 +212,7 @@ def _parts(state: _State, size: int, budget: Budget) -> list[_Field] | None:
     element_dtype, shape = state.subarray
     require_kept(shape)
     element = _field(element_dtype, 0)
-    if element is None or not _is_shape(shape) or element.end * element_count(shape) != size:
+    if element is None or not is_shape(shape) or element.end * element_count(shape) != size:
         return None
     return [_Field(0, size, element.has_objects)]
 
@@ -293,14 +291,14 @@ def _flags_agree(flags: int, *, holds_objects: bool) -> bool:
     return flags & (_COUNTS_REFERENCES | _PICKLES_AS_LIST | _IS_POINTER) == 0
 
 
-def _is_shape(shape: Any) -> bool:
+def is_shape(shape: Any) -> bool:
     if type(shape) is not tuple or len(shape) > _MOST_DIMENSIONS:
         return False
     return all(type(length) is int and 0 <= length < 1 << 63 for length in shape)
 
 
 def element_count(shape: Any) -> int:
-    if not _is_shape(shape):
+    if not is_shape(shape):
         raise Irregular("an array's shape is malformed")
     count: int = math.prod(shape)
     return count

@@ -14,37 +14,27 @@ hold of a wrapper, its state or its class. Anything else raises Irregular.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from picklegate.core.errors import Irregular
 from picklegate.core.opcodes.cursor import Cursor
 from picklegate.core.opcodes.dtypes import element_count, pickled_dtype
-from picklegate.core.opcodes.record import Record
+from picklegate.core.opcodes.record import FirstArray, Record
 from picklegate.core.opcodes.values import (
+    ALIGNMENT,
+    WRAPPER_FIELDS,
+    WRAPPERS,
     Global,
     Node,
     is_array,
     is_kind,
     is_object,
+    is_wrapper,
     require_details,
     require_kept,
 )
 
-WRAPPERS = (
-    "joblib.numpy_pickle.NumpyArrayWrapper",
-    "sklearn.externals.joblib.numpy_pickle.NumpyArrayWrapper",
-)
-FIELDS = {"subclass", "shape", "order", "dtype", "allow_mmap"}
-ALIGNMENT = "numpy_array_alignment_bytes"  # one more field, since joblib 1.2
-
 _ODD_WRAPPER = "an array wrapper is not as joblib writes it"
-
-
-class FirstArray(NamedTuple):
-    """From here on, plain `pickle.load` reads the file differently from joblib."""
-
-    offset: int
-    holds_objects: bool
 
 
 class InlineArrays:
@@ -57,19 +47,19 @@ class InlineArrays:
         self._wrappers_without_state = 0
 
     def after_call(self, result: Any) -> None:
-        if _is_wrapper(result):
+        if is_wrapper(result):
             self._wrappers_without_state += 1
 
     def before_items(self, target: Any) -> None:
         # By now a wrapper may stand for whatever its inner pickle held.
-        if _is_wrapper(target):
+        if is_wrapper(target):
             raise Irregular(_ODD_WRAPPER)
 
     def after_state(self, target: Any) -> None:
         """Step over the array that follows a wrapper, and keep it as the wrapper's one item."""
-        if not _is_wrapper(target):
+        if not is_wrapper(target):
             return
-        state = _own_state(target)
+        state = own_state(target)
         if state is None:
             raise Irregular(_ODD_WRAPPER)
         self._wrappers_without_state -= 1
@@ -89,7 +79,7 @@ class InlineArrays:
             raise Irregular(_ODD_WRAPPER)
         for found in record.recently_named:
             # Whatever got hold of the class could make a wrapper unseen.
-            if found.canonical in WRAPPERS and record.tally.is_held(found):
+            if found.canonical in WRAPPERS and found.is_held:
                 raise Irregular(_ODD_WRAPPER)
 
     def _read_objects(self, state: dict[str, Any]) -> Any:
@@ -110,26 +100,7 @@ class InlineArrays:
         return self._cursor.step_over(element_count(state["shape"]) * element_size)
 
 
-def as_plain_data(value: Any) -> Any:
-    """None in place of a wrapper in joblib's own form, and any other value as it is.
-
-    Plain `pickle.load` takes an array's bytes for opcodes, and those may call the wrapper or take
-    it for a name by chance. That fails as surely as it would with None.
-    """
-    if is_in_own_form(value):
-        return None
-    return value
-
-
-def is_in_own_form(value: Any) -> bool:
-    return _is_wrapper(value) and _own_state(value) is not None
-
-
-def _is_wrapper(value: object) -> bool:
-    return type(value) is Node and type(value.maker) is Global and value.maker.canonical in WRAPPERS
-
-
-def _own_state(wrapper: Node) -> dict[str, Any] | None:
+def own_state(wrapper: Node) -> dict[str, Any] | None:
     """A wrapper's fields, or None unless it was made and given state exactly as joblib does."""
     require_details(wrapper, *wrapper.states)
     if wrapper.args != () or len(wrapper.states) != 1 or not is_kind(wrapper.states[0], "dict"):
@@ -141,7 +112,7 @@ def _own_state(wrapper: Node) -> dict[str, Any] | None:
     require_kept(*spelled.pairs)
     state: dict[str, Any] = spelled.fields()
     has_other_keys = 2 * len(state) != len(spelled.pairs)  # repeated, or no strings
-    if has_other_keys or state.keys() - {ALIGNMENT} != FIELDS:
+    if has_other_keys or state.keys() | {ALIGNMENT} != WRAPPER_FIELDS:
         return None
     if type(state["subclass"]) is not Global or type(state.get(ALIGNMENT)) not in (int, type(None)):
         return None

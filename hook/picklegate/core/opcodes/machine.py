@@ -21,51 +21,61 @@ Invariants:
 - Unless `keep_values` is set, the contents of lists, dicts and objects are dropped. If one of them
   turns out to matter, `load` raises NotKept, and the caller starts again with `keep_values`.
 
-The machine only moves values about. calls.py says what a call amounts to, mutations.py what a
-change does, and joblib.py where an inline array ends. long_pickles.py makes it fast.
+The machine only moves values about. calls.py says what a call amounts to, state.py what a change
+does, and joblib.py where an inline array ends. fast.py takes over in a long pickle.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import EXACT_OPCODE, PICKLE, Budget
-from picklegate.core.errors import Damaged
-from picklegate.core.opcodes.attributes import Attributes
+from picklegate.core.errors import Damaged, LimitExceeded
+from picklegate.core.names import PARTIALS
 from picklegate.core.opcodes.calls import (
     Calls,
     fails_in_every_loader,
     may_be_callable,
     with_keywords,
 )
-from picklegate.core.opcodes.cursor import Cursor
-from picklegate.core.opcodes.joblib import FirstArray, InlineArrays, as_plain_data
-from picklegate.core.opcodes.literals import DECODERS, memo_index
-from picklegate.core.opcodes.memo import Memo
-from picklegate.core.opcodes.mutations import Mutations, finished, wants_next_dict
-from picklegate.core.opcodes.record import Record
+from picklegate.core.opcodes.cursor import DECODERS, Cursor, memo_index
+from picklegate.core.opcodes.record import FirstArray, Record
+from picklegate.core.opcodes.state import (
+    Changes,
+    finished,
+    is_joblibs_own,
+    wants_next_dict,
+    wants_next_list,
+)
 from picklegate.core.opcodes.table import OPCODES, Opcode
 from picklegate.core.opcodes.values import (
     COMPUTED,
     DROPPED,
     PERSISTENT,
+    CountedList,
     Global,
+    Memo,
     Node,
+    is_kind,
     is_object,
     require_kept,
 )
 
+if TYPE_CHECKING:
+    from picklegate.core.opcodes.joblib import InlineArrays
+
 # A pickle with fewer opcodes is read one opcode at a time. It is not worth loading the fast paths.
 BATCH = 1000
-# After a batch of so many items, more of the same are likely.
-LONG_BATCH = 200
 
 _HIGHEST_PROTOCOL = 5
 # Longer strings and bytes stay in the file, as a Span.
 _LONGEST_INLINE = 255
 _LONGEST_INLINE_KEPT = 4096
+# Only so many of a call's arguments are taken off their tallies, which bounds the cost of fetching
+# a long tuple again and again. A global further back counts as stored.
+_COUNTED_ARGUMENTS = 8
 _CONTAINERS = {
     "EMPTY_LIST": "list",
     "LIST": "list",
@@ -99,13 +109,11 @@ class Machine:
         self.offset = start  # where the current opcode starts
 
         self._is_inner = outer is not None
-        self.record: Record = outer.record if outer else Record()
-        self.attributes: Attributes = outer.attributes if outer else Attributes(self.record, budget)
-        self.calls = Calls(self.record, self.attributes, budget, keeps_values=keep_values)
-        self._mutations = Mutations(self.record, self.calls, self.attributes, budget)
-        self._arrays: InlineArrays | None = None
-        if inline_arrays:
-            self._arrays = InlineArrays(self.cursor, self._load_inner_pickle)
+        self.record: Record = outer.record if outer else Record(keeps_values=keep_values)
+        self.changes: Changes = outer.changes if outer else Changes(self.record, budget)
+        self.calls = Calls(self.record, self.changes.attributes, budget)
+        self._has_inline_arrays = inline_arrays
+        self._array_reader: InlineArrays | None = None
 
         self.stack: list[Any] = []  # the values above the last MARK
         self.marked: list[list[Any]] = []  # those below each MARK
@@ -116,17 +124,13 @@ class Machine:
         # These three describe the pickle that was read last.
         self.memo_matters = False  # with another memo, a name or its use could have been different
         self.top_container: str | None = None  # "dict", "list" or "set", if it starts with one
-        self.had_long_batch = False
-
-    @property
-    def keep_values(self) -> bool:
-        return self.calls.keeps_values
+        self.last_batch = 0  # how many values were last taken off the stack at once
 
     @property
     def first_array(self) -> FirstArray | None:
-        if self._arrays is None:
+        if self._array_reader is None:
             return None
-        return self._arrays.first
+        return self._array_reader.first
 
     def load(
         self,
@@ -149,39 +153,51 @@ class Machine:
         if fresh_memo:
             self.memo = Memo()
 
-        keeps_values_anyway = self.keep_values
-        self.calls.keeps_values = keeps_values_anyway or keep_values
+        keeps_values_anyway = self.record.keeps_values
+        self.record.keeps_values = keeps_values_anyway or keep_values
         try:
-            self._run_to_stop(may_skim=fresh_memo)
+            if not self.step(BATCH):
+                from picklegate.core.opcodes import fast
+
+                fast.finish(self, may_skim=fresh_memo)
         except Damaged:
-            self.attributes.check_decoys()  # a loader has acted on all that came before
+            self.changes.attributes.check_decoys()  # a loader has acted on all that came before
             raise
+        except MemoryError as error:
+            error.__traceback__ = None  # its frames hold the values too
+            self.stack = []
+            self.marked = []
+            self.memo = Memo()
+            self.changes.attributes.forget()
+            raise LimitExceeded("its stack and memo need more memory than there is") from None
         finally:
-            self.calls.keeps_values = keeps_values_anyway
+            self.record.keeps_values = keeps_values_anyway
 
         if fresh_memo and not self._is_inner:
             self.settle()
         self.cursor.leave_frame()
-        if self._arrays:
-            self._arrays.after_pickle(self.record)
+        if arrays := self._arrays():
+            arrays.after_pickle(self.record)
         return self.stack[-1]
-
-    def _run_to_stop(self, *, may_skim: bool) -> None:
-        if not self.step(BATCH):
-            from picklegate.core.opcodes import long_pickles
-
-            long_pickles.finish(self, may_skim=may_skim)
 
     def settle(self) -> None:
         """Make the checks that need all the values. With a kept memo, call this at the very end."""
-        self.attributes.check_decoys()
-        self.attributes.forget()
+        self.changes.attributes.check_decoys()
+        self.changes.attributes.forget()
 
     def abandon(self) -> None:
         """Call this after `load` has failed."""
         self.cursor.break_off()
+        self._clear_stack()
+
+    def _clear_stack(self) -> None:
+        """A global that still waits on the stack when the loader stops was never used."""
         for stack in [*self.marked, self.stack]:
-            self.record.tally.count_abandoned(stack)
+            for value in stack:
+                if type(value) is Global:
+                    value.tally -= 1
+        self.stack = []
+        self.marked = []
 
     def step(self, count: int) -> bool:
         """Carry out up to `count` opcodes, and say whether the last of them was STOP."""
@@ -215,13 +231,24 @@ class Machine:
     def push_again(self, value: Any) -> None:
         """Push a value that the pickle has pushed before."""
         if type(value) is Global:
-            self.record.tally.count_push(value)
+            value.tally += 1
         elif type(value) is tuple:
-            self.record.tally.count_tuple_fetched(value)
+            # It can be a call's arguments for a second time.
+            for item in value[:_COUNTED_ARGUMENTS]:
+                if type(item) is Global:
+                    item.tally += 1
         elif type(value) is Node:
             value = finished(value)
             value.is_shared = True
         self.stack.append(value)
+
+    def _arrays(self) -> InlineArrays | None:
+        """What reads joblib's arrays, from the moment that a pickle names their wrapper."""
+        if self._array_reader is None and self._has_inline_arrays and self.record.has_wrapper:
+            from picklegate.core.opcodes.joblib import InlineArrays
+
+            self._array_reader = InlineArrays(self.cursor, self._load_inner_pickle)
+        return self._array_reader
 
     def _load_inner_pickle(self) -> Any:
         """joblib writes an array of objects as a pickle of its own, with its own memo."""
@@ -229,7 +256,7 @@ class Machine:
             self.cursor.blob,
             self.cursor.position,
             self.budget,
-            keep_values=self.keep_values,
+            keep_values=self.record.keeps_values,
             inline_arrays=False,
             outer=self,
         )
@@ -248,7 +275,7 @@ class Machine:
 
     def _pop_to_mark(self) -> list[Any]:
         items = self.stack
-        self.had_long_batch = len(items) > LONG_BATCH
+        self.last_batch = len(items)
         self.stack = self.marked.pop()
         return items
 
@@ -257,7 +284,9 @@ class Machine:
         self.stack = []
 
     def _on_stop(self, opcode: Opcode, argument: None) -> bool:
-        self.stack = [self.stack[-1]]
+        result = self.stack.pop()
+        self._clear_stack()
+        self.stack.append(result)
         return True
 
     def _on_pop(self, opcode: Opcode, argument: None) -> None:
@@ -280,8 +309,7 @@ class Machine:
 
     def _on_frame(self, opcode: Opcode, argument: bytes) -> None:
         self.cursor.enter_frame(argument)
-        # A frame can end part way through a batch.
-        self.had_long_batch = len(self.stack) > LONG_BATCH // 4
+        self.last_batch = 4 * len(self.stack)  # a guess: a frame can end within a batch
 
     # Plain data.
 
@@ -305,8 +333,12 @@ class Machine:
         kind = _CONTAINERS[opcode.name]
         if not self.stack and not self.marked:
             self.top_container = kind
-        if self.keep_values or (kind == "dict" and wants_next_dict(self.stack, self.marked)):
+        if self.record.keeps_values or (
+            kind == "dict" and wants_next_dict(self.stack, self.marked)
+        ):
             self.stack.append(Node(kind))
+        elif kind == "list" and wants_next_list(self.stack, self.marked):
+            self.stack.append(CountedList())
         else:
             self.stack.append(DROPPED)
 
@@ -333,43 +365,40 @@ class Machine:
 
     # Names.
 
-    def _named(self, module: Any, name: Any) -> Global:
-        # A loader renames Python 2's modules only below protocol 3.
-        found = self.record.named(module, name, self.offset, python2=self.protocol < 3)
-        self.record.tally.count_push(found)
-        return found
+    @property
+    def _is_python2(self) -> bool:
+        """A loader renames Python 2's modules only below protocol 3."""
+        return self.protocol < 3
 
     def _on_global(self, opcode: Opcode, argument: tuple[Any, Any]) -> None:
         module, name = argument
-        self.stack.append(self._named(module, name))
+        self.stack.append(self.record.named(module, name, self.offset, python2=self._is_python2))
 
     def _on_stack_global(self, opcode: Opcode, argument: None) -> None:
-        module = as_plain_data(self.stack.pop(-2))
-        name = as_plain_data(self.stack.pop())
-        self.stack.append(self._named(module, name))
+        module = _as_plain_data(self.stack.pop(-2))
+        name = _as_plain_data(self.stack.pop())
+        self.stack.append(self.record.named(module, name, self.offset, python2=self._is_python2))
 
     def _on_extension(self, opcode: Opcode, argument: bytes) -> None:
-        number = int.from_bytes(argument, "little")
-        self.push_again(self.record.unresolved("?", f"extension {number}", self.offset))
+        name = f"extension {int.from_bytes(argument, 'little')}"
+        self.stack.append(self.record.named("?", name, self.offset, resolved=False))
 
     # Calls.
 
     def _call(self, callee: Any, args: Any, *, is_bare: bool = False) -> None:
-        function = as_plain_data(callee)
-        if fails_in_every_loader(function, as_plain_data(args)):
+        function = _as_plain_data(callee)
+        if fails_in_every_loader(function, _as_plain_data(args)):
             raise Damaged("it makes a call that is no function with arguments")
-        if self._arrays is None and not may_be_callable(function):
+        if not self._has_inline_arrays and not may_be_callable(function):
             # Nothing is called, and the bytes of a joblib array can spell this by chance.
             self.stack.append(COMPUTED)
             return
 
         if type(callee) is Global:
-            self.record.tally.count_callee(callee)
-            if type(args) is tuple:
-                self.record.tally.count_arguments(callee, args)
+            _count_call(callee, args)
         result = self.calls.call(callee, args, self.offset, is_bare=is_bare)
-        if self._arrays:
-            self._arrays.after_call(result)
+        if arrays := self._arrays():
+            arrays.after_call(result)
         self.stack.append(result)
 
     def _on_reduce(self, opcode: Opcode, argument: None) -> None:
@@ -390,7 +419,8 @@ class Machine:
 
     def _on_inst(self, opcode: Opcode, argument: tuple[Any, Any]) -> None:
         module, name = argument
-        callee = self._named(module, name)  # Python's own unpickler imports before it pops
+        # Python's own unpickler imports before it pops.
+        callee = self.record.named(module, name, self.offset, python2=self._is_python2)
         self._instantiate(callee, self._pop_to_mark())
 
     def _on_obj(self, opcode: Opcode, argument: None) -> None:
@@ -419,22 +449,24 @@ class Machine:
         self._set_items(self._pop_to_mark())
 
     def _append(self, items: list[Any]) -> None:
-        if self._arrays:
-            self._arrays.before_items(self.stack[-1])
-        self.stack[-1] = self._mutations.append(self.stack[-1], items, self.offset)
+        if arrays := self._arrays():
+            arrays.before_items(self.stack[-1])
+        self.stack[-1] = self.changes.append(self.stack[-1], items, self.offset)
 
     def _set_items(self, pairs: list[Any]) -> None:
         if len(pairs) % 2:
             raise Damaged("a dict has a key without a value")
-        if self._arrays:
-            self._arrays.before_items(self.stack[-1])
-        self.stack[-1] = self._mutations.set_items(self.stack[-1], pairs, self.offset)
+        if arrays := self._arrays():
+            arrays.before_items(self.stack[-1])
+        self.stack[-1] = self.changes.set_items(self.stack[-1], pairs, self.offset)
 
     def _on_build(self, opcode: Opcode, argument: None) -> None:
         state = self.stack.pop()
-        self.stack[-1] = self._mutations.give_state(self.stack[-1], state, self.offset)
-        if self._arrays:
-            self._arrays.after_state(self.stack[-1])
+        self.stack[-1] = self.changes.give_state(self.stack[-1], state, self.offset)
+        if is_kind(self.stack[-1], *PARTIALS):
+            self.calls.check_partial(self.stack[-1], self.offset)
+        if arrays := self._arrays():
+            arrays.after_state(self.stack[-1])
 
     # Persistent ids, by which torch refers to what it keeps outside the pickle.
 
@@ -442,7 +474,7 @@ class Machine:
         self.stack.append(PERSISTENT)
 
     def _on_persistent(self, opcode: Opcode, argument: None) -> None:
-        identity = as_plain_data(self.stack.pop())
+        identity = _as_plain_data(self.stack.pop())
         if self.on_persistent_id:
             self.on_persistent_id(identity)
         is_tuple = type(identity) is tuple and len(identity) > 1
@@ -456,15 +488,40 @@ class Machine:
             return
         if is_tuple and kind == "reduce_package" and len(identity) == 4:
             _, _, callee, args = identity
-            self.calls.call_for_package(callee, args, self.offset)
+            self.calls.relayed_call(callee, args, self.offset)  # as torch.package does
         elif kind in ("module", b"module", b"reduce_package") or is_object(kind):
             self.record.note_oddity("a persistent id is not as torch writes it", self.offset)
 
-        if self.keep_values:
-            self.attributes.looked_into.append(identity)
+        if self.record.keeps_values:
+            self.record.looked_into.append(identity)
             self.stack.append(Node("persistent", identity))
         else:
             self.stack.append(PERSISTENT)
+
+
+def _count_call(callee: Global, args: Any) -> None:
+    """Take a callee and its arguments off their tallies."""
+    callee.tally -= 1
+    if type(args) is not tuple:
+        return
+    for position, argument in enumerate(args[:_COUNTED_ARGUMENTS]):
+        if type(argument) is Global:
+            argument.tally -= 1
+            # The class that copyreg is told to create is the real callee, and nothing keeps it.
+            is_created = position == 0 and callee.is_creator
+            if not is_created:
+                argument.is_passed = True
+
+
+def _as_plain_data(value: Any) -> Any:
+    """None in place of a wrapper in joblib's own form, and any other value as it is.
+
+    Plain `pickle.load` takes an array's bytes for opcodes, and those may call the wrapper or take
+    it for a name by chance. That fails as surely as it would with None.
+    """
+    if is_joblibs_own(value):
+        return None
+    return value
 
 
 def _is_module_class(value: Any) -> bool:

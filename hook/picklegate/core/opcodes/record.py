@@ -1,43 +1,57 @@
 """What one reading of some pickles has met: globals, nested files and odd uses."""
 
 import codecs
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 from picklegate.core.budget import MAX_GLOBALS, MAX_NAME_LENGTH
 from picklegate.core.errors import Damaged, LimitExceeded
-from picklegate.core.opcodes.tally import Tally
-from picklegate.core.opcodes.values import Global, Node, Span, require_kept
-from picklegate.core.sightings import Sighting
+from picklegate.core.opcodes.values import (
+    WRAPPERS,
+    Global,
+    Node,
+    Span,
+    could_be_a_pickle,
+    require_kept,
+    spelling_of_bytes,
+)
+from picklegate.core.records import Sighting
 
 _MOST_ODDITIES = 8
 # Enough to show that any name is too long. An escape such as `\U00000061` takes ten bytes.
 _NAME_BYTES = 10 * (MAX_NAME_LENGTH + 1)
 
+Bookmark = tuple[int, ...]  # how much a record held at some moment
 
-class Bookmark(NamedTuple):
-    """How much a record held at some moment."""
 
-    globals: int
-    oddities: int
-    nested_files: int
+class FirstArray:
+    """joblib's first array. From here on, plain `pickle.load` reads the file differently."""
+
+    def __init__(self, offset: int, holds_objects: bool) -> None:
+        self.offset = offset
+        self.holds_objects = holds_objects
 
 
 class Record:
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_values: bool) -> None:
+        self.keeps_values = keeps_values  # otherwise lists, dicts and objects lose their contents
         self.globals: dict[tuple[object, ...], Global] = {}
-        self.tally = Tally()
         self.recently_named: set[Global] = set()  # since the last bookmark
         self.oddities: dict[int, str] = {}  # by offset: what no ordinary pickle does
-        self.nested_files: dict[object, tuple[int, Any]] = {}  # by identity: offset and bytes
+        # In these two, each entry is the offset of a call or a BUILD, and the bytes that it takes.
+        self.nested_files: dict[object, tuple[int, Any]] = {}  # for `_load_from_bytes`
+        self.handed_bytes: dict[object, tuple[int, Any]] = {}  # for names outside the defaults
+        self.looked_into: list[Any] = []  # by default code, if values are kept: see state.py
         self.name_parts: set[str] = set()  # the strings that names were made of
+        self.has_wrapper = False  # one of the globals is joblib's
         self.has_overlong_name = False
         self.has_module_source = False  # legacy torch stores a whole module's source beside it
 
     def sighting(self, found: Global, member: str | None) -> Sighting:
         uses = set(found.uses)
-        if self.tally.is_held(found):
+        if found.is_held:
             uses.add("held")
-        if self.tally.is_stored(found):
+        if found.is_stored:
             uses.add("stored")
         owner = None
         if found.owner:
@@ -57,55 +71,64 @@ class Record:
     def bookmark(self) -> Bookmark:
         """Call this before reading bytes that may turn out to be no pickle."""
         self.recently_named.clear()
-        return Bookmark(len(self.globals), len(self.oddities), len(self.nested_files))
+        return tuple(map(len, self._tables()))
 
     def roll_back(self, bookmark: Bookmark) -> None:
         """Forget what is new since a bookmark. New uses of an earlier global stay."""
-        _truncate(self.globals, bookmark.globals)
-        _truncate(self.oddities, bookmark.oddities)
-        _truncate(self.nested_files, bookmark.nested_files)
+        for table, length in zip(self._tables(), bookmark, strict=True):
+            while len(table) > length:
+                table.popitem()
+
+    def _tables(self) -> list[dict[Any, Any]]:
+        return [self.globals, self.oddities, self.nested_files, self.handed_bytes]
 
     def note_oddity(self, oddity: str, offset: int) -> None:
         if len(self.oddities) < _MOST_ODDITIES:
             self.oddities[offset] = oddity
 
-    def named(self, module: object, name: object, offset: int, *, python2: bool) -> Global:
-        """The global that two operands of GLOBAL, STACK_GLOBAL or INST spell."""
+    def note_nested_file(self, content: Any, offset: int) -> None:
+        self.nested_files[_identity(content)] = (offset, content)
+
+    def note_handed(self, values: Iterable[Any], offset: int) -> None:
+        """Code outside the defaults gets these values, and might unpickle any that are bytes."""
+        for value in filter(could_be_a_pickle, values):
+            self.handed_bytes.setdefault(_identity(value), (offset, value))
+
+    def named(
+        self,
+        module: object,
+        name: object,
+        offset: int,
+        *,
+        python2: bool = False,
+        owner: Global | None = None,
+        resolved: bool = True,
+    ) -> Global:
+        """The global that two operands spell, which is about to be pushed.
+
+        It has an `owner` if a call such as `getattr` returns it.
+        """
         module_text = self._spelling(module)
         name_text = self._spelling(name)
         if module_text is None or name_text is None:
-            return self.unresolved(module_text or "?", name_text or "?", offset)
-        self.name_parts.update((module_text, name_text))
-        return self._register(module_text, name_text, offset, python2=python2)
+            module_text = module_text or "?"
+            name_text = name_text or "?"
+            resolved = False
+            python2 = False
 
-    def unresolved(self, module: str, name: str, offset: int) -> Global:
-        """A global whose name only the loader could know."""
-        return self._register(module, name, offset, resolved=False)
-
-    def fetched(self, module: str, name: str, offset: int, owner: Global) -> Global:
-        """A global that a call such as `getattr` returns, and so puts on the stack."""
-        found = self._register(module, name, offset, owner=owner, python2=owner.python2)
-        self.tally.count_push(found)
-        return found
-
-    def _register(
-        self,
-        module: str,
-        name: str,
-        offset: int,
-        *,
-        owner: Global | None = None,
-        resolved: bool = True,
-        python2: bool = False,
-    ) -> Global:
-        key = (module, name, owner is None, resolved, python2)
+        key = (module_text, name_text, owner is None, resolved, python2)
         found = self.globals.get(key)
         if found is None:
             if len(self.globals) >= MAX_GLOBALS:
                 raise LimitExceeded(f"it names more than the limit of {MAX_GLOBALS:,} globals")
-            found = Global(module, name, offset, owner=owner, resolved=resolved, python2=python2)
+            found = Global(
+                module_text, name_text, offset, owner=owner, resolved=resolved, python2=python2
+            )
             self.globals[key] = found
+            self.name_parts.update((module_text, name_text))
+            self.has_wrapper |= found.canonical in WRAPPERS
         self.recently_named.add(found)
+        found.tally += 1
         return found
 
     def _spelling(self, operand: object) -> str | None:
@@ -136,6 +159,9 @@ def _text_of(operand: object) -> str:
         raise Damaged("a global's name is not UTF-8") from None
 
 
-def _truncate(found: dict[Any, Any], length: int) -> None:
-    while len(found) > length:
-        found.popitem()
+def _identity(content: Any) -> object:
+    """A key that is the same for the same bytes, in every reading of a pickle."""
+    spelling = spelling_of_bytes(content)
+    if type(spelling) is Span:
+        return (spelling.offset, spelling.length)
+    return spelling

@@ -3,20 +3,19 @@
 A test compares this table with the standard library's `pickletools`.
 """
 
-from typing import NamedTuple
-
 BARE = 0  # no argument
 FIXED = 1  # `width` bytes
 COUNTED = 2  # a length in `width` bytes, and then that many bytes
 LINES = 3  # `width` lines of text
 
 
-class Opcode(NamedTuple):
-    code: int
-    name: str
-    layout: int
-    width: int
-    action: str  # the method of the machine that carries it out
+class Opcode:
+    def __init__(self, byte: bytes, name: str, layout: int, width: int, action: str) -> None:
+        self.code = ord(byte)
+        self.name = name
+        self.layout = layout
+        self.width = width
+        self.action = action  # the method of the machine that carries it out
 
 
 _TABLE = [
@@ -90,10 +89,7 @@ _TABLE = [
     (b"Q", "BINPERSID", BARE, 0, "persistent"),
 ]
 
-OPCODES = {
-    ord(byte): Opcode(ord(byte), name, layout, width, action)
-    for byte, name, layout, width, action in _TABLE
-}
+OPCODES = {ord(row[0]): Opcode(*row) for row in _TABLE}
 
 # These work on an empty stack and memo, so a pickle starts with one of them.
 _FIRST_ACTIONS = {

@@ -31,7 +31,7 @@ from picklegate.core.records import Finding
 from picklegate.provenance import Provenance, folded
 from picklegate.results import Verdict
 from picklegate.sources import disk, hub_cache
-from picklegate.sources.git.repository import Repository
+from picklegate.sources.git import Repository
 from picklegate.sources.view import NOT_OPENED
 
 Findings = Mapping[str, tuple[Finding, ...]]  # the policy's, by path
@@ -182,13 +182,14 @@ class Export:
 
     def _agrees(self, pickle: str, conversions: Mapping[str, Provenance]) -> bool:
         name = os.path.basename(pickle)
-        own = {path: each.sha256 for path, each in conversions.items() if each.is_about(name)}
-        hashes = {sha256 for sha256 in own.values() if sha256}
-        unhashed = [partial(self._files.open, path) for path in own if not own[path]]
+        own = {path: each for path, each in conversions.items() if each.is_about(name)}
         with self._files.open(pickle) as blob:
-            if hashes and hashes != {blob.sha256()}:
-                return False
-            return has_same_tensors(blob, unhashed) if unhashed else bool(hashes)
+
+            def has_its_tensors(paths: Sequence[str]) -> bool:
+                return has_same_tensors(blob, [partial(self._files.open, path) for path in paths])
+
+            differing = provenance.made_from_other_content(own, blob.sha256, has_its_tensors)
+        return bool(own) and not differing
 
     def _companions(self, conversions: Sequence[str]) -> Iterator[str]:
         """The JSON files and the index that go with some safetensors files."""

@@ -30,7 +30,7 @@ from picklegate.core.opcodes.values import Node
 from picklegate.core.records import Limits
 from picklegate.provenance import Provenance, read_provenance
 from picklegate.sources import disk, hub_cache, pointers
-from picklegate.sources.git.repository import Repository
+from picklegate.sources.git import Repository
 from picklegate.sources.view import NOT_OPENED, View
 
 _LARGEST_TEXT = 64 << 20

@@ -15,7 +15,7 @@ from datetime import date, datetime, timedelta, timezone, tzinfo
 from functools import cache
 from typing import Any, NamedTuple
 
-from picklegate.convert.advice.routes import route_for
+from picklegate.convert.routes import route_for
 from picklegate.convert.tensors import (
     LARGEST_VALUE,
     ListedArray,

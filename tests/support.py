@@ -140,11 +140,24 @@ class Outcome(NamedTuple):
         return sorted(path for path, file in self.files.items() if file["status"] == "fail")
 
 
-def picklegate(*arguments):
+def picklegate(*arguments, names_policy=True):
+    """Run a command. Outside a repository this names the test's policy, as its owner must."""
+    arguments = list(map(str, arguments))
+    if names_policy and _has_unnamed_policy(arguments):
+        arguments[1:1] = ["--policy", ".picklegate.yaml"]
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        code = main(list(map(str, arguments)))
+        code = main(arguments)
     return Outcome(code, out.getvalue(), err.getvalue())
+
+
+def _has_unnamed_policy(arguments):
+    if not arguments or arguments[0] not in ("check", "hook", "inspect", "convert", "fix", "prune"):
+        return False
+    if {"--policy", "--no-policy", "--policy-ref"}.intersection(arguments):
+        return False
+    is_in_git = any((each / ".git").exists() for each in (Path.cwd(), *Path.cwd().parents))
+    return not is_in_git and os.path.lexists(".picklegate.yaml")
 
 
 def check(*arguments):

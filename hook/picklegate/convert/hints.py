@@ -1,0 +1,140 @@
+"""The sentences of advice that go under a file's findings."""
+
+import base64
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from picklegate.convert.libraries import Library, Reads
+from picklegate.convert.routes import KERAS_MODEL, is_keras_model
+from picklegate.convert.walk import mask
+from picklegate.core import graph
+from picklegate.core.budget import Budget
+from picklegate.core.formats.containers import zipdir
+from picklegate.core.names import canonical
+from picklegate.core.opcodes.values import Node
+from picklegate.core.records import Contents, Limits
+from picklegate.results import Verdict
+from picklegate.sources.view import NOT_OPENED
+
+_SAVE_PLAIN_VALUES = (
+    "To mend it for good, have the code that saves it store only tensors and plain Python values,"
+    " at the default `pickle_protocol`."
+)
+_SAVED_BY_A_TRAINER = (
+    "A trainer saves this file the same way each time, so each new one will be refused too."
+)
+_IN_MAIN = (
+    "A name in `__main__` means whichever script is running, so the file loads only from the one"
+    " that saved it. Move the class into a module, import it, and save again."
+)
+_NAMESPACE = (
+    'To stop it at the source, save the arguments as a dict: `"args": vars(args)` in place of'
+    ' `"args": args`.'
+)
+_NUMPY_SCALAR = (
+    "numpy scalars come from calls such as `np.mean`. To stop them at the source, save Python's"
+    ' own numbers: `"loss": float(loss)` in place of `"loss": loss`.'
+)
+
+_BYTECODE_HELPER = r"cloudpickle\.[\w.]*_(make_(function|skel)|fill_function|builtin_type)"
+_MOST_FIELDS = 6
+_LONGEST_FIELD = 40
+_LARGEST_JSON = 16 << 20
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+
+def about_the_file(verdict: Verdict, library: Library, value: Any) -> Iterator[str]:
+    """What anyone who has the file should know. `value` is its top-level object, if it was read."""
+    if library.advice and _suits(library, verdict.contents):
+        yield library.advice
+    if not holds_bytecode(verdict.contents):
+        return
+    if verdict.contents.format == "sb3-zip":
+        fields = _bytecode_in_sb3(verdict)
+    else:
+        fields = _bytecode_in_value(value)
+    if fields:
+        listed = ", ".join(f"`{mask(field)}`" for field in fields[:_MOST_FIELDS])
+        yield f"The bytecode is in {listed}."
+
+
+def about_saving(verdict: Verdict, library: Library) -> Iterator[str]:
+    """What to change in the code that saves the file, which helps only those who own that code."""
+    contents = verdict.contents
+    names = {each.canonical for each in contents.sightings}
+    needs_weights_only = any(finding.rule == "weights-only" for finding in verdict.findings)
+    if needs_weights_only and library.is_saved_by_trainer:
+        yield _SAVED_BY_A_TRAINER
+    elif needs_weights_only:
+        yield _SAVE_PLAIN_VALUES
+    if library.how_to_avoid_bytecode and holds_bytecode(contents):
+        yield library.how_to_avoid_bytecode
+    if library.how_to_save and _suits(library, contents):
+        yield library.how_to_save
+    if library.how_to_save != KERAS_MODEL and any(map(is_keras_model, names)):
+        yield KERAS_MODEL
+    if any(each.module == "__main__" for each in contents.sightings):
+        yield _IN_MAIN
+
+    is_own_checkpoint = library.reads is Reads.ANYTHING and contents.top == "dict"
+    if not is_own_checkpoint:
+        return
+    # torch's restricted loader takes neither of these two, whatever the policy allows.
+    unwanted = names if needs_weights_only else refused_names(verdict)
+    if "argparse.Namespace" in unwanted:
+        yield _NAMESPACE
+    if "numpy._core.multiarray.scalar" in unwanted:
+        yield _NUMPY_SCALAR
+
+
+def refused_names(verdict: Verdict) -> Collection[str]:
+    # torch objects to some uses of names that a plain torch file has too, such as OrderedDict.
+    findings = [each for each in verdict.findings if each.rule != "weights-only"]
+    return frozenset(canonical(each.name, python2=True) for each in findings if each.name)
+
+
+def holds_bytecode(contents: Contents) -> bool:
+    """Whether cloudpickle stored a function or a class in a file."""
+    return any(re.search(_BYTECODE_HELPER, each.dotted) for each in contents.sightings)
+
+
+def _suits(library: Library, contents: Contents) -> bool:
+    """Advice on converting or saving is beside the point if a file is damaged or irregular."""
+    return library.reads is Reads.OWN_PICKLE or not contents.problems
+
+
+def _bytecode_in_value(root: Any) -> list[str]:
+    """Paths such as `config.policy_mapping_fn`."""
+
+    def is_bytecode(node: Node) -> bool:
+        return re.search(_BYTECODE_HELPER, node.kind) is not None
+
+    fields = [
+        graph.spell(path)
+        for value, path in graph.walk(root, stop_at=is_bytecode)
+        if path and isinstance(value, Node) and is_bytecode(value)
+    ]
+    return list(dict.fromkeys(fields))
+
+
+def _bytecode_in_sb3(verdict: Verdict) -> list[str]:
+    """Stable-Baselines3 pickles each attribute on its own, into the JSON member `data`."""
+    if verdict.reopen is None:
+        return []
+    try:
+        with verdict.reopen() as blob:
+            budget = Budget(Limits(), blob.size())
+            *_, archive = zipdir.open_zip(blob, budget)
+            members = {member.name: member for member in archive.members}
+            with zipdir.open_member(blob, members["data"], budget) as member:
+                attributes = json.loads(member.read_at(0, _LARGEST_JSON))
+        return [
+            name[:_LONGEST_FIELD]
+            for name, attribute in attributes.items()
+            if isinstance(attribute, dict)
+            and b"cloudpickle" in base64.b64decode(attribute.get(":serialized:", ""))
+        ]
+    except (*NOT_OPENED, *_MALFORMED):
+        return []

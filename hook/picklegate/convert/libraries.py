@@ -1,0 +1,553 @@
+"""The table of libraries: what reads each kind of file, and what it can read in that file's place.
+
+`identify` goes by the top-level object, the file's name and its neighbours, and never by a library
+that merely occurs somewhere inside. A file is identified twice: first without its value, to see
+whether reading that is worth the time, and then with it. So a row must say only what is true when
+`subject.value` is None, too.
+
+A row that reads safetensors and has no `code_change` is a drop-in, which is converted unasked. So
+each has a test in tests/interop/test_drop_ins.py, where the real library loads the result.
+"""
+
+import os
+import posixpath
+import re
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from picklegate.convert import meaning, naming
+from picklegate.convert.conversion import Conversion
+from picklegate.convert.inputs import Files, Source
+from picklegate.convert.routes import KERAS_MODEL, route_for
+from picklegate.convert.walk import holds_weights
+from picklegate.core.opcodes.values import Node, is_kind
+
+TORCH_FORMATS = ("torch-zip", "torch-legacy")
+
+
+class Subject(NamedTuple):
+    """What is known of the file in hand."""
+
+    path: str
+    files: Files
+    top: str = ""  # the global that made the top-level object
+    value: Any = None  # that object, or None if the file has not been read that closely
+    format: str | None = None
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The entries of the top-level dict."""
+        if isinstance(self.value, Node):
+            return self.value.fields()
+        return {}
+
+    def has(self, neighbour: str) -> bool:
+        return self.files.exists(naming.beside(self.path, neighbour))
+
+
+class Reads(Enum):
+    """What a library can take in the place of the original file."""
+
+    ANYTHING = auto()  # it is the user's own code, which can be changed to suit
+    SAFETENSORS = auto()  # it looks for them in the model's folder
+    NOTHING = auto()  # the file is only a record, so JSON will do
+    TORCH = auto()  # a torch file, under any name
+    TORCH_OF_SAME_NAME = auto()  # only a torch file that it reads just as it does the original
+    OWN_PICKLE = auto()  # only the original
+
+
+class Library(NamedTuple):
+    """What reads a kind of file, and what there is to say about that."""
+
+    reads: Reads
+    advice: str = ""  # the hint under a finding
+    how_to_save: str = ""  # a hint that helps only those whose code saves the file
+    how_to_avoid_bytecode: str = ""  # another, for a file that cloudpickle put functions in
+    why_kept: str = ""  # why `convert FOLDER` leaves such a file a pickle
+    why_drop_in: str = ""  # why a conversion needs no change of code
+    needs_original: str = ""  # a warning, if it cannot do without what a conversion changes
+    takes_plain: bool = True  # whether `--to torch` leaves anything of use
+    is_saved_by_trainer: bool = False  # so the user cannot change what goes into it
+    weights_key: str | None = None  # where the weights are, if they are wrapped
+    output_name: str | None = None  # the name that it looks for, if not the usual one
+    loading: str = ""  # Python that loads the safetensors, with `{}` for their folder
+    # What the user must change before the library takes a conversion that is of the right kind.
+    code_change: Callable[[Conversion], str | None] = lambda conversion: None
+
+
+def identify(subject: Subject) -> Library:
+    part = about_part(subject)
+    if part:
+        return _own_pickle("torch", part)._replace(why_kept="it is one part of a checkpoint")
+    for matches, library in _TABLE:
+        if matches(subject):
+            return library
+    return (
+        _library_object(subject)
+        or _resume_state(subject)
+        or _training_arguments(subject)
+        or _hub_weights(subject)
+        or _own_code(subject)
+    )
+
+
+def identify_in(source: Source, path: str, format_name: str | None = None) -> Library:
+    """Identify a file whose value has been read."""
+    value = source.checkpoints[path].value
+    top = value.kind if isinstance(value, Node) else ""
+    return identify(Subject(path, source.files, top, value, format_name))
+
+
+def about_part(subject: Subject) -> str | None:
+    """If a file is only one part of a checkpoint, say of what, and how to get the whole."""
+    if subject.name == "data.pkl" and subject.has("version") and subject.has("data/0"):
+        return (
+            "This is one part of a torch checkpoint that was unzipped. Load or convert the archive"
+            " that it came from, or zip its folder again: `python -m zipfile -c model.pt FOLDER`."
+        )
+    is_metadata = subject.top == "torch.distributed.checkpoint.metadata.Metadata"
+    if is_metadata or subject.name.endswith(".distcp"):
+        return (
+            "This is one part of a distributed checkpoint. To make one torch file of its folder:"
+            " `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`."
+        )
+    return None
+
+
+# Libraries that are known by a format, a file's name or the keys of a checkpoint
+
+_RLLIB_FILES = ("algorithm_state.pkl", "policy_state.pkl", "class_and_ctor_args.pkl")
+_SHARE_THE_WEIGHTS = "To share just the weights, convert it with `--key state_dict`."
+
+
+def _own_pickle(name: str, advice: str = "", **more: Any) -> Library:
+    needs_original = (
+        f"{name} needs the original, so keep that. The result is only for code of your own"
+        " that reads it as plain data"
+    )
+    library = Library(
+        Reads.OWN_PICKLE,
+        advice,
+        why_kept=f"{name} reads only its own pickle",
+        needs_original=needs_original,
+        takes_plain=False,
+    )
+    return library._replace(**more)
+
+
+def _has_sklearn_flavor(subject: Subject) -> bool:
+    description = subject.files.read(naming.beside(subject.path, "MLmodel"))
+    return re.search(rb"(?m)^ +sklearn:", description) is not None
+
+
+def _holds_yolo_model(subject: Subject) -> bool:
+    models = [subject.fields.get("model"), subject.fields.get("ema")]
+    kinds = [model.kind for model in models if isinstance(model, Node)]
+    return any(kind.startswith(("ultralytics.", "models.yolo.")) for kind in kinds)
+
+
+def _pass_the_config_again(conversion: Conversion) -> str | None:
+    edited = [path for change, paths in conversion.changes.items() if change.edit for path in paths]
+    if not any(path and path[0].endswith("hyper_parameters") for path in edited):
+        return None
+    return (
+        "pass your config to `load_from_checkpoint` again, since it is plain values now;"
+        " `trainer.fit(ckpt_path=...)` resumes without that"
+    )
+
+
+# The first row that matches holds.
+_TABLE: tuple[tuple[Callable[[Subject], bool], Library], ...] = (
+    (
+        lambda file: file.format == "torch-tar",
+        _own_pickle(
+            "torch",
+            "Old weights still circulate in this format, and torch loads it, but with no"
+            " protection. So only if you trust where it came from, run:"
+            ' `torch.save(torch.load(path, map_location="cpu", weights_only=False), path)`.',
+            why_kept="it is in torch's oldest format",
+        ),
+    ),
+    (
+        lambda file: file.format == "sb3-zip",
+        _own_pickle(
+            "Stable-Baselines3",
+            "Stable-Baselines3 reads only its own archive. To share just the weights, convert the"
+            " `policy.pth` inside it.",
+            how_to_avoid_bytecode="Stable-Baselines3 before 2.7 stores its schedules"
+            " (`lr_schedule`, `clip_range`) as bytecode. Load and save the model with a later"
+            " release, giving it numbers or classes such as `LinearSchedule` for schedules, never"
+            " lambdas.",
+        ),
+    ),
+    (
+        lambda file: file.name == "python_model.pkl" and file.has("MLmodel"),
+        _own_pickle(
+            "MLflow",
+            how_to_save="MLflow stores the object given as `python_model` with cloudpickle, its"
+            " class as bytecode if a script defined it. Give the path of a script instead"
+            ' (`python_model="model.py"`, "models from code"), and no pickle is written.',
+        ),
+    ),
+    (
+        lambda file: file.name == "model.pkl" and _has_sklearn_flavor(file),
+        _own_pickle(
+            "MLflow",
+            how_to_save="MLflow stores `sk_model` with cloudpickle, and any function or class from"
+            " a script as bytecode. With MLflow 3.9 or later, log it with"
+            ' `serialization_format="skops"`, which writes no pickle.',
+        ),
+    ),
+    (
+        lambda file: file.name == "model.pth" and file.has("pickle_module_info.txt"),
+        _own_pickle(
+            "MLflow",
+            how_to_save="MLflow stores `pytorch_model` with cloudpickle, its class as bytecode if a"
+            " script defined it. Import the class from a module. Or, with MLflow 3.19 or later, log"
+            ' it with `serialization_format="pt2"` and an `input_example`.',
+        ),
+    ),
+    (
+        lambda file: file.name in _RLLIB_FILES,
+        _own_pickle(
+            "RLlib",
+            how_to_save="RLlib writes its checkpoints with cloudpickle. Its"
+            " `convert_to_msgpack_checkpoint`, in `ray.rllib.utils.checkpoints`, writes one whose"
+            " state is no pickle.",
+            how_to_avoid_bytecode="Functions in the algorithm's config, such as"
+            " `policy_mapping_fn`, are stored as bytecode unless they are imported from a module.",
+        ),
+    ),
+    (
+        lambda file: file.name == "model_head.pkl",
+        _own_pickle(
+            "SetFit",
+            "SetFit reads only its own `model_head.pkl`. Without it, the model gets a random head.",
+        ),
+    ),
+    (
+        _holds_yolo_model,
+        _own_pickle(
+            "YOLO",
+            "YOLO reads only its own pickle, which also holds the architecture and the class"
+            " labels. For inference alone, its ONNX export needs no pickle.",
+        ),
+    ),
+    (
+        lambda file: "pyannote.audio" in file.fields,  # its checkpoints are Lightning's too
+        _own_pickle(
+            "pyannote",
+            "pyannote reads only its own checkpoints, whatever they are called."
+            f" {_SHARE_THE_WEIGHTS}",
+            weights_key="state_dict",
+            takes_plain=True,
+        ),
+    ),
+    (
+        lambda file: "pytorch-lightning_version" in file.fields,
+        Library(
+            Reads.TORCH,
+            "Lightning reads only torch files, and resumes from a plain one too."
+            f" {_SHARE_THE_WEIGHTS}",
+            why_kept="Lightning reads only torch files",
+            weights_key="state_dict",
+            code_change=_pass_the_config_again,
+        ),
+    ),
+    (
+        lambda file: {"model", "optimizer_history"} <= file.fields.keys(),
+        _own_pickle(
+            "fairseq",
+            "fairseq reads only its own checkpoints.",
+            weights_key="model",
+            takes_plain=True,
+        ),
+    ),
+    (
+        lambda file: {"meta", "state_dict", "message_hub"} <= file.fields.keys(),
+        Library(
+            Reads.TORCH,
+            "mmengine reads only torch files, and resumes only from its own.",
+            why_kept="mmengine reads only torch files",
+            needs_original="mmengine's `load_from` reads a torch file, but `resume` needs the"
+            " original",
+            weights_key="state_dict",
+        ),
+    ),
+)
+
+
+def _library_object(subject: Subject) -> Library | None:
+    route = route_for(subject.top)
+    if route is None:
+        return None
+    if route == KERAS_MODEL:
+        return _own_pickle("Keras", how_to_save=route)  # the model's class may be the user's own
+    package = subject.top.partition(".")[0]
+    return _own_pickle(package, how_to_save=route)
+
+
+# What trainers save beside the weights
+
+# A folder is a checkpoint to resume from if it has one of these pickles, or one of these signs.
+_MAIN_STATE = (
+    "optimizer.pt",  # the Trainer
+    "optimizer.bin",  # accelerate
+    "random_states_0.pkl",  # accelerate, even without an optimizer
+)
+_OTHER_SIGNS = (
+    "optimizer_0",  # FSDP's folder of shards
+    "latest",  # DeepSpeed's note of which folder holds its state
+)
+# The pickles that come with those. A number counts processes, optimizers or models.
+_OTHER_STATE = (
+    r"(optimizer_\d+|scheduler(_\d+)?)\.(pt|bin)|rng_state(_\d+)?\.pth"
+    r"|random_states_\d+\.pkl|.*_(optim|model)_states\.pt|pytorch_model_fsdp(_\d+)?\.bin"
+)
+# So do these, but people also use such names for files of their own, such as a feature scaler.
+_STATE_OF_COMMON_NAME = r"(scaler|sampler)(_\d+)?\.(pt|bin)"
+
+
+def _resume_state(subject: Subject) -> Library | None:
+    if re.fullmatch(_STATE_OF_COMMON_NAME, subject.name):
+        if not _lies_beside_resume_state(subject) and not subject.has("trainer_state.json"):
+            return None
+    elif subject.name not in _MAIN_STATE and not re.fullmatch(_OTHER_STATE, subject.name):
+        return None
+    return Library(
+        Reads.TORCH_OF_SAME_NAME,
+        how_to_save="Optimizer, scheduler and RNG state serve only to resume training, and the"
+        " trainer reads them only as torch files. Unless you need that, leave them out of git: add"
+        f" each such file to .gitignore{_how_to_untrack(subject)}, and keep it on disk.",
+        why_kept="the trainer resumes only from a torch file",
+        why_drop_in="the trainer still resumes from it, and it names only what tensors need",
+        needs_original="a Trainer resumes only from a torch file of the original's name; keep that",
+        is_saved_by_trainer=True,
+    )
+
+
+def _lies_beside_resume_state(subject: Subject) -> bool:
+    return any(subject.has(name) for name in (*_MAIN_STATE, *_OTHER_SIGNS))
+
+
+def _training_arguments(subject: Subject) -> Library | None:
+    if subject.name != "training_args.bin":
+        return None
+    if subject.top.endswith(("Namespace", "dict")):
+        return Library(
+            Reads.ANYTHING,
+            how_to_save="These are a script's own arguments, which it may need to build its model."
+            " To stop it at the source, save them with `json.dump(vars(args), file)`.",
+            why_kept="a script may build its model from it",
+        )
+    # A subclass can have any name, so it is known by its fields.
+    has_the_fields = subject.value is None or meaning.is_training_arguments(subject.value)
+    if not has_the_fields and not subject.top.endswith("TrainingArguments"):
+        return None
+    return Library(
+        Reads.NOTHING,
+        how_to_save="Training arguments only record a run's settings, and a model hub flags them as"
+        " a pickle. The Trainer always writes them, so to stop it at the source, add"
+        f" `training_args.bin` to .gitignore{_how_to_untrack(subject)}, and save JSON instead, from"
+        " `args.to_json_string()`.",
+        why_drop_in="loading the model never needs the pickle",
+        is_saved_by_trainer=True,
+        takes_plain=False,
+    )
+
+
+def _how_to_untrack(subject: Subject) -> str:
+    """A clause to follow ".gitignore", which has no effect on a file that is already staged."""
+    if subject.files.repository is None:
+        return ""
+    return ", take it out of git with `git rm --cached`"
+
+
+# Weights that a library finds by name in a model's folder, as on the Hub
+
+_WEIGHTS_NAME = (
+    r"(?a)(?P<stem>(diffusion_|open_clip_)?pytorch_model|adapter_model)"
+    r"(\.(?P<early_variant>\w+))?(?P<shard>-\d+-of-\d+(\.(?P<late_variant>\w+))?)?\.bin"
+)
+_CLASS_NAME = r"[A-Z][A-Za-z0-9_]*"  # A name from a config goes into Python that the user runs.
+_AUTO_TASK = (
+    r"For(CausalLM|MaskedLM|CTC|MultipleChoice|ObjectDetection|SemanticSegmentation"
+    r"|(Sequence|Token|Image)Classification)$"
+)
+
+_OPEN_CLIP = Library(
+    Reads.SAFETENSORS,
+    "open_clip 2.32 loads these weights from safetensors too, though 2.26 does not.",
+    why_kept="open_clip is given a local file by its path",
+    output_name="open_clip_model.safetensors",
+    code_change=lambda _: "use open_clip 2.32 or later, and give it the new file's path",
+)
+_TIMM = Library(
+    Reads.SAFETENSORS,
+    "timm 0.9 loads these weights from safetensors too, though 0.6 does not.",
+    why_kept="timm is given a local file by its path",
+    code_change=lambda _: "use timm 0.9 or later, and give `checkpoint_path` the new file",
+)
+_TO_RESUME_FROM = Library(
+    Reads.SAFETENSORS,
+    how_to_save="These weights lie beside optimizer state, so they are a checkpoint to resume from."
+    " To stop it at the source, pass `save_safetensors=True` to transformers 4's"
+    " `TrainingArguments`, or `safe_serialization=True` to accelerate's `save_state`.",
+    why_kept="it lies beside optimizer state, and training resumes from it",
+    code_change=lambda _: (
+        "to resume, pass `save_safetensors=True` to transformers 4's `TrainingArguments`;"
+        " accelerate's `load_state` refuses the new file if the model has tied weights"
+    ),
+)
+_NOT_ONLY_TENSORS = Library(
+    Reads.TORCH_OF_SAME_NAME,
+    "These weights are more than plain tensors, as a quantized model's are, so no conversion can"
+    " take their place. If the library that made them can write safetensors, save them again.",
+    why_kept="its weights are more than plain tensors, as a quantized model's are",
+    needs_original="the model loads only from the original, so keep that",
+)
+
+
+def _hub_weights(subject: Subject) -> Library | None:
+    name = re.fullmatch(_WEIGHTS_NAME, subject.name)
+    if name is None:
+        return None
+    if name["shard"] and not subject.files.find_index(subject.path):
+        return None
+    if _lies_beside_resume_state(subject):
+        library: Library | None = _TO_RESUME_FROM
+    else:
+        library = _by_name(subject, name["stem"], name["early_variant"] or name["late_variant"])
+    if library and subject.value is not None and not _is_state_dict(subject.value):
+        return _NOT_ONLY_TENSORS
+    return library
+
+
+def _by_name(subject: Subject, stem: str, variant: str | None) -> Library | None:
+    if subject.name == "open_clip_pytorch_model.bin":
+        return _OPEN_CLIP
+    if subject.name == "adapter_model.bin" and subject.has("adapter_config.json"):
+        return _drop_in("PEFT 0.4", loading="peft.PeftModel.from_pretrained(base_model, {})")
+
+    config = subject.files.read_json(naming.beside(subject.path, "config.json"))
+    from_pretrained = "from_pretrained({})"
+    if variant:
+        from_pretrained = f'from_pretrained({{}}, variant="{variant}")'
+    class_name = str(config.get("_class_name", ""))
+    if stem == "diffusion_pytorch_model" and re.fullmatch(_CLASS_NAME, class_name):
+        return _drop_in("diffusers 0.20", loading=f"diffusers.{class_name}.{from_pretrained}")
+    if stem != "pytorch_model":
+        return None
+    if "model_type" in config or "architectures" in config:
+        return _drop_in(
+            "transformers 4.30",
+            loading=f"transformers.{_model_class(config)}.{from_pretrained}",
+            code_change=lambda conversion: _change_for_transformers(conversion, config),
+        )
+    if "pretrained_cfg" in config:
+        return _TIMM
+    if subject.name == "pytorch_model.bin" and _is_sentence_transformers_module(subject):
+        return _drop_in("sentence-transformers 3.0.1", "save", code_change=_without_copies)
+    return None
+
+
+def _drop_in(library_and_version: str, method: str = "save_pretrained", **more: Any) -> Library:
+    call = f"model.{method}(folder, safe_serialization=True)"
+    why = f"{library_and_version} or later loads safetensors with no change to your code"
+    how_to_save = f"To stop it at the source, call `{call}`."
+    return Library(Reads.SAFETENSORS, how_to_save=how_to_save, why_drop_in=why, **more)
+
+
+def _change_for_transformers(conversion: Conversion, config: dict[str, Any]) -> str | None:
+    if "quantization_config" in config:
+        return "check that the library which quantized the model loads it from safetensors"
+    has_dtype = config.get("dtype") or config.get("torch_dtype")
+    dtypes = [tensor.dtype for tensor in conversion.tensors.values() if "float" in tensor.dtype]
+    if len(set(dtypes)) > 1 and not has_dtype:
+        # transformers 5 then takes the first tensor's, and safetensors has another order.
+        return f'add `"dtype": "{dtypes[0]}"` to config.json, as the weights have several'
+    return None
+
+
+def _model_class(config: dict[str, Any]) -> str:
+    """An Auto class that keeps the model's head. Where several could, the model's own class."""
+    architectures = config.get("architectures")
+    if not isinstance(architectures, list) or not architectures:
+        return "AutoModel"
+    name = str(architectures[0])
+    auto_map = config.get("auto_map")
+    if isinstance(auto_map, dict):
+        for auto_class, target in auto_map.items():
+            is_auto_model = re.fullmatch("AutoModel[A-Za-z0-9]*", auto_class)
+            if is_auto_model and str(target).endswith(f".{name}"):
+                return str(auto_class)
+    task = re.search(_AUTO_TASK, name.replace("LMHeadModel", "ForCausalLM"))
+    if task:
+        return f"AutoModel{task[0]}"
+    if re.fullmatch(_CLASS_NAME, name):
+        return name
+    return "AutoModel"
+
+
+def _is_sentence_transformers_module(subject: Subject) -> bool:
+    """Whether the `modules.json` above a folder lists it, as it does `2_Dense`."""
+    folder = os.path.dirname(os.path.abspath(subject.files.location(subject.path)))
+    listing = posixpath.normpath(naming.beside(subject.path, "../modules.json"))
+    return any(
+        module.get("path") == os.path.basename(folder)
+        and str(module.get("type")).startswith("sentence_transformers.")
+        for module in subject.files.read_json_objects(listing)
+    )
+
+
+def _without_copies(conversion: Conversion) -> str | None:
+    if conversion.tied and not conversion.settings.share_tied:
+        return "convert the original with `--share-tied`, since copies of tied weights are refused"
+    return None
+
+
+# Any other file is taken to be read by code that the user can change
+
+# The keys that weights are wrapped in, best first.
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "params_ema", "params", "net", "module")
+_TENSOR_REBUILDERS = (
+    "torch._utils._rebuild_tensor",
+    "torch._utils._rebuild_tensor_v2",
+    "torch._utils._rebuild_tensor_v3",
+    "torch._utils._rebuild_parameter",
+)
+
+
+def _own_code(subject: Subject) -> Library:
+    if subject.value is None and subject.format in TORCH_FORMATS:
+        advice = (
+            "Tensors need no pickle: `picklegate convert` rewrites a checkpoint as safetensors, or"
+            " as a torch file of plain values."
+        )
+        return Library(Reads.ANYTHING, advice)
+    fields = subject.fields
+    weights_key = next((key for key in _WRAPPERS if _is_state_dict(fields.get(key))), None)
+    module = next(filter(meaning.is_module, (subject.value, fields.get("model"))), None)
+    advice = ""
+    if module is not None and holds_weights(module):
+        advice = (
+            "A whole module needs its classes to load. To stop it at the source, save"
+            " `model.state_dict()` in place of `model`, as a torch file or as safetensors."
+        )
+    elif module is not None:
+        advice = "This module holds no tensors, so build it in code instead of saving it."
+    elif _is_state_dict(subject.value):
+        advice = "Weights need no pickle: `safetensors.torch.save_model(model, path)` writes none."
+    return Library(Reads.ANYTHING, how_to_save=advice, weights_key=weights_key)
+
+
+def _is_state_dict(value: Any) -> bool:
+    """Whether a value is a dict of ordinary tensors, and nothing else."""
+    if not is_kind(value, "dict", "collections.OrderedDict") or not value.pairs:
+        return False
+    return all(is_kind(item, *_TENSOR_REBUILDERS) for _, item in value.entries())

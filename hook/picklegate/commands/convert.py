@@ -7,12 +7,10 @@ from contextlib import ExitStack, suppress
 from picklegate.atomic import signals_as_interrupts
 from picklegate.commands.parser import Parser, say
 from picklegate.commands.progress import progress
-from picklegate.convert import naming
-from picklegate.convert.advice import libraries, summary
-from picklegate.convert.advice.earlier import is_our_json
-from picklegate.convert.advice.fit import fit_of
+from picklegate.convert import libraries, naming, remarks
 from picklegate.convert.conversion import Conversion, Settings, way_round
 from picklegate.convert.inputs import Files, Source
+from picklegate.convert.offers import is_our_json
 from picklegate.convert.walk import Blocked
 from picklegate.core.errors import Refused, UserError
 from picklegate.escape import shell_line
@@ -80,14 +78,12 @@ def _convert_folder(project: Project, folder: str, output: str) -> int:
 
     export = Export(folder, output, project.repository)
     # The gate's paths start from the project's root, and the export's from the folder.
-    in_folder = {project.path_of(os.path.join(folder, path)): path for path in export.paths}
-    scope = Scope(project.disk_view(), list(in_folder))
-    report = check(project, scope)
-    findings = {
-        in_folder[file.path]: file.findings for file in report.failed if file.path in in_folder
-    }
+    from_root = {path: project.path_of(os.path.join(folder, path)) for path in export.paths}
+    report = check(project, Scope(project.disk_view(), list(from_root.values())))
+    judged = {verdict.path: verdict for verdict in report.files}
+    verdicts = {path: judged[from_root[path]] for path in export.paths}
     with progress("converting") as on_bytes:
-        export.write(findings, on_bytes)
+        export.write(verdicts, on_bytes)
 
     def command(name: str, paths: Sequence[str]) -> str:
         operands = [_operand(os.path.join(folder, path)) for path in paths]
@@ -110,11 +106,11 @@ def _convert_file(project: Project, path: str, settings: Settings) -> int:
 
     for output in conversion.outputs:
         say(f"Wrote {output} ({os.path.getsize(output):,} bytes)")
-    say(*summary.remarks(conversion, with_edits=True), "")
-    say(*summary.how_to_load(conversion, library))
+    say(*remarks.remarks(conversion, with_edits=True), "")
+    say(*remarks.how_to_load(conversion, library))
     if conversion.is_in_place:
         return 0
-    if fit_of(conversion, library).replaces_inputs:
+    if remarks.replaces_inputs(conversion, library):
         say("", *_how_to_swap(conversion, project))
     else:
         say("", "The input is unchanged. Keep it: the result does not stand in for all of it.")

@@ -3,8 +3,9 @@
 A file is converted if that needs no change of code, or if the policy refuses it as it is. The rest
 is copied, except what the policy refuses and what is damaged.
 
-A pickle may lie beside its own conversion. If they agree, the conversion alone is copied. If they
-differ, nothing tells which is wanted, so neither is.
+A pickle may lie beside its own conversion. If they differ, nothing tells which is wanted, so
+neither is copied. If they agree, the pickle is left out, unless the conversion cannot stand in for
+it, as the state dict of a whole module cannot.
 
 The promise is `Export.loads_as_source`: if that holds, whatever loaded the folder loads the copy
 the same. The source is never written to, and the copy appears whole or not at all.
@@ -20,9 +21,9 @@ from typing import IO
 
 from picklegate import atomic, provenance
 from picklegate.convert import naming
-from picklegate.convert.advice.offers import Adviser, Offer, perform
-from picklegate.convert.conversion import cannot_write, has_same_tensors
+from picklegate.convert.conversion import Settings, cannot_write, has_same_tensors
 from picklegate.convert.inputs import Files
+from picklegate.convert.offers import Adviser, Offer, perform
 from picklegate.convert.restore import HEADER_KEY
 from picklegate.convert.strided import OnBytes
 from picklegate.core.errors import Refused, UserError
@@ -34,7 +35,6 @@ from picklegate.sources import disk, hub_cache
 from picklegate.sources.git import Repository
 from picklegate.sources.view import NOT_OPENED
 
-Findings = Mapping[str, tuple[Finding, ...]]  # the policy's, by path
 # Takes the name of a command, such as "fix", and some of the folder's paths. Returns a shell line.
 Command = Callable[[str, Sequence[str]], str]
 
@@ -54,7 +54,8 @@ class Export:
         _require_free(out, folder)
         self._out = out
         self._files = Files(repository, os.path.realpath(folder))
-        self._findings: Findings = {}
+        self._findings: dict[str, tuple[Finding, ...]] = {}  # of the files that the policy refuses
+        self._agreeing: dict[str, str] = {}  # pickles, each with a conversion of this very content
         self._copied = 0
         self._converted: dict[Offer, list[str]] = {}  # each with its remarks
         self._replaced: set[str] = set()  # the inputs of those
@@ -76,10 +77,10 @@ class Export:
     def loads_as_source(self) -> bool:
         return not self._left_out and all(offer.is_drop_in for offer in self._converted)
 
-    def write(self, findings: Findings, on_bytes: OnBytes) -> None:
-        """Fill a draft folder beside the output, and then rename it."""
-        self._findings = findings
-        pickles = list(self._read())
+    def write(self, verdicts: Mapping[str, Verdict], on_bytes: OnBytes) -> None:
+        """Fill a draft folder beside the output, and then rename it. `verdicts` are the gate's."""
+        self._findings = {path: each.findings for path, each in verdicts.items() if each.findings}
+        pickles = list(self._pickles_among(verdicts))
         self._compare_with_conversions([verdict.path for verdict in pickles])
         adviser = Adviser(self._files, is_thorough=True)
         out = os.path.realpath(self._out)
@@ -127,32 +128,28 @@ class Export:
                 self._files.watch(path)
                 yield path
 
-    def _read(self) -> Iterator[Verdict]:
-        """Read every file, even one that the policy excludes. Yields pickles and damaged files."""
+    def _pickles_among(self, verdicts: Mapping[str, Verdict]) -> Iterator[Verdict]:
+        """The pickles and the damaged files, with the paths that they have here."""
         for path in self.paths:
+            verdict = verdicts[path]
+            contents = verdict.contents
             try:
                 with self._files.open(path) as blob:
-                    contents = read_contents(blob, path=path)
+                    if verdict.outcome in ("excluded", "trusted"):  # so the gate did not read it
+                        contents = read_contents(blob, path=path)
             except NOT_OPENED as error:
                 self._left_out[path] = getattr(error, "strerror", None) or str(error)
                 continue
-            not_read = contents.not_read or contents.unopened
-            if contents.problems and not contents.has_pickle:
-                not_read = contents.problems[0].detail
-            if not_read:
-                self._not_read[path] = not_read
+            if contents.not_read:
+                self._not_read[path] = contents.not_read
+            elif contents.problems:
+                self._not_read[path] = contents.problems[0].detail
             if contents.has_pickle or contents.problems:
-                findings = self._findings.get(path, ())
-                yield Verdict(
-                    path,
-                    "failed" if findings else "passed",
-                    contents=contents,
-                    findings=findings,
-                    reopen=partial(self._files.open, path),
-                )
+                reopen = partial(self._files.open, path)
+                yield verdict._replace(path=path, contents=contents, reopen=reopen)
 
     def _compare_with_conversions(self, pickles: Sequence[str]) -> None:
-        """Leave out each pickle that was converted before, and its conversion if they differ."""
+        """Note which pickles agree with their conversions. Where they differ, leave out both."""
         candidates: dict[str, list[str]] = {}
         for path in self.paths:
             if path.lower().endswith(provenance.SUFFIXES):
@@ -169,9 +166,10 @@ class Export:
                     conversions[path] = made_from
             if not conversions:
                 continue
-            name = os.path.basename(next(iter(conversions)))
+            *_, last = conversions  # By name, safetensors comes after a plain torch file.
+            name = os.path.basename(last)
             if all(self._agrees(shard, conversions) for shard in shards):
-                self._needless |= dict.fromkeys([*shards, model], f"{name} was converted from it")
+                self._agreeing |= dict.fromkeys(shards, name)
             else:
                 reason = (
                     f"{os.path.basename(model)} and its conversion {name} differ;"
@@ -202,15 +200,17 @@ class Export:
 
     def _convert(self, verdict: Verdict, adviser: Adviser, draft: str, on_bytes: OnBytes) -> None:
         """Convert a pickle if that is called for. If one remains, note why."""
-        with self._files.open(verdict.path) as blob:
-            _, offer, why_kept = adviser.consult(
-                verdict.path, blob, verdict.contents, verdict.findings
-            )
+        _, offer = adviser.advise(verdict)
+        obstacle = offer and self._obstacle(offer)
+        has_drop_in = offer and offer.is_drop_in and not obstacle
+        if not has_drop_in and self._leave_out_if_converted(verdict, adviser):
+            return
+
+        why_kept = adviser.why_kept(verdict)
         if not why_kept and verdict.findings:
             why_kept = "no conversion can take its place"
         elif not why_kept:
             why_kept = "converting it would change how your code loads it"
-        obstacle = offer and self._obstacle(offer)
         if offer is None or obstacle:
             if verdict.contents.has_pickle:
                 self._pickles[verdict.path] = obstacle or why_kept
@@ -233,8 +233,22 @@ class Export:
                 reason = f"{why_kept}; {reason}"
             self._pickles[offer.outputs[0]] = reason
 
+    def _leave_out_if_converted(self, verdict: Verdict, adviser: Adviser) -> bool:
+        """Leave out a pickle if a conversion that is here can stand in for it, and say if so."""
+        name = self._agreeing.get(verdict.path)
+        if name is None:
+            return False
+        is_plain = name.endswith(provenance.PLAIN_TORCH_SUFFIX)
+        offer = adviser.attempt(verdict, Settings("torch" if is_plain else "safetensors"))
+        if offer is None or offer.covers != "everything":
+            return False
+        if not all(folded(path) in self._taken for path in offer.outputs):
+            return False  # A part of it, such as the JSON, is missing.
+        self._needless |= dict.fromkeys(offer.inputs, "its conversion takes its place")
+        return True
+
     def _obstacle(self, offer: Offer) -> str | None:
-        if not offer.keeps_weights:
+        if offer.covers == "less":
             return "its conversion may leave out tensors, so it is not made unasked"
         for path in filter(self._is_settled, offer.inputs):
             return f"{os.path.basename(path)} is left out"

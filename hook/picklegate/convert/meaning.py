@@ -23,11 +23,10 @@ from picklegate.convert.tensors import (
     as_listed_array,
     as_text,
 )
-from picklegate.core.danger import known_danger
 from picklegate.core.errors import Damaged
-from picklegate.core.opcodes.byte_values import open_bytes
 from picklegate.core.opcodes.dtypes import element_count, pickled_dtype
-from picklegate.core.opcodes.values import Global, Node, Py2String, Span, is_kind
+from picklegate.core.opcodes.values import Global, Node, Py2String, Span, is_kind, open_bytes
+from picklegate.core.policy.danger import known_danger
 
 _ANY_ROUTE = "Save it in its library's own format, or as plain values."
 

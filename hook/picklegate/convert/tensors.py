@@ -27,7 +27,6 @@ from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Refused
 from picklegate.core.names import LOAD_FROM_BYTES
-from picklegate.core.opcodes.byte_values import open_bytes
 from picklegate.core.opcodes.dtypes import (
     TORCH_STORAGES,
     NumpyType,
@@ -35,8 +34,7 @@ from picklegate.core.opcodes.dtypes import (
     parse_type_code,
     pickled_dtype,
 )
-from picklegate.core.opcodes.joblib import WRAPPERS
-from picklegate.core.opcodes.values import Global, Node, is_kind
+from picklegate.core.opcodes.values import WRAPPERS, Global, Node, is_kind, open_bytes
 from picklegate.core.records import Limits
 
 # The dtypes that safetensors has, by torch's name: its own name, and bytes per element.

@@ -1,42 +1,57 @@
-"""The records in which a report says how to clear its findings."""
+"""The records in which `suggest` tells `report` how to clear the findings."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-FixKind = Literal["preset", "allow", "trust", "convert", "remove", "fetch"]
+from picklegate.core.records import Finding
+
+FixKind = Literal["preset", "allow", "trust", "exclude", "convert", "remove", "fetch"]
 
 
 class Fix(NamedTuple):
-    """One way to clear one finding."""
+    """One way to clear a finding, or the like findings of many files."""
 
     kind: FixKind
     description: str
+    commands: tuple[str, ...] = ()  # several only if the files do not fit on one command line
     policy: Mapping[str, list[object]] | None = None  # what it adds to the policy, as parsed YAML
-    command: str | None = None
-    is_automatic: bool = False  # `picklegate fix` applies it, with `--convert` for a conversion
-    shared_command: str | None = None  # the same step for all the report's files that need it
+    is_covered: bool = False  # a shared fix does this, so a report for people need not repeat it
+    preview: tuple[str, ...] = ()  # what a shared fix would change
+    paste: tuple[str, ...] = ()  # the lines with which to make that change by hand
 
 
-class Paste(NamedTuple):
-    """Lines of policy YAML, and where they go."""
+class Failure(NamedTuple):
+    """A failing file, with what there is to do about it."""
 
+    path: str
+    # Its findings, with remarks added to their details. Each one's fixes come best first.
+    fixes: Mapping[Finding, tuple[Fix, ...]]
+    ordinary: frozenset[Finding]  # those about names that a library's preset has
+    hints: tuple[str, ...]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self.fixes)
+
+    @property
+    def all_fixes(self) -> list[Fix]:
+        return [fix for each in self.fixes.values() for fix in each]
+
+
+class Fixes(NamedTuple):
+    """All the fixes for one report."""
+
+    failures: Mapping[str, Failure] = {}  # by path
+    shared: tuple[Fix, ...] = ()  # each deals with many files at once
+    notes: tuple[str, ...] = ()  # what to know before following any of them
+
+
+NO_FIXES = Fixes()
+
+
+class Paste(NamedTuple):  # FORWARD
     where: str
     lines: tuple[str, ...]
 
 
-class Remedy(NamedTuple):
-    """What `picklegate fix` would add to the policy, for the report as a whole."""
-
-    policy_path: str
-    command: str
-    effect: str  # completes "the command ...", for when the YAML is too long to show
-    yaml: tuple[str, ...]
-    pastes: tuple[Paste, ...]  # how to make the same change by hand
-    adds_presets: bool
-
-
-class Swaps(NamedTuple):
-    """What `picklegate fix --convert` would put in the place of failing files."""
-
-    command: str
-    kinds: tuple[str, ...]  # a line for each kind of conversion, the commonest first
+Remedy = Swaps = Fixes  # FORWARD

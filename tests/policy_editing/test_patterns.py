@@ -44,7 +44,7 @@ def test_a_suggested_pattern_is_valid_and_matches_later_runs_only(path, later):
 
 def test_an_id_becomes_one_star():
     path = f"mlruns/0/{'3bf0a' * 6}d1/artifacts/model/model.pkl"
-    assert lasting_pattern(path) == "mlruns/*/*/artifacts/model/model.pkl"
+    assert lasting_pattern(path) == "mlruns/[0-9]*/*/artifacts/model/model.pkl"
 
 
 @pytest.mark.parametrize("path", ["1000", "1/2", "2026-01-02", "3bf0a", "../1000", "0.5"])

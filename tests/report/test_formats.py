@@ -160,4 +160,4 @@ def test_a_terminal_gets_colour_and_prose_of_its_width(files, setting, has_colou
     shown = os.read(primary, 1 << 16).decode()
     assert ("\x1b[" in shown) == has_colour
     assert shown.startswith("Loading a pickle imports and calls the names\r\ninside it.")
-    assert "picklegate trust bad.pkl --reason 'Reviewed and accepted.'" in shown
+    assert 'picklegate trust bad.pkl --reason "Reviewed and accepted."' in shown

@@ -62,15 +62,13 @@ def test_fix_leaves_a_librarys_called_function_to_a_person(name):
 @pytest.mark.parametrize(
     "opcodes",
     [
-        call("mypkg.build"),
         call("signal.Signals", b"K\x0f"),
         call("logging.getLogger", text("train")),
         call("ipaddress.IPv4Address", b"K\x01"),
-        ref("statistics.median"),
     ],
-    ids=["own function", "enum", "logger", "class", "stored function"],
+    ids=["enum", "logger", "class"],
 )
-def test_fix_adds_other_calls_and_stored_functions(opcodes):
+def test_fix_adds_plain_values_and_classes_that_are_called(opcodes):
     write("m.pkl", pickled(opcodes))
     assert check("m.pkl").code == 1
     assert picklegate("fix", "m.pkl").code == 0
@@ -89,7 +87,7 @@ def test_a_librarys_dangerous_class_gets_one_command_that_survives_retraining():
     assert report.index("--dangerous") < report.index("picklegate trust")
     assert "can then run code" in " ".join(report.split())
 
-    assert "Any file at `runs/*/search.joblib` may now use these names" in follow(report)
+    assert "Any file at `runs/[0-9]*/search.joblib` may now use these names" in follow(report)
     assert check("runs").code == 0
     unpacked = zlib.decompress(case("search.joblib"))
     retrained = unpacked.replace(b"lbfgs", b"other")
@@ -166,18 +164,73 @@ def test_allow_writes_a_dangerous_entry_only_when_it_is_exact_and_asked_for(argu
     assert written() == {"deny": ["os.*"]}
 
 
-def test_an_own_class_in_a_file_with_a_fixed_name_is_allowed_in_any_folder(repo):
-    content = naming("ours.Arguments", "theirs.Config")
-    stage({"ours.py": "class Arguments: ...", "sft/training_args.bin": content})
-    stage({"sft/notes.pkl": naming("ours.Arguments")})
+def paths_by_name():
+    entries = written()["allow"]
+    named = [{"global": each, "paths": None} if isinstance(each, str) else each for each in entries]
+    return {entry["global"]: entry["paths"] for entry in named}
+
+
+def test_only_a_class_of_the_repository_is_allowed_everywhere(repo):
+    names = [bare("ours.Net"), call("ours.build"), bare("__main__.Job"), bare("theirs.Config")]
+    stage({"ours.py": "class Net: ...\ndef build(): ...", "train.py": "class Job: ..."})
+    stage({"run/m.pkl": pickled(b"(", *names, b"t")})
     assert picklegate("fix").code == 0
-    paths = {entry["global"]: set(entry["paths"]) for entry in written()["allow"]}
-    assert paths == {
-        "ours.Arguments": {"**/training_args.bin", "sft/notes.pkl"},
-        "theirs.Config": {"sft/training_args.bin"},
+    assert paths_by_name() == {
+        "ours.Net": None,
+        "ours.build": ["run/m.pkl"],
+        "__main__.Job": ["run/m.pkl"],
+        "theirs.Config": ["run/m.pkl"],
     }
-    write("another/output/training_args.bin", naming("ours.Arguments"))
+    write("another/name.pkl", naming("ours.Net"))
     assert check("another").code == 0
+
+
+@pytest.mark.parametrize("opcodes", [call("vendor.boot.run"), ref("vendor.boot.run")])
+@pytest.mark.parametrize(
+    ("path", "source", "is_ours"),
+    [
+        ("vendor/boot.py", "def run(): ...", True),
+        ("src/vendor/boot/__init__.py", "if True:\n    def run(): ...", True),
+        ("vendor/boot.py", "def outer():\n    def run(): ...", False),
+        ("vendor/boot.py", "class Outer:\n    def run(self): ...", False),
+        ("tests/stubs/vendor/boot.py", "def run(): ...", False),
+        ("boot.py", "def run(): ...", False),
+        ("venv/site-packages/vendor/boot.py", "def run(): ...", False),
+    ],
+)
+def test_fix_adds_a_function_only_if_the_repository_defines_it(
+    repo, opcodes, path, source, is_ours
+):
+    stage({path: source, "m.pkl": pickled(opcodes)})
+    outcome = picklegate("fix")
+    assert outcome.code == (0 if is_ours else 1)
+    assert Path(".picklegate.yaml").exists() == is_ours
+
+
+def test_an_untracked_module_defines_nothing(repo):
+    write("vendor.py", "def run(): ...")
+    stage({"m.pkl": pickled(call("vendor.run"))})
+    assert picklegate("fix").code == 1
+
+
+def test_one_allow_command_takes_the_functions_of_all_files(repo):
+    stage({"a.pkl": pickled(call("one.make")), "b/1.pkl": pickled(ref("statistics.median"))})
+    stage({"c.pkl": naming("pkg.Net")})
+    follow(picklegate("fix").out)
+    assert check("--all").code == 0
+    assert paths_by_name()["one.make"] == ["/a.pkl", "b/[0-9]*.pkl"]
+
+
+def test_many_names_in_many_files_make_a_policy_short_enough_to_review(repo):
+    content = naming(*(f"pkg.Net{number}" for number in range(29)))
+    stage({f"models/{letter}/{letter}.pkl": content for letter in "abcdefghijklmnopqr"})
+    assert picklegate("fix").code == 0
+    assert {tuple(paths) for paths in paths_by_name().values()} == {("models/**/*.pkl",)}
+
+
+def test_a_preset_is_offered_for_a_name_that_its_library_keeps_in_another_package():
+    write("m.pkl", naming("keras_preprocessing.text.Tokenizer"))
+    assert check(".").findings[0]["fixes"][0]["policy"] == {"presets": ["keras-text"]}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from picklegate.suggest.advice import about_called_names
 from tests.convert.making import header_of
 from tests.support import (
     BAD,
@@ -100,7 +99,7 @@ def test_fix_alone_takes_a_refused_run_to_one_that_stays_accepted(hooked):
 def test_fix_convert_alone_does_too_and_again_after_retraining(hooked):
     train(500, 1000)
     save_model(1)
-    assert "picklegate fix --convert\n" in hooked().err
+    assert "picklegate fix --convert run/checkpoint-1000/training_args.bin run/" in hooked().err
     assert picklegate("fix", "--convert").code == hooked().code == hooked().code == 0
     tracked = git("ls-files", "run/checkpoint-500").split()
     assert (
@@ -146,13 +145,12 @@ def test_it_fixes_the_rest_and_admits_nothing_unfit(repo):
         {
             **unfit,
             POLICY.name: "deny: [pkg.Denied]\n",
-            "ok.pkl": pickled(call("pkg.make"), b"0", naming("pkg.Net")[2:-1]),
+            "ok.pkl": pickled(call("pkg.Made"), b"0", naming("pkg.Net")[2:-1]),
         }
     )
     outcome = picklegate("fix", "--verbose")
     assert (outcome.code, check("--staged").failed) == (1, sorted(unfit))
     assert all(name in outcome.out for name in unfit)
-    assert about_called_names(["pkg.make"]) in " ".join(outcome.out.split())
     text = POLICY.read_text()
     assert text.count("global:") == 2 and "trust" not in text and "presets" not in text
 

@@ -1,30 +1,28 @@
 """`picklegate init`: write a first policy from what the repository holds."""
 
+import json
+import re
+import sys
 from collections.abc import Sequence
 from datetime import date, timedelta
+from importlib.metadata import distributions
 
-from picklegate.commands import checking, editing, options
-from picklegate.commands.installation import snippets
-from picklegate.commands.parser import Parser, say
+from picklegate.commands import editing
+from picklegate.commands.parser import Parser, access_from, say
 from picklegate.core.errors import UserError
-from picklegate.core.exemption import Treatment
 from picklegate.core.policy import catalog, load
-from picklegate.core.policy.match import Policies
-from picklegate.core.policy.model import Trust
-from picklegate.core.records import Limits
-from picklegate.core.weights_only import rule
-from picklegate.core.weights_only.layout import is_torch_file
-from picklegate.gate import base_policy, scope
-from picklegate.gate.check import check_by
+from picklegate.core.policy.model import Policies, Trust
+from picklegate.escape import shell_line
+from picklegate.gate import scope
 from picklegate.gate.project import Project
-from picklegate.gate.runner import Opened
-from picklegate.policy_editing import render
+from picklegate.gate.run import check_by
+from picklegate.policy_editing import edit
 from picklegate.policy_editing.patterns import literal_pattern
-from picklegate.report.style import COMPLETE
-from picklegate.results import Options, Report
+from picklegate.report import render
+from picklegate.results import Report
 from picklegate.shell import Shell
-from picklegate.suggest.examiner import Examiner
-from picklegate.suggest.fixer import Fixer
+from picklegate.suggest import entries
+from picklegate.suggest.fixes import suggest
 
 _BASELINE_DAYS = 90
 _WEIGHTS_ONLY_OFFER = (
@@ -32,104 +30,137 @@ _WEIGHTS_ONLY_OFFER = (
     "# To keep it so, uncomment the next line.",
     '# weights-only: ["**"]',
 )
+_SNIPPETS = """\
+To check each commit, add this to .pre-commit-config.yaml and run {setup}:
+
+repos:
+  - repo: {url}
+    rev: {rev}
+    hooks:
+      - id: picklegate
+
+To check each pull request, add this step after actions/checkout:
+
+      - uses: {action}@{rev}
+"""
+_PLACEHOLDER = "OWNER/picklegate"
+_ABOUT_PLACEHOLDER = "\nFor OWNER, write whoever hosts your copy of picklegate on GitHub.\n"
+_GITHUB_URL = r"\w+://(?:git@)?github\.com/([\w.-]+/[\w.-]+?)(?:\.git)?/?"
 
 
-def main(parser: Parser, arguments: list[str]) -> int:
+def init(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument(
         "--baseline",
         action="store_true",
         help=f"trust the dangerous and unreadable files as they are, for {_BASELINE_DAYS} days",
     )
     parser.add_policy_option()
-    options.add_base_policy(parser)
-    options.add_fetch(parser)
+    parser.add_base_policy_option()
+    parser.add_fetch_options()
     args = parser.parse(arguments)
-    access = options.access(args)
-    with Project(args.policy) as project, editing.open_policy(project) as file:
+    access = access_from(args)
+    with (
+        Project(args.policy, base_option=args.base_policy) as project,
+        editing.open_policy(project) as file,
+    ):
         path = file.policy.source
         if file.policy.text is not None:
             raise UserError(f"{path} exists and was left alone; `picklegate fix` adds to it")
-        base = base_policy.find(project, args.base_policy)
         files = scope.working_files(project)
-        policies = Policies(file.policy, base)
-        survey = _Survey(Examiner(project, files.view), policies.limits)
-        report = check_by(project, files, policies, access, survey.on_read)
+        report = check_by(project, files, Policies(file.policy, project.base), access)
 
-        fixer = survey.examiner.fixer(report)
-        trusts = _baseline(survey.examiner) if args.baseline else []
-        lines = _first_policy(fixer, trusts)
-        if survey.all_meet_weights_only(report):
-            lines += ["", *_WEIGHTS_ONLY_OFFER]
+        lines = _first_policy(project, report, with_baseline=args.baseline)
+        # A file that could not be read may be a torch file that does not load that way.
+        has_torch_file = any(each.contents.has_torch_file for each in report.files)
+        if has_torch_file and not editing.unread_files(report):
+            trial = Policies(file.policy._replace(weights_only=("**",)))
+            refused = check_by(project, files, trial, access).failed
+            rules = {finding.rule for each in refused for finding in each.findings}
+            if "weights-only" not in rules:
+                lines += ["", *_WEIGHTS_ONLY_OFFER]
         file.policy = load.parse("\n".join(lines) + "\n", path)
         file.save()
         say(f"Wrote {path}. Review it before you commit it:", "", *lines, "")
-        for caution in fixer.cautions:
-            say(*COMPLETE.prose(caution), "")
 
-        operands = checking.fix_operands(files, paths=["."], base_policy=args.base_policy)
-        gate_options = Options(base=base, access=access)
-        remaining = checking.check_with_fixes(project, files, gate_options, operands)
+        remaining = check_by(project, files, Policies(file.policy, project.base), access)
         if remaining.failed:
-            checking.print_report(remaining._replace(notices=()))
+            fixes = suggest(project, files, remaining, access)
+            sys.stdout.write(render(remaining._replace(notices=()), fixes))
             say("")
-        staging = Shell(project).git("add", path=path)
-        if staging:
+        shell = Shell(project)
+        if staging := shell.git("add", path=path):
             say(f"Stage the policy, so that it counts in a commit: {staging}", "")
+        elif project.repository is None:
+            option = shell_line(["--policy", shell.argument(path)])
+            say(f"Outside a git repository, name it in each command: {option}", "")
         say(*snippets().splitlines())
     return 0
 
 
-class _Survey:
-    """Looks at each file while it is open: what would fix it, and whether torch would load it."""
-
-    def __init__(self, examiner: Examiner, limits: Limits) -> None:
-        self.examiner = examiner
-        self._limits = limits
-        self._has_torch_file = False
-        self._has_objection = False
-
-    def on_read(self, opened: Opened) -> None:
-        self.examiner.on_read(opened)
-        self._has_torch_file |= is_torch_file(opened.contents)
-        if not self._has_objection:
-            under_the_key = Treatment("nothing", "weights-only")
-            findings = rule.findings(
-                opened.blob, opened.contents, opened.result.path, under_the_key, self._limits
-            )
-            self._has_objection |= bool(findings)
-
-    def all_meet_weights_only(self, report: Report) -> bool:
-        """A file that could not be read may be a torch file that does not."""
-        has_unread = bool(editing.unread_files(report))
-        return self._has_torch_file and not self._has_objection and not has_unread
-
-
-def _baseline(examiner: Examiner) -> list[Trust]:
-    """A `trust` entry for each file that nothing else can admit. Only those have been hashed."""
-    expires = date.today() + timedelta(days=_BASELINE_DAYS)
-    return [
-        Trust(literal_pattern(path), evidence.sha256, "Baseline; not reviewed.", expires)
-        for path, evidence in examiner.evidence.items()
-        if evidence.sha256
-    ]
-
-
-def _first_policy(fixer: Fixer, trusts: list[Trust]) -> list[str]:
+def _first_policy(project: Project, report: Report, *, with_baseline: bool) -> list[str]:
+    additions = entries.additions(project, report)
+    trusts = []
+    if with_baseline:
+        expires = (date.today() + timedelta(days=_BASELINE_DAYS)).isoformat()
+        for file in report.failed:
+            if sha256 := entries.hash_to_trust(file):
+                pattern = literal_pattern(file.path)
+                trusts.append(Trust(pattern, sha256, "Baseline; not reviewed.", expires))
     return [
         "# Which names the pickles in this repository may import when they are loaded.",
         f"# The presets {', '.join(catalog.DEFAULTS)} are on by default; all else is denied.",
         "version: 1",
         *_section(
-            "presets", sorted(fixer.presets), "`picklegate presets NAME` lists what each allows."
+            "presets", additions.presets, "`picklegate presets NAME` lists what each allows."
         ),
-        *_section("allow", fixer.entries, "Names that no preset has, and where they may occur."),
+        *_section(
+            "allow", additions.entries, "Names that no preset has, and where they may occur."
+        ),
         *_section(
             "trust", trusts, "Accepted as they were, unreviewed. Fix them before they expire."
         ),
     ]
 
 
-def _section(key: str, items: Sequence[render.Item], comment: str) -> list[str]:
+def _section(key: str, items: Sequence[edit.Item], comment: str) -> list[str]:
     if not items:
         return []
-    return ["", f"# {comment}", f"{key}:", *render.block(items)]
+    return ["", f"# {comment}", f"{key}:", *edit.block(items)]
+
+
+def snippets() -> str:
+    """How to set up the hook and the Action, from the place that this copy was installed from."""
+    setup = "`pre-commit install`"
+    origin = _installed_from()
+    if origin is None:
+        origin = (f"https://github.com/{_PLACEHOLDER}", "main")
+        # pre-commit wants a rev that stays put, and `autoupdate` turns a branch into one.
+        setup = f"`pre-commit autoupdate`,\nthen {setup}"
+    url, rev = origin
+    on_github = re.fullmatch(_GITHUB_URL, url)
+    action = on_github[1] if on_github else _PLACEHOLDER
+    text = _SNIPPETS.format(setup=setup, url=url, rev=rev, action=action)
+    if action == _PLACEHOLDER:
+        text += _ABOUT_PLACEHOLDER
+    return text
+
+
+def _installed_from() -> tuple[str, str] | None:
+    """The URL and commit that pip records for an install from git."""
+    installed = next(iter(distributions(name="picklegate")), None)
+    if installed is None:
+        return None
+    try:
+        record = json.loads(installed.read_text("direct_url.json") or "")
+        return _without_credentials(record["url"]), record["vcs_info"]["commit_id"]
+    except (ValueError, LookupError):
+        return None
+
+
+def _without_credentials(url: str) -> str:
+    """Over SSH the user's name is part of the address. Over HTTP it may be a token."""
+    if url.startswith("ssh://"):
+        url = re.sub(r"^(ssh://[^/:@]*):[^/]*@", r"\1@", url)
+    else:
+        url = re.sub(r"(?<=://)[^/]*@", "", url)
+    return re.sub(r"[?#].*", "", url)

@@ -1,1 +1,48 @@
-"""Render a report as text, JSON, SARIF, Markdown or GitHub workflow commands."""
+"""Turn a run's verdicts and fixes into what people and programs read.
+
+totals    the summary line, which is all that most runs print
+wording   how each rule, finding and warning is put
+text      the report for a terminal
+github    the Action's annotations and step summary
+data      JSON and SARIF
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from picklegate.escape import printable
+from picklegate.report import totals
+from picklegate.results import Report
+
+if TYPE_CHECKING:
+    from picklegate.remedies import Fixes
+
+FORMATS = ("text", "json", "sarif", "github")
+
+
+def render(
+    report: Report, fixes: Fixes | None, format_name: str = "text", *, verbose: bool = False
+) -> str:
+    """The whole of a report. `fixes` may be None if no file failed."""
+    has_news = report.notices or any(file.findings or file.changes for file in report.files)
+    if format_name == "text" and not has_news and not verbose:
+        return printable(totals.summary_line(report)) + "\n"
+
+    from picklegate.remedies import NO_FIXES
+
+    fixes = fixes or NO_FIXES
+    if format_name == "text":
+        from picklegate.report import text
+
+        return text.render(report, fixes, text.style_for_stdout(verbose=verbose))
+    if format_name == "github":
+        from picklegate.report import github
+
+        return github.log(report, fixes)
+
+    from picklegate.report import data
+
+    if format_name == "sarif":
+        return data.as_sarif(report, fixes)
+    return data.as_json(report, fixes)

@@ -1,31 +1,54 @@
-"""The Action's log: annotations, and then the text report, since GitHub shows only ten of them."""
+"""What the Action shows: annotations in its log, and a step summary in Markdown.
 
-from collections.abc import Iterable
+The summary is for the person who reviews a change. It leads with the verdict and with what the
+change newly permits, since those are what a reviewer decides on. The findings and fixes follow.
+"""
 
-from picklegate.escape import workflow_data, workflow_property
-from picklegate.report import text, wording
-from picklegate.results import FileResult, Notice, Report
+from collections.abc import Iterable, Iterator, Sequence
+
+from picklegate.core.names import GETATTR, canonical
+from picklegate.core.policy import catalog
+from picklegate.escape import (
+    markdown_block,
+    markdown_cell,
+    markdown_code,
+    markdown_prose,
+    workflow_data,
+    workflow_property,
+)
+from picklegate.prose import counted, shortened
+from picklegate.remedies import NO_FIXES, Fixes
+from picklegate.report import text, totals, wording
+from picklegate.results import Notice, Report
 
 _LONGEST_MESSAGE = 3000  # The runner cuts a message at 4,096 characters.
 _NEWLINE = "%0A"
 
-
-def render(report: Report) -> str:
-    annotations = [*map(_about_file, report.failed), *map(_about_notice, report.notices)]
-    return "".join(f"{line}\n" for line in annotations) + text.render(report)
-
-
-def _about_file(file: FileResult) -> str:
-    rules = dict.fromkeys(finding.rule for finding in file.findings)
-    messages = map(wording.message, file.findings)
-    return annotation("error", messages, title=", ".join(rules), path=file.path)
+# GitHub drops a summary of over 1 MiB whole, so no list or table may take more than this.
+_SECTION_BYTES = 120_000
+_CUT_SHORT = "The rest is in the step's log."
+_MOST_PATHS = 50  # in one cell
+_MOST_NAMES = 20  # in one cell
 
 
-def _about_notice(notice: Notice) -> str:
-    level = "notice" if notice.kind == "scope" else "warning"
-    return annotation(
-        level, [notice.message], title=notice.kind, path=notice.path, line=notice.line
-    )
+def render(report: Report) -> str:  # FORWARD
+    return log(report, report.remedy or NO_FIXES)
+
+
+def log(report: Report, fixes: Fixes = NO_FIXES) -> str:
+    """The annotations, and then the text report, since GitHub shows only ten of them."""
+    lines = []
+    for failure in fixes.failures.values():
+        findings = sorted(failure.findings, key=wording.rank)
+        rules = ", ".join(dict.fromkeys(finding.rule for finding in findings))
+        messages = map(wording.message, findings)
+        lines.append(annotation("error", messages, title=rules, path=failure.path))
+    for each in report.notices:
+        level = "notice" if each.kind == "scope" else "warning"
+        lines.append(
+            annotation(level, [each.message], title=each.kind, path=each.path, line=each.line)
+        )
+    return "".join(f"{line}\n" for line in lines) + text.render(report, fixes)
 
 
 def annotation(
@@ -43,3 +66,175 @@ def annotation(
     properties.append("title=" + workflow_property(f"picklegate: {title}"))
     body = _NEWLINE.join(map(workflow_data, messages))
     return f"::{level} {','.join(properties)}::{body[:_LONGEST_MESSAGE]}"
+
+
+def step_summary(report: Report, fixes: Fixes = NO_FIXES) -> str:
+    widenings = [notice for notice in report.notices if notice.kind == "policy-widened"]
+    others = [notice for notice in report.notices if notice.kind != "policy-widened"]
+    groups = text.fold(fixes.failures.values())
+    how_to_fix = [
+        *_within_share(_steps(groups)),
+        *_shared_fixes(fixes),
+        *map(markdown_prose, fixes.notes),
+    ]
+    permissions = _bullets(widenings)
+    if any(notice.preset for notice in widenings) and wording.ABOUT_PRESETS not in fixes.notes:
+        permissions.append(markdown_prose(wording.ABOUT_PRESETS))
+    not_repeated = "the default ones"
+    if report.failed:
+        not_repeated += " and those that fail"
+    blocks = [
+        f"## picklegate: {_verdict(report, widens_policy=bool(widenings))}",
+        markdown_prose(totals.summary_line(report).removeprefix("picklegate: ")),
+        *_section("What this change newly permits", permissions),
+        *_section("What fails", _findings(groups)),
+        *_section("How to fix it", how_to_fix),
+        *_section("Warnings", _bullets(others)),
+        *_section(f"Changed globals, besides {not_repeated}", _changed_globals(report)),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def error_summary(messages: Sequence[str]) -> str:
+    """The summary of a run that ended in an error."""
+    blocks = ["## picklegate: error", *map(markdown_prose, messages)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _verdict(report: Report, *, widens_policy: bool) -> str:
+    counts = totals.counts(report)
+    verdict = "passed"
+    if counts["failed"]:
+        verdict = f"{counted(counts['failed'], 'file')} failed"
+    elif counts["not_read"]:
+        verdict = f"passed, with {counted(counts['not_read'], 'file')} not read"
+    if widens_policy:
+        verdict += ", and this change widens the policy"
+    return verdict
+
+
+def _section(heading: str, blocks: list[str]) -> list[str]:
+    if not blocks:
+        return []
+    return [f"### {heading}", *blocks]
+
+
+def _bullets(notices: list[Notice]) -> list[str]:
+    if not notices:
+        return []
+    lines = (f"- {markdown_prose(wording.notice_text(notice))}" for notice in notices)
+    return ["\n".join(_within_share(lines))]
+
+
+def _findings(groups: Sequence[text.Group]) -> list[str]:
+    """Tabulate the findings, once for each group of files that fail alike."""
+    rows = []
+    for group in groups:
+        names_by_reason: dict[tuple[str, str], list[str]] = {}
+        for finding in sorted(group[0].findings, key=wording.rank):
+            why = finding.detail or wording.heading(finding)
+            names = names_by_reason.setdefault((finding.rule, why), [])
+            if finding.name:
+                names.append(finding.name)
+
+        paths = _stacked([failure.path for failure in group], _MOST_PATHS)
+        for (rule, why), names in names_by_reason.items():
+            rows.append([paths, rule, _stacked(names, _MOST_NAMES), markdown_prose(why)])
+            paths = ""  # They stand in the group's first row only.
+    return _table(["File", "Rule", "Globals", "Why"], rows)
+
+
+def _steps(groups: Sequence[text.Group]) -> Iterator[str]:
+    """Say what to do about each group of files, where no shared fix is enough."""
+    paths_by_hint: dict[str, list[str]] = {}
+    for group in groups:
+        for hint in group[0].hints:
+            paths_by_hint.setdefault(hint, []).extend(failure.path for failure in group)
+
+    # A hint is given once, under all the files that it is about.
+    blocks_by_paths: dict[tuple[str, ...], list[str]] = {}
+    for hint, paths in paths_by_hint.items():
+        blocks_by_paths.setdefault(tuple(paths), []).append(markdown_prose(hint))
+    for group in groups:
+        for description, commands in text.steps(group).items():
+            blocks = blocks_by_paths.setdefault(tuple(failure.path for failure in group), [])
+            blocks.append(markdown_prose(description))
+            if commands:
+                blocks.append(markdown_block("sh", commands))
+
+    for (first, *others), blocks in blocks_by_paths.items():
+        if others:
+            yield f"For {markdown_code(first)} and {len(others)} more like it:"
+        else:
+            yield f"For {markdown_code(first)}:"
+        yield from blocks
+
+
+def _shared_fixes(fixes: Fixes) -> Iterator[str]:
+    comment = f"# {_CUT_SHORT}"
+    # What is to be pasted can be long, so it comes last.
+    for fix in sorted(fixes.shared, key=lambda fix: bool(fix.paste)):
+        yield markdown_prose(fix.description)
+        if fix.commands:
+            yield markdown_block("sh", _within_share(fix.commands, comment))
+        if fix.commands and fix.paste:
+            yield "Or paste this into the policy:"
+        if fix.paste:
+            yield markdown_block("yaml", _within_share(fix.paste, comment))
+        elif fix.preview:
+            yield markdown_block("text", _within_share(fix.preview, comment))
+
+
+def _changed_globals(report: Report) -> list[str]:
+    rows = []
+    for file in report.files:
+        if file.changes is None:
+            continue
+        already_shown = {finding.name for finding in file.findings}
+        gained = [name for name in _telling(file.changes.added) if name not in already_shown]
+        lost = _telling(file.changes.removed)
+        if gained or lost:
+            path = markdown_code(file.path)
+            rows.append([path, _stacked(gained, _MOST_NAMES), _stacked(lost, _MOST_NAMES)])
+    return _table(["File", "Gained", "Lost"], rows)
+
+
+def _telling(names: Iterable[str]) -> list[str]:
+    """Leave out the likes of `numpy.dtype`, which come and go with a file's data."""
+    telling = []
+    for name in names:
+        spelling = canonical(name, python2=True)
+        if spelling != GETATTR and not catalog.presets_with(spelling, catalog.DEFAULTS):
+            telling.append(name)
+    return telling
+
+
+def _stacked(items: Sequence[str], most: int) -> str:
+    """Put paths or names in one cell, each on a line of its own."""
+    return "<br>".join(shortened([markdown_code(item) for item in items], most))
+
+
+def _table(headings: list[str], rows: list[list[str]]) -> list[str]:
+    """Lay out rows of Markdown as a table, without the columns that are empty throughout."""
+    if not rows:
+        return []
+    columns = [column for column in range(len(headings)) if any(row[column] for row in rows)]
+    rule = ["---"] * len(headings)
+    lines = []
+    for row in (headings, rule, *rows):
+        cells = [markdown_cell(row[column]) for column in columns]
+        lines.append(f"| {' | '.join(cells)} |")
+    return ["\n".join(_within_share(lines))]
+
+
+def _within_share(parts: Iterable[str], ending: str = f"\n{_CUT_SHORT}") -> list[str]:
+    """Keep as many parts as fit into one section's share of the summary."""
+    kept: list[str] = []
+    size = 0
+    for part in parts:
+        # This counts what is not ASCII at its longest, which is escaped.
+        size += len(ascii(part))
+        if size > _SECTION_BYTES:
+            return [*kept, ending]
+        kept.append(part)
+    return kept

@@ -1,78 +1,141 @@
-"""The sentences and counts that the formats of a report share.
+"""How rules, findings and warnings are put to the reader, in every format.
 
 In a message, code and any name that came from a file stand between backquotes.
 """
 
-import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from picklegate.core.policy.model import Policy
-from picklegate.core.records import Finding
-from picklegate.remedies import Fix
-from picklegate.report.rules import WORDING, heading
-from picklegate.results import Changes, Notice, Outcome, Report
+from picklegate.core.records import Finding, Rule
+from picklegate.prose import counted as counted  # FORWARD
+from picklegate.prose import listed as listed  # FORWARD
+from picklegate.report.totals import counts as counts  # FORWARD
+from picklegate.report.totals import policy_in_force as policy_in_force  # FORWARD
+from picklegate.report.totals import summary_line
+from picklegate.results import Notice
 
-# Said wherever a preset is offered or added, once in a report.
+summary = summary_line  # FORWARD
+
 ABOUT_PRESETS = (
     "A preset allows one library's names, and trusts that library with whatever state a file"
     " holds. It keeps out unknown code and accidents, but a crafted file can still run code. For"
     " strangers' files, rely on the defaults (`--no-policy`) and `weights_only=True`."
 )
-_ABOUT_ORDINARY_NAMES = (
-    "Ordinary names are those that a library writes in its own files. A hostile file can use them"
-    " too, so unless you trust the source, load it only with `weights_only=True`, or convert it."
-)
 
-# In the order of the summary line.
-_OUTCOME_LABELS: dict[Outcome, str] = {
-    "failed": "failed",
-    "passed": "passed",
-    "trusted": "trusted",
-    "skipped": "without a pickle",
-    "excluded": "excluded",
-    "not_read": "not read",
+
+class Wording(NamedTuple):
+    heading: str  # completes "A checkpoint fails: ..."
+    about_name: str | None  # completes "`name` ...", for a rule whose findings have a name
+    help: str  # for code scanning, which shows no fixes
+    severity: str  # on code scanning's scale of 0 to 10
+
+
+# The gravest comes first. A name that is not allowed comes after all that no entry would clear.
+RULES: dict[Rule, Wording] = {
+    "dangerous": Wording(
+        heading="loading it can run code",
+        about_name="is dangerous",
+        help="Do not load a stranger's copy. If the file is yours, `picklegate check` says how to"
+        " save it without this name, or accept it.",
+        severity="9.5",
+    ),
+    "unresolved": Wording(
+        heading="it imports a name that is known only when it loads",
+        about_name="stands for a name that is known only when the file loads",
+        help="Ordinary files never do this. Do not load the file; get a copy from a source you"
+        " trust.",
+        severity="9.0",
+    ),
+    "irregular": Wording(
+        heading="it does something that no ordinary writer does",
+        about_name="is used as its library never uses it",
+        help="Do not load the file. Get a copy from a source you trust, or review it and trust it.",
+        severity="8.0",
+    ),
+    "embedded-code": Wording(
+        heading="it ships source code or a library",
+        about_name=None,
+        help="Keep the code as source and the weights in safetensors, or review it and trust it.",
+        severity="8.0",
+    ),
+    "secret": Wording(
+        heading="it holds an access token",
+        about_name=None,
+        help="Convert the file, which masks the token. Revoke the token if the file was shared.",
+        severity="7.5",
+    ),
+    "denied": Wording(
+        heading="loading it imports names that the policy denies",
+        about_name="is denied",
+        help="Save the file again without this name.",
+        severity="7.0",
+    ),
+    "unreadable": Wording(
+        heading="it could not be read to its end",
+        about_name=None,
+        help="Replace the file with a sound copy. If a limit is named, the policy can raise it.",
+        severity="5.0",
+    ),
+    "stale-conversion": Wording(
+        heading="it differs from the conversion that lies beside it",
+        about_name=None,
+        help="Convert this pickle, which replaces the committed weights, or set it aside.",
+        severity="4.0",
+    ),
+    "pickle-forbidden": Wording(
+        heading="it holds a pickle where the policy forbids any",
+        about_name=None,
+        help="Convert the file, or move it out of the paths under `no-pickle`.",
+        severity="5.0",
+    ),
+    "weights-only": Wording(
+        heading="`torch.load(weights_only=True)` refuses it",
+        about_name=None,
+        help="Rewrite the file with `picklegate fix --convert`, or save only tensors and plain"
+        " values.",
+        severity="6.0",
+    ),
+    "not-allowed": Wording(
+        heading="loading it imports names that the policy does not allow",
+        about_name="is not allowed by the policy",
+        help="If you expected the name, `picklegate check` says how to allow it. Or convert the"
+        " file.",
+        severity="5.0",
+    ),
+    "content-missing": Wording(
+        heading="its content is not here to be checked",
+        about_name=None,
+        help="Fetch the content, or run with `--fetch`.",
+        severity="4.0",
+    ),
+}
+_RANKS = {rule: rank for rank, rule in enumerate(RULES)}
+
+# These `unreadable` files are not damaged, so the rule's own heading would mislead.
+_HEADINGS_BY_CAUSE = {
+    "torch-tar": "it cannot be checked",
+    "outside-link": "where it leads cannot be checked",
+    "dvc-pointer": "its DVC outputs cannot be found",
 }
 
 
-def counted(count: int, noun: str) -> str:
-    """`1 file`, `2 files`."""
-    if count == 1:
-        return f"1 {noun}"
-    return f"{count} {noun}s"
+def rank(finding: Finding) -> tuple[int, bool]:
+    """Sorts the worst first. A name that is known to run code is worse than an unreviewed one."""
+    return _RANKS[finding.rule], finding.cause == "unreviewed"
 
 
-def listed(words: Sequence[str], most: int) -> str:
-    """`a, b and c`, or `a, b and 7 more`. It never says `1 more`, which saves no room."""
-    if len(words) > most + 1:
-        words = [*words[:most], f"{len(words) - most} more"]
-    if len(words) == 1:
-        return words[0]
-    return f"{', '.join(words[:-1])} and {words[-1]}"
+def heading(finding: Finding) -> str:
+    """What is wrong with the file, leaving aside the finding's name and detail."""
+    return _HEADINGS_BY_CAUSE.get(finding.cause or "", RULES[finding.rule].heading)
 
 
 def message(finding: Finding) -> str:
     """A finding as a clause that stands alone."""
     claim = heading(finding)
     if finding.name:
-        claim = f"`{finding.name}` {WORDING[finding.rule].about_name}"
+        claim = f"`{finding.name}` {RULES[finding.rule].about_name}"
     if finding.detail:
         return f"{claim}: {finding.detail}"
     return claim
-
-
-def place(finding: Finding) -> str:
-    """Where in its file a finding lies, as in `member model/data.pkl, byte 412`."""
-    parts = []
-    if finding.member:
-        parts.append(f"member {finding.member}")
-    if finding.offset is not None:
-        parts.append(f"byte {finding.offset}")
-    return ", ".join(parts)
-
-
-def severity(finding: Finding) -> float:
-    return float(WORDING[finding.rule].severity)
 
 
 def notice_text(notice: Notice) -> str:
@@ -87,115 +150,3 @@ def level(notice: Notice) -> str:
     if notice.kind in ("scope", "changes"):
         return "note"
     return "warning"
-
-
-def change_notices(report: Report, *, most_names: int, most_files: int) -> Iterator[Notice]:
-    """The names that files gained and lost. Files with the same changes share a notice."""
-    paths_by_changes: dict[Changes, list[str]] = {}
-    for file in report.files:
-        if file.changes and (file.changes.added or file.changes.removed):
-            paths_by_changes.setdefault(file.changes, []).append(file.path)
-
-    for changes, paths in paths_by_changes.items():
-        parts = []
-        if changes.added:
-            parts.append(f"gains {listed(changes.added, most_names)}")
-        if changes.removed:
-            parts.append(f"loses {listed(changes.removed, most_names)}")
-        yield Notice("changes", "; ".join(parts), listed(paths, most_files))
-
-
-def notes(report: Report) -> list[str]:
-    """What to know before following any of a report's fixes, as paragraphs."""
-    remedy = report.remedy
-    additions = [fix.policy for fix in _manual_fixes(report) if fix.policy]
-
-    found = []
-    if (remedy and remedy.adds_presets) or any("presets" in each for each in additions):
-        found.append(ABOUT_PRESETS)
-    if report.policy_ref and (remedy or additions):
-        found.append(
-            f"This check uses the policy as of {_short(report.policy_ref)}, not the one in the"
-            " change. Merge the policy change first, on its own, and then these files."
-        )
-    if report.ignores_policy and any(file.ordinary for file in report.failed):
-        found.append(_ABOUT_ORDINARY_NAMES)
-    return found
-
-
-def _manual_fixes(report: Report) -> Iterator[Fix]:
-    for file in report.failed:
-        for fixes in file.fixes.values():
-            yield from (fix for fix in fixes if not fix.is_automatic)
-
-
-def counts(report: Report) -> dict[str, int]:
-    """The totals for programs. A trusted file counts as passed too."""
-    outcomes = Counter(file.outcome for file in report.files)
-    return {
-        "failed": outcomes["failed"],
-        "passed": outcomes["passed"] + outcomes["trusted"],
-        "skipped": outcomes["skipped"],
-        "excluded": outcomes["excluded"],
-        "not_read": outcomes["not_read"],
-        "trusted": outcomes["trusted"],
-        "findings": sum(len(file.findings) for file in report.files),
-    }
-
-
-def summary(report: Report) -> str:
-    """A report's last line: what became of the files, and under which policy."""
-    return f"picklegate: {_tally(report)}; {policy_in_force(report)}"
-
-
-def _tally(report: Report) -> str:
-    outcomes = Counter(file.outcome for file in report.files)
-    files = counted(len(report.files), "file")
-    if not outcomes:
-        return f"{files} to check"
-    if outcomes.keys() == {"skipped"}:
-        return f"{files}: no pickles"
-    parts = [
-        f"{outcomes[each]} {label}" for each, label in _OUTCOME_LABELS.items() if outcomes[each]
-    ]
-    return f"{files}: {', '.join(parts)}"
-
-
-def policy_in_force(report: Report) -> str:
-    """Which policies the files were held to, as in `no policy file, so the defaults applied`."""
-    own = report.policies.own
-    base = report.policies.base
-    has_base = base.text is not None
-    as_of = ""
-    if report.policy_ref:
-        as_of = f" as of {_short(report.policy_ref)}"
-
-    if own.text is not None:
-        if has_base:
-            return f"policy {own.source}{as_of} over {base.source}"
-        return f"policy {own.source}{as_of}"
-
-    cause = f"no policy file{as_of}"
-    if report.ignores_policy:
-        cause = "--no-policy"
-    if not has_base:
-        return f"{cause}, so the defaults applied"
-    if _only_restricts(base):
-        return f"{cause}, so the defaults applied, with the restrictions of {base.source}"
-    return f"{cause}, so {base.source} applied"
-
-
-def _only_restricts(base: Policy) -> bool:
-    """Whether a base policy keeps the defaults and lets nothing more pass.
-
-    `--no-policy` cuts the one in git's configuration down to that.
-    """
-    lets_more_pass = base.presets or base.allow or base.trust or base.exclude or base.limits
-    return not lets_more_pass and base.defaults is not False
-
-
-def _short(ref: str) -> str:
-    """Abbreviate a commit's id. A branch's name stays whole."""
-    if re.fullmatch("[0-9a-f]{40,}", ref):
-        return ref[:12]
-    return ref

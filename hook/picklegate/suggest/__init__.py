@@ -1,6 +1,11 @@
-"""Suggest fixes: turn findings into the presets, entries, commands and hints that clear them.
+"""From findings to the fixes that clear them. Nothing here changes a file.
 
-`examiner` is the way in. It collects `evidence` while the gate reads, and hands that to the
-`fixer`. For each failing file, `admission` decides how the policy could allow each name, and
-`file_fixes` puts that and the other ways out in order. Nothing here changes a file.
+    fixes       `suggest`, which gives each failing file its fixes, and the report its shared ones
+    entries     which preset or entry would allow a name, and whether `fix` adds it by itself
+    origins     where the repository defines a name
+    places      where a file lives: in git, DVC, a venv, the Hub's cache or a stranger's folder
+    fetching    the commands that get missing content
+    sentences   the words of fixes and hints
+
+A run in which every file passes imports none of this.
 """

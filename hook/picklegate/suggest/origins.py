@@ -1,20 +1,30 @@
-"""Find where the project defines a name, by parsing its source and never by importing it."""
+"""Find where the repository defines a name, by parsing its source and never by importing it.
+
+The repository defines `a.b.C` if `C` stands at the top level of a tracked `a/b.py`, and Python
+could import that file as `a.b`. So `a` must lie in a folder that gets onto the search path:
+
+    a/b.py             the root does
+    src/a/b.py         so does any `src`
+    tools/a/b.py       and a folder with a script, a notebook or packaging of its own,
+    lib/tools/a/b.py   unless that folder is a package, which makes the module `tools.a.b`
+"""
 
 import ast
-import glob
-import os
+import posixpath
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 from picklegate.core.errors import Unreadable
 from picklegate.gate.project import Project
 from picklegate.sources import disk
+from picklegate.suggest.places import installed_in
 
 _LARGEST_SOURCE = 2 << 20
 _MOST_SCRIPTS = 2000  # to search for a name in `__main__`, which could be any of them
+_STARTING_POINTS = (".py", ".ipynb", "pyproject.toml", "setup.cfg")
 
 _Definition = ast.ClassDef | ast.FunctionDef
 
@@ -26,14 +36,14 @@ class Origin(NamedTuple):
 
 
 class Origins:
-    """Searches the project's Python files, and remembers each answer."""
+    """Searches the tracked Python files, and remembers each answer."""
 
     def __init__(self, project: Project) -> None:
         self._project = project
         self._found: dict[str, Origin | None] = {}
 
     def find(self, name: str) -> Origin | None:
-        """The definition of a class or function, if the project has one by this dotted name."""
+        """The definition of a class or function, if the repository has one by this dotted name."""
         if name not in self._found:
             self._found[name] = self._search(name.split("."))
         return self._found[name]
@@ -49,38 +59,48 @@ class Origins:
                     return Origin(path, definition.lineno, isinstance(definition, ast.ClassDef))
         return None
 
-    def _sources_of(self, module: Sequence[str]) -> list[str]:
-        """The files that could be a module. Any folder may be on the path, as `src` often is."""
+    def _sources_of(self, module: list[str]) -> Iterator[str]:
+        """The files that Python could import as a module."""
         if module == ["__main__"]:
-            return self._sources[:_MOST_SCRIPTS]
-        stem = "/".join(module)
-        endings = (f"/{stem}.py", f"/{stem}/__init__.py")
-        namesakes = self._sources_by_last_name.get(module[-1], [])
-        return [path for path in namesakes if f"/{path}".endswith(endings)]
+            yield from [path for path in self._tracked if path.endswith(".py")][:_MOST_SCRIPTS]
+            return
+        for parts, path in self._modules_by_last_name.get(module[-1], ()):
+            folder = "/".join(parts[: -len(module)])
+            if parts[-len(module) :] == module and self._is_searched(folder, path):
+                yield path
+
+    def _is_searched(self, folder: str, module_path: str) -> bool:
+        if posixpath.basename(folder) in ("", "src"):
+            return True
+        others = self._starting_points.get(folder, set()) - {module_path}
+        return bool(others) and f"{folder}/__init__.py" not in others
 
     @cached_property
-    def _sources_by_last_name(self) -> dict[str, list[str]]:
-        """Files by the last part of their module's name: `b` for `a/b.py` and `b/__init__.py`."""
-        found: dict[str, list[str]] = {}
-        for path in self._sources:
-            module_path = path.removesuffix(".py").removesuffix("/__init__")
-            found.setdefault(module_path.rpartition("/")[2], []).append(path)
+    def _tracked(self) -> list[str]:
+        """The files that Python is started or installed from, less those of other projects."""
+        if self._project.repository is None or self._project.no_policy:
+            return []  # these files may be a stranger's
+        paths = self._project.git_view().tracked()
+        return [
+            path for path in paths if path.endswith(_STARTING_POINTS) and not installed_in(path)
+        ]
+
+    @cached_property
+    def _starting_points(self) -> dict[str, set[str]]:
+        by_folder: dict[str, set[str]] = {}
+        for path in self._tracked:
+            by_folder.setdefault(posixpath.dirname(path), set()).add(path)
+        return by_folder
+
+    @cached_property
+    def _modules_by_last_name(self) -> dict[str, list[tuple[list[str], str]]]:
+        """Under `b`, the parts `a`, `b` with the path of either `a/b.py` or `a/b/__init__.py`."""
+        found: dict[str, list[tuple[list[str], str]]] = {}
+        for path in self._tracked:
+            if path.endswith(".py"):
+                parts = path.removesuffix(".py").removesuffix("/__init__").split("/")
+                found.setdefault(parts[-1], []).append((parts, path))
         return found
-
-    @cached_property
-    def _sources(self) -> list[str]:
-        repository = self._project.repository
-        if repository is None:
-            return self._sources_nearby()
-        listing = repository.run("ls-files", "--cached", "--others", "--exclude-standard", "-z")
-        return sorted(path for path in listing.split("\0") if path.endswith(".py"))
-
-    def _sources_nearby(self) -> list[str]:
-        """Outside a repository, look only three levels down: this could be a home folder."""
-        found = []
-        for pattern in ("*.py", "*/*.py", "*/*/*.py"):
-            found += glob.glob(pattern, root_dir=self._project.root)
-        return sorted(path.replace(os.sep, "/") for path in found)
 
     def _definition_in(self, path: str, names: Sequence[str]) -> _Definition | None:
         """Find a definition in a file, given its nested names, such as `Outer`, `Inner`."""
@@ -97,13 +117,19 @@ class Origins:
 
         definition = _defined_in(module, names[0])
         for name in names[1:]:
-            if definition:
-                definition = _defined_in(definition, name)
+            if not isinstance(definition, ast.ClassDef):
+                return None  # what a function defines is no attribute of it
+            definition = _defined_in(definition, name)
         return definition
 
 
 def _defined_in(scope: ast.AST, name: str) -> _Definition | None:
-    for node in ast.walk(scope):
-        if isinstance(node, _Definition) and node.name == name:
-            return node
+    """Look at a module's or class's own statements, also under an `if`, `try` or `with`."""
+    waiting = list(ast.iter_child_nodes(scope))
+    for node in waiting:
+        if isinstance(node, _Definition):
+            if node.name == name:
+                return node
+        elif isinstance(node, ast.If | ast.Try | ast.ExceptHandler | ast.With):
+            waiting += ast.iter_child_nodes(node)
     return None

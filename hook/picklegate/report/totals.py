@@ -1,0 +1,83 @@
+"""What became of the files, in numbers, and under which policy."""
+
+from collections import Counter
+
+from picklegate.prose import counted
+from picklegate.results import Outcome, Report
+
+# In the order of the summary line.
+_LABELS: dict[Outcome, str] = {
+    "failed": "failed",
+    "passed": "passed",
+    "trusted": "trusted",
+    "skipped": "without a pickle",
+    "excluded": "excluded",
+    "not_read": "not read",
+}
+_SHORTEST_COMMIT_ID = 40
+
+
+def counts(report: Report) -> dict[str, int]:
+    """The totals for programs. A trusted file counts as passed too."""
+    outcomes = Counter(file.outcome for file in report.files)
+    return {
+        "failed": outcomes["failed"],
+        "passed": outcomes["passed"] + outcomes["trusted"],
+        "skipped": outcomes["skipped"],
+        "excluded": outcomes["excluded"],
+        "not_read": outcomes["not_read"],
+        "trusted": outcomes["trusted"],
+        "findings": sum(len(file.findings) for file in report.files),
+    }
+
+
+def summary_line(report: Report) -> str:
+    """A report's last line."""
+    outcomes = Counter(file.outcome for file in report.files)
+    files = counted(len(report.files), "file")
+    if not outcomes:
+        parts = [f"{files} to check"]
+    elif outcomes.keys() == {"skipped"}:
+        parts = [f"{files}: no pickles"]
+    else:
+        tally = [f"{outcomes[each]} {label}" for each, label in _LABELS.items() if outcomes[each]]
+        parts = [f"{files}: {', '.join(tally)}"]
+    if report.set_aside:
+        others = counted(report.set_aside, "other file")
+        parts.append(f"{others} set aside by pre-commit, and not checked")
+    parts.append(policy_in_force(report))
+    return "picklegate: " + "; ".join(parts)
+
+
+def policy_in_force(report: Report) -> str:
+    """Which policies the files were held to, as in `no policy file, so the defaults applied`."""
+    own = report.policies.own
+    base = report.policies.base
+    has_base = base.text is not None
+    as_of = ""
+    if report.policy_ref:
+        as_of = f" as of {abbreviated(report.policy_ref)}"
+
+    if own.text is not None:
+        if has_base:
+            return f"policy {own.source}{as_of} over {base.source}"
+        return f"policy {own.source}{as_of}"
+
+    cause = f"no policy file{as_of}"
+    if report.ignores_policy:
+        cause = "--no-policy"
+    if not has_base:
+        return f"{cause}, so the defaults applied"
+    # `--no-policy` cuts the base policy in git's configuration down to its restrictions.
+    lets_more_pass = base.presets or base.allow or base.trust or base.exclude or base.limits
+    if not lets_more_pass and base.defaults is not False:
+        return f"{cause}, so the defaults applied, with the restrictions of {base.source}"
+    return f"{cause}, so {base.source} applied"
+
+
+def abbreviated(ref: str) -> str:
+    """The start of a commit's id. A branch's name stays whole."""
+    is_id = len(ref) >= _SHORTEST_COMMIT_ID and set(ref) <= set("0123456789abcdef")
+    if is_id:
+        return ref[:12]
+    return ref

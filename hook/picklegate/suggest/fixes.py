@@ -1,0 +1,388 @@
+"""From a report's findings to its fixes. Each fix works if it is followed to the letter.
+
+A finding's own fixes come best first: a preset, a conversion, an entry, doing without the file, and
+last of all `trust`. Where one command can do the like for many files, the report also gets that
+shared fix, with a preview. It acts on just the files that its preview stands for.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from picklegate.convert.inputs import Files
+from picklegate.convert.offers import Adviser, Offer
+from picklegate.core.policy.model import Entry, Policy, Trust
+from picklegate.core.records import Finding
+from picklegate.escape import option_words
+from picklegate.gate.project import Project
+from picklegate.gate.scope import Scope
+from picklegate.policy_editing import edit
+from picklegate.policy_editing.patterns import anchored, literal_pattern
+from picklegate.prose import counted
+from picklegate.remedies import NO_FIXES, Failure, Fix, Fixes
+from picklegate.report.wording import ABOUT_PRESETS
+from picklegate.results import OFFLINE, Access, Report, Verdict
+from picklegate.shell import Shell
+from picklegate.sources import disk
+from picklegate.suggest import sentences
+from picklegate.suggest.entries import (
+    TORCHSCRIPT_CLASSES,
+    Additions,
+    Permission,
+    calls_for_trust,
+    for_fix,
+    for_one_command,
+    hash_to_trust,
+    held_back,
+    imitated_package,
+    permissions_by_path,
+)
+from picklegate.suggest.fetching import fetches
+from picklegate.suggest.places import Place, may_edit_policy, outside_the_cache, place_of
+
+_LONGEST_LIST_OF_PATHS = 7000  # cmd.exe takes a line of 8,191 characters
+# Under these rules the file has to change, so a conversion is the way if there is one.
+_ASKING_FOR_CONVERSION = ("pickle-forbidden", "weights-only", "secret")
+
+
+def suggest(project: Project, scope: Scope, report: Report, access: Access = OFFLINE) -> Fixes:
+    """The fixes for a report. `scope` and `access` are those that its check was asked for."""
+    if not report.failed:
+        return NO_FIXES
+    return _Suggester(project, scope, report, access).fixes()
+
+
+class _Suggester:
+    def __init__(self, project: Project, scope: Scope, report: Report, access: Access) -> None:
+        self._project = project
+        self._scope = scope
+        self._report = report
+        self._access = access
+        self._shell = Shell(project)
+        self._may_edit_policy = may_edit_policy(project)
+        self._failed = {file.path: file for file in report.failed}
+        self._places = {file.path: place_of(project, file) for file in report.failed}
+
+        self._permissions = permissions_by_path(project, report)
+        with_functions = [
+            file
+            for file in report.failed
+            if held_back(self._permissions[file.path]) == {"function"}
+        ]
+        self._with_functions = for_one_command(with_functions, self._permissions)
+
+        # A stale pickle has its own two ways out, and the choice between them is a person's.
+        to_try = [file for file in report.failed if not _fails_under(file, "stale-conversion")]
+        adviser = Adviser(Files(project.repository, project.root, scope.view))
+        self._advice = {
+            file.path: adviser.advise(file, is_own=self._places[file.path].is_own)
+            for file in to_try
+        }
+        self._swaps = self._planned_swaps(adviser, to_try)
+
+        missing = [file for file in report.failed if _fails_under(file, "content-missing")]
+        self._fetches, self._shared_fetches = fetches(project, scope.view, missing)
+
+    def fixes(self) -> Fixes:
+        failures = {path: self._failure(file) for path, file in self._failed.items()}
+        own_fixes = [fix for failure in failures.values() for fix in failure.all_fixes]
+        edits = list(self._shared_edits(own_fixes))
+        conversions = list(self._shared_conversion())
+        shared = (*self._shared_fetches, *edits, *conversions)
+        offered = [*shared, *(fix for fix in own_fixes if not fix.is_covered)]
+        notes = self._notes(offered, runs_fix=bool(edits or conversions))
+        return Fixes(failures, shared, tuple(notes))
+
+    def _planned_swaps(self, adviser: Adviser, files: Sequence[Verdict]) -> dict[str, Offer]:
+        """By each pickle's path, the conversion that `fix --convert` would put in its place."""
+        if self._project.repository is None or not self._may_edit_policy:
+            return {}
+        swaps = {}
+        links = self._scope.view.links()
+        for file in files:
+            offer = self._places[file.path].kind == "own" and adviser.replacement(file)
+            if offer and file.path not in links and self._shell.is_addable(file.path):
+                swaps[file.path] = offer
+        return swaps
+
+    # The fixes for one file
+
+    def _failure(self, file: Verdict) -> Failure:
+        permitted = self._permissions[file.path]
+        place = self._places[file.path]
+        hints, offer = self._advice.get(file.path, ([], None))
+        conversion = self._conversion(file, offer, place) if offer else None
+        whole_file = self._allow_whole_file(file)
+        sha256 = hash_to_trust(file)
+        trust = self._trust(file, sha256) if sha256 else None
+
+        def fixes_for(finding: Finding) -> Iterator[Fix | None]:
+            permission = permitted.get(finding)
+            if finding.rule == "content-missing":
+                yield self._fetches[file.path]
+            elif _fails_under(file, "stale-conversion"):
+                yield from self._ways_out_of_stale_conversion(file.path)
+            elif place.kind == "venv" and not finding.from_base:
+                policy = _as_data({"exclude": [_folder_pattern(place)]})
+                yield Fix("exclude", sentences.EXCLUDE, policy=policy, is_covered=True)
+            else:
+                allow = permission and self._allow(finding, permission, whole_file)
+                if permission and permission.preset:
+                    yield self._preset(permission.preset)
+                yield conversion
+                yield allow
+                if allow is None or finding.rule == "dangerous":
+                    yield self._removal(file, finding, place)
+                if calls_for_trust(finding):
+                    yield trust
+
+        fixes = {}
+        ordinary = set()
+        for finding in file.findings:
+            found = [fix for fix in fixes_for(finding) if fix]
+            if not self._may_edit_policy or file.awaits_policy:
+                found = [fix for fix in found if not fix.policy]
+            if permission := permitted.get(finding):
+                details = filter(None, (finding.detail, *permission.remarks))
+                finding = finding._replace(detail="; ".join(details))
+                if permission.preset:
+                    ordinary.add(finding)
+            elif finding.rule == "not-allowed":
+                imitated = imitated_package(finding.name or "", self._report.policies)
+                if imitated:
+                    finding = finding._replace(detail=sentences.looks_like(imitated))
+            fixes[finding] = tuple(found)
+        all_hints = (*sentences.hints(file, self._report.policies, sha256), *hints)
+        return Failure(file.path, fixes, frozenset(ordinary), all_hints)
+
+    def _ways_out_of_stale_conversion(self, path: str) -> Iterator[Fix]:
+        pickle = self._shell.argument(path)
+        converting = self._shell.edit_policy("fix", "--convert", pickle)
+        yield Fix("convert", sentences.REPLACE_CONVERSION, (converting,))
+        moving = self._shell.edit_policy("fix", "--set-aside", pickle)
+        yield Fix("remove", sentences.SET_ASIDE, (moving,))
+
+    def _preset(self, preset: str) -> Fix:
+        description = f"Turn on the `{preset}` preset. {ABOUT_PRESETS}"
+        return self._addition(description, [preset])._replace(kind="preset", is_covered=True)
+
+    def _allow(
+        self, finding: Finding, permission: Permission, whole_file: Fix | None
+    ) -> Fix | None:
+        entry = permission.entry
+        if permission.held_back == "expired":
+            is_dangerous = finding.rule == "dangerous"
+            return self._addition(sentences.RENEW, entries=[entry], is_dangerous=is_dangerous)
+        if permission.held_back:
+            return whole_file
+        description = sentences.ALLOW
+        if entry.name == TORCHSCRIPT_CLASSES:
+            description = sentences.ALLOW_TORCHSCRIPT
+        return self._addition(description, entries=[entry])._replace(is_covered=True)
+
+    def _allow_whole_file(self, file: Verdict) -> Fix | None:
+        """One `allow` command for all of a file's names, since `fix` will add none of them."""
+        presets, entries, paths = for_one_command([file], self._permissions)
+        if not paths:
+            return None
+        if _fails_under(file, "dangerous"):
+            entries = [entry._replace(reason=sentences.REVIEWED) for entry in entries]
+            return self._addition(sentences.ALLOW_DANGEROUS, presets, entries, is_dangerous=True)
+        fix = self._addition(sentences.ALLOW_FUNCTIONS, presets, entries)
+        return fix._replace(is_covered=file.path in self._with_functions.paths)
+
+    def _addition(
+        self,
+        description: str,
+        presets: Sequence[str] = (),
+        entries: Sequence[Entry] = (),
+        *,
+        is_dangerous: bool = False,
+    ) -> Fix:
+        """An addition to the policy and its `allow` command. The entries differ only in name."""
+        words = [entry.name for entry in entries]
+        if is_dangerous:
+            words.append("--dangerous")
+        if entries:
+            words += _entry_options(entries[0])
+        for preset in presets:
+            words += ["--preset", preset]
+        command = self._shell.edit_policy("allow", *words)
+        return Fix(
+            "allow", description, (command,), _as_data({"presets": presets, "allow": entries})
+        )
+
+    def _trust(self, file: Verdict, sha256: str) -> Fix:
+        words = [self._shell.argument(file.path), "--reason", sentences.REVIEWED]
+        # `trust` hashes the file on disk, which may not be the version that was checked.
+        may_differ = self._scope.view.is_recorded or file.dvc_pointer
+        if may_differ and self._project.disk_view().sha256(file.path) != sha256:
+            words += ["--sha256", sha256]
+        entry = Trust(literal_pattern(file.path), sha256, sentences.REVIEWED)
+        command = self._shell.edit_policy("trust", *words)
+        return Fix("trust", sentences.TRUST, (command,), _as_data({"trust": [entry]}))
+
+    def _conversion(self, file: Verdict, offer: Offer, place: Place) -> Fix | None:
+        description = f"Convert it: {offer.why}."
+        if offer.covers != "everything":
+            description += " Keep the original too."
+        is_swapped = file.path in self._swaps
+
+        # Only `fix --convert` keeps what it replaces, so only it may write over a file.
+        would_replace = offer.in_the_way or (offer.is_in_place and not offer.is_drop_in)
+        if is_swapped and would_replace:
+            command = self._shell.edit_policy("fix", "--convert", self._shell.argument(offer.path))
+            return Fix("convert", description, (command,), is_covered=True)
+
+        is_here = self._scope.view.commit or os.path.lexists(self._project.location(offer.path))
+        if offer.in_the_way or not is_here:
+            return None
+        spell = self._shell.argument
+        if place.kind != "hub-cache":
+            words = offer.words(spell)
+        elif offer.is_drop_in:
+            description = sentences.EXPORT
+            copy = outside_the_cache(self._project, f"{place.name}-converted")
+            words = ["convert", spell(place.folder), "-o", spell(copy)]
+        else:
+            copy = outside_the_cache(self._project, os.path.basename(offer.outputs[0]))
+            settings = offer.settings._replace(output=copy, force=False)
+            words = offer._replace(settings=settings, outputs=(copy,)).words(spell)
+        for option, path in self._project.policy_options():
+            if option == "--no-policy":
+                words.append(option)
+            elif option == "--policy" and path:
+                words += [option, spell(path)]
+        return Fix("convert", description, (self._shell.picklegate(*words),), is_covered=is_swapped)
+
+    def _removal(self, file: Verdict, finding: Finding, place: Place) -> Fix:
+        command = None
+        if finding.cause != "dvc-pointer":  # which has to stay, or its outputs would be lost
+            command = self._shell.untrack(file.path)
+        description = sentences.removing(finding, is_own=place.is_own, is_in_git=bool(command))
+        is_covered = finding.rule in _ASKING_FOR_CONVERSION and file.path in self._swaps
+        return Fix("remove", description, (command,) if command else (), is_covered=is_covered)
+
+    # The fixes that files share
+
+    def _shared_edits(self, own_fixes: Sequence[Fix]) -> Iterator[Fix]:
+        if not self._may_edit_policy:
+            return
+        if any(fix.kind == "exclude" for fix in own_fixes):
+            installed = [place for place in self._places.values() if place.kind == "venv"]
+            patterns = sorted(set(map(_folder_pattern, installed)))
+            paste = _paste(self._report.policies.own, {"exclude": patterns})
+            yield Fix("exclude", sentences.EXCLUDE_ALL, paste=paste)
+
+        additions = for_fix(self._failed.values(), self._permissions)
+        if additions.paths:
+            yield self._fix(additions)
+
+        presets, entries, paths = self._with_functions
+        if paths:
+            yield self._addition(sentences.ALLOW_FUNCTIONS, presets, entries)
+
+    def _fix(self, additions: Additions) -> Fix:
+        """The `picklegate fix` that makes these additions."""
+        options = []
+        if self._access.fetch != "none" and any(file.sha256 for file in self._report.files):
+            options.append("--fetch")
+        if self._scope.arguments is not None:
+            if self._access.allow_missing:
+                options.append("--allow-missing")
+            commands = [self._shell.edit_policy("fix", *self._scope.arguments, *options)]
+        else:
+            commands = self._fix_naming(additions.paths, options)
+        items = {"presets": additions.presets, "allow": additions.entries}
+        return Fix(
+            "allow",
+            sentences.ALLOW_ALL,
+            tuple(commands),
+            _as_data(items),
+            preview=tuple(edit.additions(additions.presets, additions.entries)),
+            paste=_paste(self._report.policies.own, items),
+        )
+
+    def _shared_conversion(self) -> Iterator[Fix]:
+        offers = {offer.path: offer for offer in self._swaps.values()}  # shards share one
+        if not offers:
+            return
+        kinds = Counter((offer.summary, offer.why) for offer in offers.values())
+        preview = [
+            f"{summary} ({counted(count, 'file')}; {why})"
+            for (summary, why), count in kinds.most_common()
+        ]
+        # The files are named, since the bare command also converts those that pass.
+        commands = self._fix_naming(list(offers), ["--convert"])
+        yield Fix("convert", sentences.CONVERT_ALL, tuple(commands), preview=tuple(preview))
+
+    def _fix_naming(self, paths: Sequence[str], options: Sequence[str]) -> list[str]:
+        """`picklegate fix` for just these files, in as many commands as their paths take."""
+        batches: list[list[str]] = []
+        room = 0
+        for argument in dict.fromkeys(map(self._as_argument, paths)):
+            if len(argument) >= room:
+                batches.append([])
+                room = _LONGEST_LIST_OF_PATHS
+            batches[-1].append(argument)
+            room -= len(f' "{argument}"')
+        return [self._shell.edit_policy("fix", *options, *batch) for batch in batches]
+
+    def _as_argument(self, path: str) -> str:
+        """An output that is only in DVC's cache is reached through its pointer."""
+        file = self._failed.get(path)
+        if file and file.dvc_pointer and disk.is_absent(self._project.location(path)):
+            return self._shell.argument(file.dvc_pointer)
+        return self._shell.argument(path)
+
+    def _notes(self, offered: Sequence[Fix], *, runs_fix: bool) -> Iterator[str]:
+        """What to know before following any of the fixes that the report shows."""
+        edits = [fix.policy for fix in offered if fix.policy]
+        if any("presets" in each for each in edits):
+            yield ABOUT_PRESETS
+        if edits and self._report.policy_ref:
+            yield sentences.about_policy_ref(self._report.policy_ref)
+
+        has_ordinary_names = any(
+            each.preset for permitted in self._permissions.values() for each in permitted.values()
+        )
+        if has_ordinary_names and not self._may_edit_policy:
+            yield sentences.ABOUT_ORDINARY_NAMES
+
+        base = self._report.policies.base
+        is_in_ci = os.environ.get("CI") or os.environ.get("GITHUB_ACTIONS")
+        reader_may_lack_it = is_in_ci and base.text and not self._shell.is_tracked(base.source)
+        if runs_fix and reader_may_lack_it:
+            yield sentences.about_base_policy_elsewhere(base)
+
+
+def _fails_under(file: Verdict, rule: str) -> bool:
+    return any(finding.rule == rule for finding in file.findings)
+
+
+def _entry_options(entry: Entry) -> list[str]:
+    """The options that make `allow` write an entry's paths, reason and last day."""
+    words = []
+    for pattern in entry.paths:
+        # Git Bash rewrites an argument that starts with `/`, so `allow` takes `./` for that.
+        if pattern.startswith("/"):
+            pattern = "." + pattern
+        words += option_words("--path", pattern)
+    if entry.reason:
+        words += option_words("--reason", entry.reason)
+    if entry.expires:
+        words += ["--expires", entry.expires]
+    return words
+
+
+def _folder_pattern(place: Place) -> str:
+    return anchored(literal_pattern(place.folder)) + "/"
+
+
+def _as_data(items: Mapping[str, Sequence[edit.Item]]) -> dict[str, list[object]]:
+    return {key: list(map(edit.as_data, each)) for key, each in items.items() if each}
+
+
+def _paste(policy: Policy, items: Mapping[str, Sequence[edit.Item]]) -> tuple[str, ...]:
+    wanted = {key: each for key, each in items.items() if each}
+    return tuple(edit.lines_to_paste(policy.text or "", policy.source, wanted))

@@ -1,4 +1,5 @@
 import collections
+import hashlib
 import pickle
 
 import pytest
@@ -164,3 +165,54 @@ def test_the_base_policy_in_gits_configuration_decides(repo):
     git("config", "picklegate.basePolicy", "base.yaml")
     outcome = picklegate("inspect", "m.pkl")
     assert outcome.code == 1 and "pkg.Net  (by base.yaml:1)" in outcome.out
+
+
+def test_each_torch_file_in_an_archive_gets_its_verdict():
+    write("agent.zip", (CASES / "agent.zip").read_bytes())
+    answer = picklegate("inspect", "agent.zip", "--format", "json").files["agent.zip"]
+    answer = answer["weights_only"]
+    assert answer["verdict"] == "needs-allowlist" and "Float64DType" in answer["snippet"]
+    assert answer["members"]["policy.pth"] == "loads"
+    assert answer["members"]["policy.optimizer.pth"] == "needs-allowlist"
+    assert "policy.optimizer.pth: needs-allowlist" in picklegate("inspect", "agent.zip").out
+
+
+def test_a_pointer_does_not_load_although_its_content_would(repo):
+    content = sample("torch/state_dict.pt")
+    oid = hashlib.sha256(content).hexdigest()
+    write(f".git/lfs/objects/{oid[:2]}/{oid[2:4]}/{oid}", content)
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{oid}\nsize {len(content)}\n"
+    write("run/m.pt", pointer)
+    for path in ("run", "run/m.pt"):
+        printed = picklegate("inspect", path).out
+        assert "collections.OrderedDict" in printed and "still a pointer" in printed
+        assert "loads" not in printed and "load as they are" not in printed
+    write("run/m.pt", content)
+    assert "(weights_only=True): loads" in picklegate("inspect", "run/m.pt").out
+
+
+@pytest.mark.parametrize(
+    "path", [CASES.parent / "partly-read.zip", CASES / "faces.pth"], ids=lambda path: path.name
+)
+@pytest.mark.parametrize("settings", ["", "exclude: [run/]"])
+def test_what_was_not_read_is_not_said_to_hold_no_pickle(path, settings):
+    policy(settings)
+    write(f"run/{path.name}", path.read_bytes())
+    for typed in ("run", f"run/{path.name}"):
+        printed = picklegate("inspect", typed).out
+        assert ("excluded" if settings else "not read") in printed
+        assert "no pickle" not in printed and "holds pickles" not in printed
+
+
+def test_an_excluded_file_is_explained_only_if_it_is_named():
+    policy("exclude: [run/]")
+    write("run/old.pkl", BAD)
+    assert "os.system" in picklegate("inspect", "run/old.pkl").out
+    assert "os.system" not in picklegate("inspect", "run").out
+
+
+def test_a_policy_outside_a_repository_counts_only_if_it_is_named():
+    write("m.pkl", naming("pkg.Net"))
+    policy("allow: [pkg.Net]")
+    outcome = picklegate("inspect", "m.pkl", names_policy=False)
+    assert outcome.code == 2 and "--policy" in outcome.err and "--no-policy" in outcome.err

@@ -23,7 +23,7 @@ import pytest
 import torch
 from torch import _utils, _weights_only_unpickler
 
-from picklegate.core.weights_only import allowlist
+from picklegate.core.weights_only import torch_rules
 from tests.interop.test_reading import ARRAYS
 from tests.support import ROOT, check, picklegate, policy, read, torch_zip, write, zipped
 
@@ -85,11 +85,11 @@ def assert_agrees_with_torch(path):
 
 def test_torchs_default_allowlist_is_known_exactly():
     theirs = _weights_only_unpickler._get_allowed_globals()
-    assert set(theirs) - {"torch.bcomplex32"} == allowlist.BUILT_IN
+    assert set(theirs) - {"torch.bcomplex32"} == torch_rules.BUILT_IN
     assert {
-        name for name in allowlist.BUILT_IN if not callable(theirs[name])
-    } == allowlist.CONSTANTS
-    assert tuple(_weights_only_unpickler._blocklisted_modules) == allowlist.BLOCKED_MODULES
+        name for name in torch_rules.BUILT_IN if not callable(theirs[name])
+    } == torch_rules.CONSTANTS
+    assert tuple(_weights_only_unpickler._blocklisted_modules) == torch_rules.BLOCKED_MODULES
 
 
 def test_torchs_opcodes_are_known_exactly():
@@ -98,14 +98,14 @@ def test_torchs_opcodes_are_known_exactly():
             _weights_only_unpickler.load(io.BytesIO(opcode.code.encode("latin-1")))
         except Exception as error:  # a known opcode fails too, for want of what should follow
             is_foreign = isinstance(error, pickle.UnpicklingError) and "operand" in str(error)
-        assert is_foreign == (opcode.name not in allowlist.OPCODES), opcode.name
+        assert is_foreign == (opcode.name not in torch_rules.OPCODES), opcode.name
 
 
 def test_python_2s_names_are_translated_as_torch_does():
     for module, renamed in _utils.IMPORT_MAPPING.items():
-        assert allowlist.torch_spelling(module, "x") == f"{renamed}.x"
+        assert torch_rules.torch_spelling(module, "x") == f"{renamed}.x"
     for old, new in _utils.NAME_MAPPING.items():
-        assert allowlist.torch_spelling(*old) == ".".join(new)
+        assert torch_rules.torch_spelling(*old) == ".".join(new)
 
 
 @pytest.mark.parametrize(

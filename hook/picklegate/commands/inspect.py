@@ -1,79 +1,48 @@
 """`picklegate inspect`: judge files as `check` does, and explain the verdicts."""
 
-import argparse
 import json
 import os
 
-from picklegate.commands import checking, options
 from picklegate.commands.parser import Parser, say
-from picklegate.convert.advice.offers import Offer
-from picklegate.gate import base_policy, scope
+from picklegate.gate import run, scope
 from picklegate.gate.project import Project
-from picklegate.inspect import as_json, as_text
-from picklegate.inspect.explainer import Explainer, Explanation
-from picklegate.results import Options, Report
-from picklegate.shell import Shell
+from picklegate.inspect import render
+from picklegate.inspect.explain import explain
+from picklegate.remedies import NO_FIXES
 from picklegate.sources.disk import as_typed
+from picklegate.suggest.fixes import suggest
 
 
-def main(parser: Parser, arguments: list[str]) -> int:
-    args = _parse(parser, arguments)
-    with Project(args.policy) as project:
-        chosen = scope.named(project, args.paths)
-        is_one_file = _names_one_file(args.paths, chosen)
-        if args.decompile and not is_one_file:
-            parser.error("--decompile takes one file")
-        report = _judge(project, chosen, args)
-        explainer = _explainer(project, chosen, report)
-        explained = {}
-        for file in report.files:
-            # A file that is named on its own is explained even if the policy excludes it.
-            if is_one_file or file.status != "skipped":
-                explained[file.path] = explainer.explain(file.path, decompile=args.decompile)
-            else:
-                explained[file.path] = Explanation()
-
-    if args.format == "json":
-        document = as_json.one_file if is_one_file else as_json.many_files
-        print(json.dumps(document(report, explained), indent=2))
-    elif is_one_file:
-        say(*as_text.one_file(report, explained))
-    else:
-        say(*as_text.many_files(report, explained))
-    return 1 if report.failed else 0
-
-
-def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
+def inspect(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, several, or folders")
     parser.add_argument("--decompile", action="store_true", help="show fickling's Python for it")
     parser.add_argument("--format", choices=("text", "json"), default="text")
     parser.add_policy_option()
-    options.add_base_policy(parser)
-    parser.add_argument("--no-policy", action="store_true", help="judge by the defaults alone")
+    parser.add_base_policy_option()
+    parser.add_no_policy_option()
     args = parser.parse(arguments)
-    if args.no_policy and args.policy:
-        parser.error("--no-policy cannot be combined with --policy")
-    return args
 
+    with Project(args.policy, base_option=args.base_policy, no_policy=args.no_policy) as project:
+        files = scope.named(project, args.paths)
+        # A folder gets the inventory, even if it holds only one file.
+        names_one_file = len(args.paths) == 1 and not os.path.isdir(as_typed(args.paths[0]))
+        if args.decompile and not (names_one_file and len(files.paths) == 1):
+            parser.error("--decompile takes one file")
+        report = run.check(project, files)
+        # One path can stand for more, as a DVC pointer does for its outputs.
+        is_one_file = names_one_file and len(report.files) == 1
+        explanations = explain(
+            project, files, report, with_excluded=is_one_file, decompile=args.decompile
+        )
+        fixes = NO_FIXES
+        if report.failed and (is_one_file or args.format == "json"):
+            fixes = suggest(project, files, report)
 
-def _names_one_file(typed: list[str], chosen: scope.Scope) -> bool:
-    """A folder gets the inventory, even if it holds only one file."""
-    if len(typed) != 1 or len(chosen.paths) != 1:
-        return False
-    return not os.path.isdir(as_typed(typed[0]))
-
-
-def _judge(project: Project, chosen: scope.Scope, args: argparse.Namespace) -> Report:
-    base = base_policy.find(project, args.base_policy, no_policy=args.no_policy)
-    operands = checking.fix_operands(chosen, paths=args.paths, base_policy=args.base_policy)
-    settings = Options(base=base, no_policy=args.no_policy)
-    return checking.check_with_fixes(project, chosen, settings, operands)
-
-
-def _explainer(project: Project, chosen: scope.Scope, report: Report) -> Explainer:
-    shell = Shell(project)
-
-    def command_for(offer: Offer) -> str:
-        return shell.picklegate(*offer.words(shell.argument))
-
-    return Explainer(project, chosen.view, report.policies, command_for)
+    if args.format == "json":
+        document = render.as_json(report, fixes, explanations, with_inventory=not is_one_file)
+        print(json.dumps(document, indent=2))
+    elif is_one_file:
+        say(*render.one_file(report, fixes, explanations[0]))
+    else:
+        say(*render.many_files(report, explanations))
+    return 1 if report.failed else 0

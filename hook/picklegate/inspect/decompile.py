@@ -6,11 +6,13 @@ stopped. `python_source` is the parent's side, and `main` the child's.
 
 import ast
 import io
+import re
 import subprocess
 import sys
 from typing import NamedTuple
 
 from picklegate.core.blobs import Blob
+from picklegate.core.hub_tokens import TOKEN_IN_TEXT
 
 SECONDS = 10
 _LARGEST_PICKLE = 500_000  # far past this, fickling silently stops listing
@@ -39,10 +41,15 @@ def python_source(blob: Blob, start: int, end: int, *, pickles_before: int) -> D
     except subprocess.TimeoutExpired:
         return Decompiled(failure=f"it did not finish in {SECONDS} seconds")
     if child.returncode:
-        errors = child.stderr.decode(errors="replace").strip()
+        errors = _masked(child.stderr)
         last_line = errors.rpartition("\n")[2]
         return Decompiled(failure=last_line[:_LONGEST_ERROR] or "it crashed")
-    return Decompiled(source=child.stdout.decode().rstrip())
+    return Decompiled(source=_masked(child.stdout))
+
+
+def _masked(output: bytes) -> str:
+    """What the child wrote, without any token that the pickle holds."""
+    return re.sub(TOKEN_IN_TEXT, "<HUB_TOKEN>", output.decode(errors="replace").rstrip())
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gzip
 import pickle
 import zipfile
 
@@ -9,21 +10,25 @@ import pytest
 
 from picklegate.core.blobs import BytesBlob
 from picklegate.core.opcodes.table import LINES, OPCODES
-from picklegate.core.weights_only import allowlist
+from picklegate.core.weights_only import torch_rules
 from picklegate.core.weights_only.survey import Survey
 from tests.support import (
+    GOOD,
+    ROOT,
     WRITTEN,
     check,
     manifest,
     picklegate,
     policy,
     sample,
+    tarred,
     text,
     torch_zip,
     write,
     zipped,
 )
 
+CASES = ROOT / "tests" / "data" / "cases"
 UNDER_THE_KEY = "weights-only: ['**']\n"
 NAMESPACE = torch_zip(pickle.dumps({"args": argparse.Namespace(lr=0.1)}, 2))
 TORCH_SAMPLES = [
@@ -106,7 +111,7 @@ def test_the_skim_passes_over_no_opcode_that_torch_lacks():
             BytesBlob(b"N" + bytes([opcode.code]) + example_argument(opcode) + b"N." * 20)
         )
         survey.read_pickle()
-        assert (survey.foreign_opcode is None) == (opcode.name in allowlist.OPCODES), opcode.name
+        assert (survey.foreign_opcode is None) == (opcode.name in torch_rules.OPCODES), opcode.name
 
 
 def example_argument(opcode):
@@ -211,9 +216,8 @@ def test_an_exemption_lifts_the_repositorys_key_and_not_the_base_policys(exempti
         torch_zip(b"\x80\x02U\x02\xc3\xa9."),
         torch_zip(b"\x80\x02](ctorch\nFloatTensor\n)R)bctorch\nfloat32\ne."),
         zipped({"m/data.pkl": b"\x80\x02}.", "m/.data/version": b"3\n"}),
-        zipped({"notes.txt": b"plain text"}),
     ],
-    ids=["Python 2 string", "old tensor and a dtype", "version in .data", "another zip"],
+    ids=["Python 2 string", "old tensor and a dtype", "version in .data"],
 )
 def test_what_else_draws_no_objection(data):
     assert objections(data) == []
@@ -237,3 +241,59 @@ def test_damage_fails_an_excluded_file_under_the_base_key_only_if_it_could_be_to
     write("base.yaml", UNDER_THE_KEY)
     policy("exclude: [m.*]")
     assert check("m.pt", "m.pkl", "--base-policy", "base.yaml").failed == ["m.pt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("not-by-torch.pt", "is not laid out as `torch.save` writes one"),
+        ("padded-magic.pt", "torch"),
+        ("uint16-legacy.pt", "cannot read back"),
+    ],
+)
+def test_a_file_that_torch_refuses_although_its_names_are_fine(name, expected):
+    assert expected in only_objection((CASES / "weights-only" / name).read_bytes())
+
+
+@pytest.mark.parametrize("name", ["m.pt", "m.PTH", "m.ckpt"])
+@pytest.mark.parametrize(
+    "data",
+    [GOOD, b"", b"<html>", zipped({"notes.txt": b"text"}), gzip.compress(saved({}))],
+    ids=["a pickle", "empty", "a web page", "another zip", "a compressed torch file"],
+)
+def test_what_is_named_as_a_torch_file_must_be_one(name, data):
+    assert "named like a torch file" in only_objection(data, name=name)
+    assert objections(data, name="m.dat") == []
+
+
+PACKINGS = {
+    "zip": lambda data: zipped({"run/m.pt": data}, zipfile.ZIP_DEFLATED),
+    "tar.gz": lambda data: gzip.compress(tarred({"first.pkl": GOOD, "run/m.pt": data})),
+    "zip in a tar": lambda data: tarred({"inner.zip": zipped({"run/m.pt": data})}),
+}
+
+
+@pytest.mark.parametrize("pack", PACKINGS.values(), ids=PACKINGS)
+def test_a_torch_file_is_covered_at_any_depth(pack):
+    for name in ("state_dict.pt", "state_dict_legacy.pth"):
+        assert objections(pack(sample(f"torch/{name}")), name="m.bundle") == []
+    assert "named like a torch file" in only_objection(pack(GOOD), name="m.bundle")
+    assert "`args` is of type" in only_objection(pack(NAMESPACE), name="m.bundle")
+    (finding,) = [each for each in check("m.bundle").findings if each["rule"] == "weights-only"]
+    assert finding["member"].endswith("run/m.pt")
+
+
+def test_a_compressed_torch_file_is_covered():
+    assert objections(gzip.compress(saved({})), name="m.pt.gz") == []
+    assert "`args` is of type" in only_objection(gzip.compress(NAMESPACE), name="m.pt.gz")
+
+
+def test_an_agents_optimizer_fails_for_its_numpy_learning_rate():
+    found = objections((CASES / "reports" / "agent.zip").read_bytes(), name="agent.zip")
+    assert any("lr` is a numpy scalar" in each for each in found)
+
+
+def test_tensors_in_a_plain_pickle_are_no_torch_file():
+    data = (CASES / "weights-only" / "not-by-torch.pt").read_bytes()
+    assert objections(data, name="m.pkl") == []
+    assert objections(zipped({"m.pkl": data}), name="m.zip") == []

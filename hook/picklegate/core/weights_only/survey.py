@@ -22,7 +22,7 @@ from picklegate.core.blobs import Blob
 from picklegate.core.errors import Damaged
 from picklegate.core.opcodes.cursor import Cursor
 from picklegate.core.opcodes.dtypes import TORCH_STORAGES
-from picklegate.core.weights_only.allowlist import OPCODES, torch_spelling
+from picklegate.core.weights_only.torch_rules import OPCODES, torch_spelling
 
 _WINDOW = 1 << 14
 _LONGEST_NAME = 4096

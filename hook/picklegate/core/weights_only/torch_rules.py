@@ -1,11 +1,50 @@
-"""What torch's restricted loader takes without being told: opcodes, globals and their spellings.
+"""What torch's restricted loader takes without being told: layouts, opcodes and globals.
 
-The facts are those of `torch/_weights_only_unpickler.py`. The interop tests compare them with the
-installed torch.
+The facts are those of `torch/serialization.py` and `torch/_weights_only_unpickler.py`. The interop
+tests compare them with the installed torch.
 """
 
 # The releases for which a verdict holds. Where they differ, a file must suit each of them.
 VERSIONS = "torch 2.13 and 2.14"
+
+# The layouts that the loader never reads, each with what it is and what to do instead.
+OTHER_LAYOUTS = {
+    "torchscript": (
+        "is a TorchScript archive, which holds code",
+        "use `torch.jit.load` if you trust it",
+    ),
+    "torch-package": (
+        "is a torch.package archive, which holds code",
+        "use `torch.package` if you trust it",
+    ),
+    "pt2": (
+        "is an exported program, which `torch.load` does not read",
+        "use `torch.export.load` if you trust it",
+    ),
+    "distcp": (
+        "is part of a distributed checkpoint, which `torch.load` does not read",
+        "gather the parts with torch's `dcp_to_torch_save`",
+    ),
+    "torch-tar": (
+        "is in torch's oldest format, a tar archive",
+        "if you trust it, load it with `weights_only=False` and save it again",
+    ),
+}
+
+# A legacy file is five pickles in a row, of which the fourth is the saved object.
+LEGACY_VERSION = 1001
+LEGACY_PICKLES = 5
+LEGACY_OBJECT = 3
+
+# A zip has one pickle, `ROOT/data.pkl`, and a member `ROOT/data/KEY` for each storage.
+ZIP_METHODS = (0, 8)  # stored and deflated
+# What torch requires of a zip's small records, where they are present.
+ZIP_RECORDS = {
+    "version": rb"([1-9]|10)\s*",
+    ".data/version": rb"([1-9]|10)\s*",
+    "byteorder": rb"little|big",
+    ".storage_alignment": rb"\d+\s*",
+}
 
 # The opcodes that the loader carries out: most of protocol 2, and next to nothing later.
 _OPCODES = """

@@ -295,7 +295,7 @@ def test_init_offers_weights_only_where_every_torch_file_meets_it(repo, samples,
 
 
 def test_allowing_a_preset_says_only_what_changed():
-    said = picklegate("allow", "--preset", "huggingface").out
+    said = picklegate("allow", "--preset", "huggingface", "--policy", FILE).out
     assert said == ".picklegate.yaml: added to presets: huggingface\n"
 
 
@@ -313,3 +313,52 @@ def test_fix_mentions_an_expired_entry_and_does_not_replace_it(repo):
     stage({"m.pkl": naming("a.B"), FILE.name: expired})
     outcome = picklegate("fix")
     assert (outcome.code, FILE.read_text()) == (1, expired) and "2001-01-01" in outcome.out
+
+
+EDITABLE = """\
+# Ours.
+allow:
+  - global: x.Y  # why
+    paths: [m.pkl]
+    reason: >
+      Reviewed
+      twice.
+  - unused.Name
+presets: [
+  sklearn,
+]
+trust:
+  - path: /bad.pkl
+    sha256: "0000000000000000000000000000000000000000000000000000000000000000"
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["allow", "a.B", "c.D", "--preset", "pandas", "--path", "./m.pkl"],
+        ["allow", "x.Y", "--path", "m.pkl", "--reason", "Again.", "--expires", "2099-01-01"],
+        ["trust", "bad.pkl", "--reason", "Reviewed."],
+        ["prune"],
+    ],
+    ids=lambda command: " ".join(command[:2]),
+)
+def test_a_policy_with_windows_line_ends_gets_the_same_edit(repo, command):
+    write("m.pkl", naming("x.Y"))
+    write("bad.pkl", BAD)
+    results = {}
+    for line_end in (b"\n", b"\r\n"):
+        write(FILE, EDITABLE.encode().replace(b"\n", line_end))
+        assert picklegate(*command).code == 0
+        results[line_end] = FILE.read_bytes()
+    assert results[b"\n"] != EDITABLE.encode()
+    assert results[b"\r\n"] == results[b"\n"].replace(b"\n", b"\r\n")
+
+
+def test_a_path_from_dot_slash_is_tied_to_the_root():
+    write("m.pkl", naming("a.B"))
+    write("other/m.pkl", naming("a.B"))
+    printed = picklegate("allow", "a.B", "--path", "./m.pkl").out
+    assert "--policy .picklegate.yaml" in printed
+    assert "/m.pkl" in FILE.read_text() and "./" not in FILE.read_text()
+    assert check("m.pkl", "other").failed == ["other/m.pkl"]

@@ -21,8 +21,8 @@ from picklegate.gate.project import Project
 from picklegate.gate.run import check_by
 from picklegate.policy_editing.file import PolicyFile, unplaced
 from picklegate.policy_editing.patterns import literal_pattern
-from picklegate.report.style import COMPLETE
-from picklegate.suggest.advice import about_overridden_trust
+from picklegate.report.text import COMPLETE
+from picklegate.suggest.sentences import about_overridden_trust
 
 
 def allow(parser: Parser, arguments: list[str]) -> int:

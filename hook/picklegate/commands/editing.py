@@ -45,9 +45,13 @@ def unread_files(report: Report) -> list[str]:
         for finding in file.findings
         if finding.rule in ("unreadable", "content-missing")
     ]
-    # DVC content that is absent only warns. A format that is never opened, such as HDF5, warns
-    # too, but no policy entry concerns it.
-    absent = {file.path for file in report.files if file.outcome == "not_read" and not file.format}
+    # DVC content that is absent only warns. A file that is here in a format that is never opened,
+    # such as HDF5, needs no policy entry.
+    absent = {
+        file.path
+        for file in report.files
+        if file.outcome == "not_read" and not file.contents.not_read
+    }
     lines += [f"{each.path}: {each.message}" for each in report.notices if each.path in absent]
     return lines
 
@@ -73,6 +77,8 @@ def finish(project: Project, file: PolicyFile) -> None:
         return
     file.save()
     say(*(f"{path}: {change}" for change in file.changes))
+    if project.repository is None and not project.policy_option:
+        say(f"Outside a git repository, name it in each command: --policy {path}")
     staging = Shell(project).git("add", path=path)
     if staging and project.is_untracked(path):
         say(f"warning: {path} is untracked, and counts in a commit only once staged: {staging}")

@@ -22,7 +22,6 @@ from picklegate.core.policy import syntax
 from picklegate.core.policy.model import Entry, Trust
 from picklegate.core.policy.syntax import MappingNode, Node, ScalarNode, SequenceNode
 from picklegate.escape import yaml_scalar
-from picklegate.remedies import Paste
 
 # A preset's name or a path pattern, an entry of `allow` or `deny`, or an entry of `trust`.
 Item = str | Entry | Trust
@@ -389,14 +388,3 @@ def _without_lines(text: str, start: int, end: int) -> str:
     line_end = _LINE_END.search(text, end)
     rest = text[line_end.end() :] if line_end else ""
     return text[: _line_start(text, start)] + rest
-
-
-def pastes(text: str, source: str, additions: Mapping[str, Sequence[Item]]) -> list[Paste]:
-    # FORWARD
-    found: list[Paste] = []
-    for line in lines_to_paste(text, source, additions):
-        if line.startswith(("# in place of", "# at the end", "# under line")):
-            found.append(Paste(line[2:], ()))
-        else:
-            found[-1] = Paste(found[-1][0], (*found[-1][1], line))
-    return found

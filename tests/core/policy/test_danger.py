@@ -20,7 +20,7 @@ def test_our_copy_of_ficklings_list_is_current():
 
 def test_a_verdict_does_not_need_fickling():
     write("a.pkl", naming("glob.glob"))
-    program = "import sys; sys.modules['fickling'] = None; import picklegate.cli as c; c.launch()"
+    program = "import sys; sys.modules['fickling'] = None; import picklegate.cli as c; c.main()"
     outcome = run(sys.executable, "-c", program, "check", "--format", "json", "a.pkl")
     assert outcome.verdicts == {("dangerous", "glob.glob")}
 

@@ -148,7 +148,7 @@ def test_loading_a_policy_imports_nothing_costly():
     assert not {"yaml", "json", "datetime"}.intersection(imported)
 
 
-def test_a_dot_slash_path_and_the_yml_name_work():
+def test_a_dot_slash_path_and_the_yml_name_work(repo):
     write(".picklegate.yml", "allow: [{global: a.B, paths: ./runs/m.pkl}]")
     write("runs/m.pkl", naming("a.B"))
     assert check("runs\\m.pkl").files["runs/m.pkl"]["status"] == "pass"

@@ -122,6 +122,7 @@ class Policies:
         self.deny = Entries(denied, restricts)
         self.trust = (*self.base.trust, *own.trust)
         self.limits = Limits(**{**self.base.limits, **own.limits})
+        self._trusted_by_base = frozenset(self.base.trust)
         self._trusted_paths = Shortlist([(entry.path,) for entry in self.trust])
         self._treats_all_paths_alike = not (
             own.exclude or own.no_pickle or own.weights_only or self.base != Policy()
@@ -164,7 +165,7 @@ class Policies:
             return _USUAL  # This saves much of the time in a large repository.
         if permits(self.base.exclude, path):
             return Demands(frozenset(), frozenset(), "excluded", exempted_by_base=True)
-        if trust in self.base.trust:
+        if trust in self._trusted_by_base:
             return Demands(frozenset(), frozenset(), "trusted", exempted_by_base=True)
 
         of_base = _path_demands(self.base, path)

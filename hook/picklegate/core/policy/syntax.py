@@ -8,7 +8,7 @@ most of it in regular expressions and in parts that build or write objects. So o
 parser and composer are imported, as submodules of this one, which leaves `yaml` itself untouched.
 """
 
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING
 
 from picklegate.core.errors import UserError
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from yaml.parser import Parser
     from yaml.scanner import Scanner
 else:
-    __path__ = find_spec("yaml").submodule_search_locations
+    __path__ = PathFinder.find_spec("yaml").submodule_search_locations
     from picklegate.core.policy.syntax.composer import Composer
     from picklegate.core.policy.syntax.error import Mark, MarkedYAMLError
     from picklegate.core.policy.syntax.nodes import MappingNode, Node, ScalarNode, SequenceNode

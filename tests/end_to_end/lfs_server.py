@@ -30,6 +30,7 @@ class Server(ThreadingHTTPServer):
         self.failures = []  # status and headers of the next answers
         self.download_failure = None  # status and headers of every download's answer
         self.redirect_to = None
+        self.page = None  # every download's answer, with status 200 and no length
         self.git_folder = None  # a repository to serve as well
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -124,6 +125,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(302, headers={"Location": server.redirect_to + self.path})
         if server.download_failure:
             return self.fail(*server.download_failure)
+        if server.page:
+            self.send_response(200)
+            self.send_header("Connection", "close")
+            self.end_headers()
+            return self.wfile.write(server.page)
         content = server.objects[self.path.rpartition("/")[2]]
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         if not wanted or not server.honours_range:

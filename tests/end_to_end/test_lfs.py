@@ -128,8 +128,8 @@ def test_fetch_all_reads_pointers_of_any_suffix(remote):
 
 def test_without_ranges_it_streams_stops_early_and_checks_the_hash(remote):
     remote.honours_range = False
-    stage({"video.bin": remote.add(b"\0" + NOISE * 1000)})
-    assert check("--staged", "--fetch").files["video.bin"]["reason"] == "holds no pickle"
+    stage({"video": remote.add(b"\0\0\0\x18ftypmp42" + NOISE * 1000)})
+    assert check("--staged", "--fetch").files["video"]["reason"] == "holds no pickle"
     assert remote.bytes_sent < len(NOISE) * 500
     stage({"big.pt": remote.add(torch_zip(BAD, [NOISE] * 10))})
     assert check("big.pt", "--fetch").verdicts == DANGEROUS
@@ -172,6 +172,28 @@ def test_a_token_stays_on_its_own_host_and_out_of_the_log(remote, other_server, 
     outcome = check("--staged", "--fetch")
     assert outcome.verdicts == MISSING and len(remote.requests) < 12
     assert not any(secret in outcome.out + outcome.err for secret in ("s3cret", TOKEN[6:]))
+
+
+@pytest.mark.parametrize("is_same_origin", [True, False])
+@pytest.mark.parametrize("how", ["token", "extraheader", "helper"])
+def test_a_download_gets_the_credentials_only_at_the_servers_own_origin(
+    remote, other_server, monkeypatch, how, is_same_origin
+):
+    if how == "token":
+        monkeypatch.setenv("PICKLEGATE_TOKEN", "s3cret")
+    elif how == "extraheader":
+        git("config", f"http.{remote.url}/.extraheader", f"AUTHORIZATION: {TOKEN}")
+    else:
+        helper = "!f() { echo username=x-access-token; echo password=s3cret; }; f"
+        git("config", f"credential.{remote.url}.helper", helper)
+    remote.authorization = TOKEN
+    store = remote if is_same_origin else other_server
+    remote.url = store.url  # the address that the batch API gives for a download
+    store.add(BAD)
+    stage({"m.pt": remote.add(BAD)})
+    assert check("--staged", "--fetch").verdicts == DANGEROUS
+    downloads = {given for method, given in store.requests if method == "GET"}
+    assert downloads == {TOKEN if is_same_origin else None}
 
 
 def test_a_redirect_to_a_local_file_is_not_followed(remote):

@@ -47,6 +47,7 @@ _NETWORK_ERRORS = (OSError, urllib3.exceptions.HTTPError)
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 _FIRST_PAUSE = 0.25  # seconds, and twice that before each further attempt
 _MOST_REDIRECTS = 5
+_CHUNK = 32 << 10
 _LARGEST_REPLY = 16 << 20  # of those that are no object
 _PUBLIC_HEADERS = ("Accept", "Content-Type", "Range")
 _TIMEOUT = urllib3.Timeout(connect=10, read=20)
@@ -76,7 +77,7 @@ class Client:
         self._refusal: str | None = None  # after one, the server is not asked again
         self._lock = threading.Lock()
 
-    def open(self, pointer: Pointer) -> Blob:
+    def open(self, pointer: Pointer, path: str) -> Blob:
         """The object, of which nothing is downloaded yet. Raises Unserved if it is not on offer."""
         assert pointer.size is not None
         answer = self._answer_for(pointer)
@@ -91,7 +92,8 @@ class Client:
 
         if not answer.get("authenticated") and origin_of(url) == origin_of(self._url):
             headers = self._credentials | headers
-        return RangedBlob(partial(self._session.get, url, headers), pointer.size, pointer.sha256)
+        get = partial(self._session.get, url, headers)
+        return RangedBlob(get, pointer.size, pointer.sha256, path)
 
     def _answer_for(self, pointer: Pointer) -> Any:
         """What the server says of one object, after asking for batches until it is among them."""
@@ -226,16 +228,16 @@ class Session:
         if response.status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
             raise Unserved(self.read_error(response))
         with closing(response):
-            yield Reply(response.status, response.headers, partial(self._read_content, response))
+            yield Reply(response.status, response.headers, self._chunks(response))
 
-    def _read_content(self, response: BaseHTTPResponse, count: int) -> bytes:
+    def _chunks(self, response: BaseHTTPResponse) -> Iterator[bytes]:
         try:
-            data = self._receive(response, count)
+            while chunk := self._receive(response, _CHUNK):
+                self._deadline.earn(len(chunk), download_count=int(response.closed))
+                self._on_bytes(len(chunk))
+                yield chunk
         except _NETWORK_ERRORS as error:
             raise ConnectionError from error
-        self._deadline.earn(len(data), download_count=int(response.closed))
-        self._on_bytes(len(data))
-        return data
 
     def read_json(self, response: BaseHTTPResponse) -> Any:
         """Read and close a reply. None if it is no JSON, or breaks off."""

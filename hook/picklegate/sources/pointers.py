@@ -1,8 +1,9 @@
 """Git LFS and git-annex pointers, and the local objects that they stand for.
 
 Promise: whatever git-lfs could take for a pointer is never judged as harmless text. It is resolved
-to its object, or it is unreadable. An object must have the pointer's size. It must have its hash
-too if it is small, or if the gate does not recognise it and so calls `verify`.
+to its object, or it is unreadable. An object must have the pointer's size, and its hash too unless
+it is large and `is_recognised`. So zeros or a login page never pass for a file without pickles,
+while gigabytes of weights are not hashed on every run.
 
     version https://git-lfs.github.com/spec/v1          /annex/objects/SHA256E-s12--HASH.pt
     oid sha256:HASH
@@ -17,6 +18,7 @@ from typing import NamedTuple
 
 from picklegate.core.blobs import Blob, BytesBlob
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
+from picklegate.core.formats import sniff
 from picklegate.sources import disk
 from picklegate.sources.git import Repository, decode
 
@@ -37,7 +39,26 @@ _LARGEST_ANNEX_POINTER = 32 << 10
 _LARGEST_LIST_OF_ALTERNATES = 1 << 20
 
 # Hashing a larger object would cost far more than reading its pickles.
-_ALWAYS_VERIFIED = 32 << 20
+_ALWAYS_HASHED = 32 << 20
+
+# How the files start that the readers look into.
+_READ_FORMATS = rb"""(?sx)
+    \x80[\x02-\x05] | \x93NUMPY | PK\x03\x04 | .{257}ustar      # pickle, npy, zip, tar
+    | \x1f\x8b\x08 | BZh[1-9] | \xfd7zXZ | \x5d\0\0             # gzip, bz2, xz, lzma
+    | \x04\x22\x4d\x18 | \x28\xb5\x2f\xfd | \x78[\x01\x9c\xda]  # lz4, zstd, zlib
+"""
+# How other files start that are often large.
+_OTHER_FORMATS = rb"""(?sx)
+    GGUF | lmgg | tjgg | ....TFL3                               # llama.cpp, TensorFlow Lite
+    | \x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]             # ONNX, TensorFlow's SavedModel
+    | [\x81-\x8f][\xa3-\xbf]\w{3}                               # Flax's msgpack
+    | PAR1 | ARROW1 | FEA1 | \xff{4}..\0\0\x10\0\0\0            # Parquet, Arrow
+    | ORC | Obj\x01 | \x89HDF | SQLite                          # other tables
+    | \x89PNG | \xff\xd8\xff | GIF8 | II[*+]\0 | MM\0[*+] | 8BPS | v/1\x01 | %PDF  # images
+    | RIFF | ....ftyp | \x1a\x45\xdf\xa3 | OggS | fLaC | ID3    # sound and video
+    | 7z\xbc\xaf | Rar! | \x7fELF                               # archives and programs
+"""
+_PLAIN_TEXT = rb"(?!\W*<)[^\0-\x08\x0e-\x1f]+"  # and no web page
 
 # A pointer has no content to decide by. These suffixes are never used for pickles or archives.
 _OTHER_CONTENT = """
@@ -122,6 +143,18 @@ def is_plainly_other(path: str) -> bool:
     return suffix.lower() in _OTHER_CONTENT.split()
 
 
+def is_recognised(head: bytes, size: int, path: str) -> bool:
+    """Whether a file's first bytes show it to be real content, of whatever format."""
+    return bool(re.match(_READ_FORMATS, head)) or is_other_format(head, size, path)
+
+
+def is_other_format(head: bytes, size: int, path: str) -> bool:
+    """Whether they show a format that is not read for pickles. For text, the suffix must agree."""
+    if re.match(_OTHER_FORMATS, head) or sniff.is_safetensors(head, size):
+        return True
+    return is_plainly_other(path) and bool(re.fullmatch(_PLAIN_TEXT, head))
+
+
 def open_content(stored: Blob, path: str, repository: Repository | None) -> Blob:
     """A file itself or, if it is a pointer, its local object. Takes over closing `stored`."""
     with ExitStack() as cleanup:
@@ -136,7 +169,7 @@ def open_content(stored: Blob, path: str, repository: Repository | None) -> Blob
 def open_local(pointer: Pointer, path: str, repository: Repository | None) -> Blob:
     """The object that the pointer at `path` stands for. Raises ContentMissing if it is not here."""
     if pointer.size == 0:
-        return BytesBlob(b"")  # no store keeps an empty file
+        return BytesBlob(b"")  # as for git-lfs, which stores no empty file
     if pointer.annex_key:
         file = _open_annex_object(pointer.annex_key, path, repository)
         damage = "its git-annex content here is corrupt; `git annex fsck` sets it aside"
@@ -144,38 +177,26 @@ def open_local(pointer: Pointer, path: str, repository: Repository | None) -> Bl
         file = _open_lfs_object(str(pointer.sha256), repository)
         damage = "its Git LFS object here is corrupt; `git lfs fsck` sets it aside"
 
+    return verified(file, pointer, path, damage, always_up_to=_ALWAYS_HASHED)
+
+
+def verified(file: Blob, pointer: Pointer, path: str, damage: str, always_up_to: int = 0) -> Blob:
+    """A file from a store of objects, if it is the pointer's. Otherwise it is closed, and missing.
+
+    Up to the size `always_up_to` it is hashed even if it is recognised.
+    """
     with ExitStack() as cleanup:
-        content = cleanup.enter_context(StoredObject(file, pointer, damage))
-        if pointer.size not in (None, file.size()):
+        cleanup.enter_context(file)
+        size = file.size()
+        if pointer.size not in (None, size):
             raise ContentMissing(damage)
-        if file.size() <= _ALWAYS_VERIFIED:
-            content.verify()
+        is_excused = size > always_up_to and is_recognised(file.read_at(0, HEAD_SIZE), size, path)
+        if pointer.hash and not is_excused:
+            actual_hash = disk.hash_of(file.chunks(), pointer.algorithm)
+            if actual_hash != pointer.hash:
+                raise ContentMissing(damage)
         cleanup.pop_all()
-        return content
-
-
-class StoredObject(Blob):
-    """A file in a store of objects, which should have its pointer's hash."""
-
-    def __init__(self, file: Blob, pointer: Pointer, damage: str) -> None:
-        self.known_size = file.size()
-        self._file = file
-        self._pointer = pointer
-        self._damage = damage  # what to say if it does not
-        self._is_settled = pointer.hash is None
-
-    def read_at(self, offset: int, count: int) -> bytes:
-        return self._file.read_at(offset, count)
-
-    def verify(self) -> None:
-        if self._is_settled:
-            return
-        if disk.hash_of(self.chunks(), self._pointer.algorithm) != self._pointer.hash:
-            raise ContentMissing(self._damage)
-        self._is_settled = True
-
-    def close(self) -> None:
-        self._file.close()
+        return file
 
 
 def lfs_store(repository: Repository) -> str:

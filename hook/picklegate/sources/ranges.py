@@ -2,27 +2,34 @@
 
 Promise: a range must come back as that very range of a file of the expected size, and a file that
 ends up here whole must have the expected hash. Otherwise reading raises FetchFailed. Parts of a
-file cannot be checked, so for those the server is trusted.
+file cannot be checked, so the server is trusted for them only if the file's start is recognised.
+Any other file that has a hash is downloaded whole.
 
 The file is divided into blocks of 32 KiB. Reading a torch zip of any size fetches its last block,
 for the directory, and the blocks that hold its pickles. While reads follow one another, each
-request is twice as long as the one before. From a server that ignores `Range`, all of it is read.
+request is twice as long as the one before. From a server that ignores `Range`, all of it is read,
+unless its start shows a format without pickles.
 """
 
 import tempfile
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from http import HTTPStatus
+from itertools import islice
 from typing import NamedTuple
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import FetchFailed
+from picklegate.sources.pointers import HEAD_SIZE, is_other_format, is_recognised
 
 ATTEMPTS = 3
+ALWAYS_WHOLE = 256 << 10  # a file up to this size is fetched whole, so its hash is checked
 
 _BLOCK = 32 << 10
 _MOST_BLOCKS_AHEAD = (8 << 20) // _BLOCK
-_ALWAYS_WHOLE = 256 << 10  # a file up to this size is fetched whole, so its hash is checked
+_MOST_IN_MEMORY = 1 << 20
+_OTHER_SIZE = "the server's file does not have the expected size"
 
 
 class Unserved(Exception):
@@ -32,22 +39,24 @@ class Unserved(Exception):
 class Reply(NamedTuple):
     status: int  # 200 or 206
     headers: Mapping[str, str]  # whose keys ignore case
-    read: Callable[[int], bytes]  # gives fewer bytes, or raises ConnectionError, if it breaks off
+    chunks: Iterator[bytes]  # if the reply breaks off, they end early or raise ConnectionError
 
 
 Get = Callable[[str], AbstractContextManager[Reply]]  # takes the value of a `Range` header
 
 
 class RangedBlob(Blob):
-    def __init__(self, get: Get, size: int, sha256: str | None) -> None:
+    def __init__(self, get: Get, size: int, sha256: str | None, path: str) -> None:
         self.known_size = size
         self._get = get
         self._size = size
         self._sha256 = sha256
+        self._path = path
         self._all_blocks = range((size + _BLOCK - 1) // _BLOCK)
 
-        # Blocks are kept in a temporary file, in the order that they arrive.
-        self._cache = tempfile.TemporaryFile()  # noqa: SIM115
+        # Blocks are kept in the order that they arrive, in memory or else in a temporary file.
+        self._cache = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._cache.close)  # it may be kept open, to be read again
         self._slot_of_block: dict[int, int] = {}
         self._last_request = range(0)
 
@@ -59,15 +68,15 @@ class RangedBlob(Blob):
         pieces = []
         for block in blocks:
             if block not in self._slot_of_block:
-                self._download(self._worth_asking_for(block, blocks.stop))
+                try:
+                    self._download(self._worth_asking_for(block, blocks.stop))
+                except (FetchFailed, Unserved):
+                    self._slot_of_block.clear()  # or another read would get unchecked bytes
+                    raise
             self._cache.seek(self._slot_of_block[block] * _BLOCK)
             pieces.append(self._cache.read(self._length(block)))
         start = blocks.start * _BLOCK
         return b"".join(pieces)[offset - start : end - start]
-
-    def verify(self) -> None:
-        if self._sha256 and not self._is_whole():
-            self._download(self._all_blocks)
 
     def close(self) -> None:
         self._cache.close()
@@ -80,7 +89,7 @@ class RangedBlob(Blob):
 
     def _worth_asking_for(self, start: int, stop: int) -> range:
         """These blocks, and those that are likely to be read next."""
-        if self._size <= _ALWAYS_WHOLE:
+        if self._size <= ALWAYS_WHOLE:
             return self._all_blocks
         if start == self._last_request.stop:
             ahead = min(2 * len(self._last_request), _MOST_BLOCKS_AHEAD)
@@ -95,26 +104,60 @@ class RangedBlob(Blob):
                 break
         else:
             raise Unserved("the download from the server broke off")
-        if self._sha256 and self._is_whole() and self.sha256() != self._sha256:
-            raise FetchFailed("the server sent content that does not match its hash")
+        if self._sha256 is None:
+            return
+        if self._is_whole():
+            if self.sha256() != self._sha256:
+                raise FetchFailed("the server sent content that does not match its hash")
+        elif blocks.start == 0 and not is_recognised(self._head(), self._size, self._path):
+            self._download(self._all_blocks[blocks.stop :])
+
+    def _head(self) -> bytes:
+        return self.read_at(0, HEAD_SIZE)
 
     def _receive(self, blocks: range) -> None:
         last_byte = min(blocks.stop * _BLOCK, self._size) - 1
         span = f"{blocks.start * _BLOCK}-{last_byte}"
         with self._get(f"bytes={span}") as reply:
+            pieces = _in_blocks(reply.chunks)
             if reply.status == HTTPStatus.PARTIAL_CONTENT:
                 sent = reply.headers.get("Content-Range", "").strip()
-                is_as_asked = sent in (f"bytes {span}/{self._size}", f"bytes {span}/*")
-            else:
-                blocks = self._all_blocks
-                is_as_asked = reply.headers.get("Content-Length") in (None, str(self._size))
-            if not is_as_asked:
-                raise FetchFailed("the server's file does not have the expected size")
+                if sent not in (f"bytes {span}/{self._size}", f"bytes {span}/*"):
+                    raise FetchFailed(_OTHER_SIZE)
+                self._store(pieces, blocks)
+                return
 
-            for block in blocks:
-                data = reply.read(self._length(block))
-                if len(data) < self._length(block):
-                    raise ConnectionError
-                slot = self._slot_of_block.setdefault(block, len(self._slot_of_block))
-                self._cache.seek(slot * _BLOCK)
-                self._cache.write(data)
+            # The server has ignored the range. Without a length, it may be sending any page.
+            length = reply.headers.get("Content-Length")
+            if length not in (None, str(self._size)):
+                raise FetchFailed(_OTHER_SIZE)
+            self._store(islice(pieces, 1), self._all_blocks[:1])
+            may_stop = length is not None and blocks == range(1)
+            if not may_stop or not is_other_format(self._head(), self._size, self._path):
+                self._store(pieces, self._all_blocks[1:])
+
+    def _store(self, pieces: Iterator[bytes], blocks: range) -> None:
+        """Keep the pieces, which must be just these blocks."""
+        for block in blocks:
+            data = next(pieces, b"")
+            if len(data) < self._length(block):
+                raise ConnectionError
+            if len(data) > self._length(block):
+                raise FetchFailed(_OTHER_SIZE)
+            slot = self._slot_of_block.setdefault(block, len(self._slot_of_block))
+            self._cache.seek(slot * _BLOCK)
+            self._cache.write(data)
+        if next(pieces, None):
+            raise FetchFailed(_OTHER_SIZE)
+
+
+def _in_blocks(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """The same bytes in pieces of a block's length, of which the last may be shorter."""
+    pending = bytearray()
+    for chunk in chunks:
+        pending += chunk
+        while len(pending) >= _BLOCK:
+            yield bytes(pending[:_BLOCK])
+            del pending[:_BLOCK]
+    if pending:
+        yield bytes(pending)

@@ -83,10 +83,11 @@ class View:
         except NOT_OPENED:
             return None
 
-    def recorded_sha256(self, path: str) -> str | None:
+    def recorded_sha256(self, path: str, *, filters: bool = False) -> str | None:
         """That hash for git's blob, if this file is a checkout of it.
 
-        The two differ where git rewrites a file, as it may a text pickle's line ends.
+        The two differ where git rewrites a file, as it may a text pickle's line ends. What a filter
+        rewrites is seen only with `filters`, which runs that filter.
         """
         return None
 
@@ -240,7 +241,7 @@ class _Checkout(View):
     def open(self, path: str) -> Blob:
         return disk.open_regular(os.path.join(self._folder, path))
 
-    def recorded_sha256(self, path: str) -> str | None:
+    def recorded_sha256(self, path: str, *, filters: bool = False) -> str | None:
         return self._recorded.sha256(path)
 
 
@@ -353,11 +354,11 @@ class DiskView(View):
         os.scandir(location).close()  # a folder that cannot be listed fails with the cause
         raise NotAFile("a folder")
 
-    def recorded_sha256(self, path: str) -> str | None:
-        if self.index is None:
+    def recorded_sha256(self, path: str, *, filters: bool = False) -> str | None:
+        recorded = self.index.recorded(path) if self.index else None
+        if self.index is None or recorded is None:
             return None
-        recorded = self.index.recorded(path)
-        if recorded and recorded.id == self.index.repository.ask("hash-object", "--", path):
+        if recorded.id == self.index.repository.ask("hash-object", "--", path, filters=filters):
             return self.index.sha256(path)
         return None
 

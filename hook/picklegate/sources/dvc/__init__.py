@@ -39,7 +39,7 @@ from picklegate.core.blobs import Blob
 from picklegate.core.errors import ContentMissing, Unreadable
 from picklegate.core.formats.sniff import has_checkpoint_suffix
 from picklegate.sources import disk
-from picklegate.sources.pointers import Pointer, StoredObject
+from picklegate.sources.pointers import Pointer, verified
 from picklegate.sources.view import NOT_OPENED, View
 
 _LOCK = "dvc.lock"
@@ -155,7 +155,7 @@ class DvcView(View):
         file = disk.open_regular(str(self._cache_location(output)))
         # Most of what DVC keeps is data in no format that the gate knows, and too much to hash.
         if output.is_md5_exact and has_checkpoint_suffix(output.path):
-            return StoredObject(file, Pointer(output.md5, output.size, "md5"), _DAMAGED)
+            return verified(file, Pointer(output.md5, output.size, "md5"), output.path, _DAMAGED)
         return file
 
     def unmatched(self, paths: Iterable[str]) -> Iterator[str]:

@@ -215,7 +215,7 @@ class Git:
             section = key.partition(".")[0]
             if not key.endswith(_PROGRAM_SETTINGS.get(section, ())):
                 continue
-            if "=" in key or not key.isprintable():
+            if "=" in key or os.fsencode(key) != encode(key):
                 raise UserError(
                     f"git's setting {key!a} names a program, and `git -c` cannot switch it off;"
                     " remove it from the configuration"

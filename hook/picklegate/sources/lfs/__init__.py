@@ -16,6 +16,7 @@ import os
 import re
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -40,6 +41,7 @@ _POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{0.sha256}\ns
 # git-lfs's lines of progress differ by version, and its last line only says that something failed.
 _NOISE = r"\s*$|fetch: |Fetching |Downloading |hint: |warning: |error: failed to fetch"
 _NO_GIT_LFS = "git-lfs, which has more ways to reach a server, is not installed"
+_MOST_KEPT = 8  # objects
 
 
 def fetch_each(
@@ -91,24 +93,15 @@ class _Fetch:
         session = Session(self._deadline, self._on_bytes)
         pointers = self._pointers.values()
         client = Client(self._repository, self._network, session, self._url, pointers)
-        is_over = False
-
-        def open_content(pointer: Pointer) -> Blob:
-            if is_over:
-                return _Reopened(client.open(pointer), session, self._deadline)
-            return client.open(pointer)
-
-        tasks = [
-            partial(read, path, partial(open_content, pointer))
-            for path, pointer in self._pointers.items()
-        ]
+        objects = _RemoteObjects(client, session, self._deadline, self._pointers)
+        tasks = [partial(read, path, partial(objects.open, path)) for path in self._pointers]
         results = {}
         for path, outcome in zip(self._pointers, _race(tasks, self._deadline), strict=True):
             if isinstance(outcome, Unserved):
                 self._http_errors[path] = str(outcome)
             else:
                 results[path] = outcome
-        is_over = True
+        objects.is_fetch_over = True
         session.close()
         return results
 
@@ -229,24 +222,69 @@ def _race(
     return outcomes
 
 
-class _Reopened(Blob):
-    """An object that is read again after the fetch, with no second attempt to fall back on."""
+class _RemoteObjects:
+    """Opens objects on the server, during the fetch and after it.
 
-    def __init__(self, remote: Blob, session: Session, deadline: StallDeadline) -> None:
-        self.known_size = remote.size()
-        self._remote = remote
+    A file that fails is opened again to work out its fix. So what was downloaded of the last few
+    objects is kept.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        session: Session,
+        deadline: StallDeadline,
+        pointers: Mapping[str, Pointer],
+    ) -> None:
+        self.is_fetch_over = False
+        self._client = client
         self._session = session
         self._deadline = deadline
+        self._pointers = pointers
+        self._kept: dict[str, Blob] = {}  # by path, the oldest first
+        self._lock = threading.Lock()
 
-    def read_at(self, offset: int, count: int) -> bytes:
-        (outcome,) = _race([partial(self._remote.read_at, offset, count)], self._deadline)
+    def open(self, path: str) -> Blob:
+        with self._lock:
+            remote = self._kept.pop(path, None)
+        if remote is None:
+            remote = self._client.open(self._pointers[path], path)
+        return _Lent(remote.size(), partial(self._read, remote), partial(self._keep, path, remote))
+
+    def _read(self, remote: Blob, offset: int, count: int) -> bytes:
+        if not self.is_fetch_over:
+            return remote.read_at(offset, count)
+        # Nobody else keeps the time now, and there is no second attempt to fall back on.
+        (outcome,) = _race([partial(remote.read_at, offset, count)], self._deadline)
         if isinstance(outcome, Unserved):
             raise FetchFailed("its content could not be downloaded a second time")
         return outcome
 
+    def _keep(self, path: str, remote: Blob) -> None:
+        with self._lock:
+            self._kept[path] = remote
+            if len(self._kept) > _MOST_KEPT:
+                oldest = next(iter(self._kept))
+                self._kept.pop(oldest).close()
+        if self.is_fetch_over:
+            self._session.close()
+
+
+class _Lent(Blob):
+    """A blob that its owner reads, and takes back when it is closed."""
+
+    def __init__(
+        self, size: int, read_at: Callable[[int, int], bytes], give_back: Callable[[], None]
+    ) -> None:
+        self.known_size = size
+        self._read_at = read_at
+        self._give_back = give_back
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        return self._read_at(offset, count)
+
     def close(self) -> None:
-        self._remote.close()
-        self._session.close()
+        self._give_back()
 
 
 def _trusted_lfsconfig(repository: Repository, network: Network, base: str | None) -> bytes:

@@ -1,47 +1,64 @@
-"""`picklegate fix`: convert what can be converted, and add what the rest need to the policy."""
+"""`picklegate fix`: convert what can be converted, and add what the rest need to the policy.
+
+In a repository, each run makes all of its changes to the files, the index and the policy as one
+transaction. A run that replaces or moves a checkpoint keeps the original, and can be undone.
+"""
 
 import argparse
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
-from picklegate.commands import checking, editing, fix_undo, options
-from picklegate.commands.parser import Parser, say
+from picklegate.commands import editing
+from picklegate.commands.parser import Parser, access_from, say
 from picklegate.commands.progress import progress
-from picklegate.convert.read.files import Files
-from picklegate.core.errors import UserError
-from picklegate.core.policy.match import Policies
-from picklegate.gate import base_policy, policy_choice, scope
-from picklegate.gate.check import check_by
+from picklegate.convert import naming
+from picklegate.convert.inputs import Files
+from picklegate.convert.offers import Adviser
+from picklegate.core.errors import Refused, UserError
+from picklegate.core.policy.model import Policies
+from picklegate.gate import scope
 from picklegate.gate.project import Project
+from picklegate.gate.run import check_by, settle
 from picklegate.gate.scope import Scope
-from picklegate.policy_editing import render
-from picklegate.report.style import COMPLETE
-from picklegate.results import Options, Report
+from picklegate.policy_editing import edit
+from picklegate.prose import counted, listed, shortened
+from picklegate.report.text import COMPLETE
+from picklegate.results import Report
 from picklegate.shell import Shell
-from picklegate.sources.disk import is_inside
-from picklegate.sources.git.repository import Repository
-from picklegate.suggest.examiner import Examiner
-from picklegate.suggest.fixer import Fixer
-from picklegate.swap import attributes, recording, summary, swap, unstaged
-from picklegate.swap.index import Index
-from picklegate.swap.originals import Originals
-from picklegate.swap.plan import Plan, Planner
+from picklegate.sources import disk
+from picklegate.sources.git import Repository
+from picklegate.suggest.entries import Additions, additions
+from picklegate.swap.drafts import draft_swaps
+from picklegate.swap.index import ATTRIBUTES_FILE, Index
+from picklegate.swap.originals import Originals, Undoing, draft_undo, plan_undo
+from picklegate.swap.plan import Plan, plan_swaps
 from picklegate.swap.transaction import Transaction, transaction
 
+_MOST_NAMED = 3
+_MOST_REFUSED = 10
 
-def main(parser: Parser, arguments: list[str]) -> int:
+
+def fix(parser: Parser, arguments: list[str]) -> int:
     args = _parse(parser, arguments)
-    with Project(args.policy) as project, editing.taking_turns(project):
+    with _open_project(args) as project, editing.taking_turns(project):
         repository = project.repository
         if repository is None:
-            if args.convert or args.undo is not None:
+            if args.convert or args.set_aside or args.undo is not None:
                 raise UserError(
-                    "`fix --convert` swaps files in git, and this is not a repository;"
+                    "that option of `fix` swaps files in git, and this is not a repository;"
                     " `picklegate convert FOLDER -o OUT` makes a converted copy"
                 )
             return _Fixing(project, args).outside_git()
         _finish_stopped_run(repository, is_dry_run=args.dry_run)
-        if args.undo is not None:
-            return fix_undo.run(project, repository, args.undo, is_dry_run=args.dry_run)
-        return _Fixing(project, args).in_git(repository)
+        with transaction(Index(repository)) as pending:
+            if args.undo is not None:
+                return _undo(project, pending, args.undo, is_dry_run=args.dry_run)
+            if args.set_aside:
+                return _set_aside(project, pending, args.paths, is_dry_run=args.dry_run)
+            fixing = _Fixing(project, args)
+            fixing.in_git(pending)
+        return fixing.conclude()
 
 
 def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
@@ -49,22 +66,32 @@ def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
         "paths", nargs="*", metavar="PATH", help="default: what is staged, or else --all"
     )
     parser.add_argument("--all", action="store_true", help="every tracked file")
-    parser.add_argument(
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument(
         "--convert", action="store_true", help="first replace the pickles that nothing needs"
     )
-    parser.add_argument("--undo", metavar="RUN", help="put back what one `fix --convert` changed")
+    action.add_argument(
+        "--set-aside", action="store_true", help="only move these pickles into safe keeping"
+    )
+    action.add_argument("--undo", metavar="RUN", help="put back what one of those two changed")
     parser.add_argument("--dry-run", action="store_true", help="say what it would do")
     parser.add_policy_option()
-    options.add_base_policy(parser)
-    options.add_fetch(parser)
-    options.add_allow_missing(parser)
-    options.add_verbose(parser)
+    parser.add_base_policy_option()
+    parser.add_fetch_options()
+    parser.add_allow_missing_option()
+    parser.add_verbose_option()
     args = parser.parse(arguments)
     if args.paths and args.all:
         parser.error("paths cannot be combined with --all")
-    if args.undo is not None and (args.paths or args.all or args.convert):
-        parser.error("--undo cannot be combined with paths, --all or --convert")
+    if args.undo is not None and (args.paths or args.all):
+        parser.error("--undo cannot be combined with paths or --all")
+    if args.set_aside and not args.paths:
+        parser.error("--set-aside needs the path of each pickle")
     return args
+
+
+def _open_project(args: argparse.Namespace) -> Project:
+    return Project(args.policy, base_option=args.base_policy)
 
 
 def _finish_stopped_run(repository: Repository, *, is_dry_run: bool) -> None:
@@ -77,199 +104,398 @@ def _finish_stopped_run(repository: Repository, *, is_dry_run: bool) -> None:
 
 
 class _Fixing:
-    """One run of `fix`. The policy is edited in memory, and written with everything else."""
+    """One run of `fix`, with or without `--convert`. The policy is edited in memory at first."""
 
     def __init__(self, project: Project, args: argparse.Namespace) -> None:
         self._project = project
         self._args = args
         self._shell = Shell(project)
+        self._files = Files(project.repository, project.root)
         self._file = editing.read_policy(project)
-        self._base = base_policy.find(project, args.base_policy)
-        self._access = options.access(args, allow_missing=args.allow_missing)
-        project.grant(self._access)
-        # A staged change to the policy can widen the scope to every tracked file.
-        gate_options = Options(base=self._base, access=self._access)
-        _, self._scope, _ = policy_choice.settle(project, self._scope_asked_for(), gate_options)
-        self._plan = Plan()
+        self._access = access_from(args, allow_missing=args.allow_missing)
+        self._named = {project.path_of(path) for path in args.paths}
+        self._plan = Plan([], [], [])
         self._remarks: list[str] = []
-        self._patterns: dict[str, list[str]] = {}
-        self._examiner = Examiner(project, self._scope.view)
+        project.grant(self._access)
+        project.refuse_unnamed_policy()
+        self._scope = self._scope_asked_for()
+        if project.repository:
+            # A staged change to the policy can add tracked files to the scope.
+            _, self._scope, _ = settle(project, self._scope, self._access)
+        self._report = self._check(project, self._scope)
 
     def outside_git(self) -> int:
-        report = self._check(self._scope)
-        fixer = self._admit(report)
+        added = self._add_to_policy()
         if self._file.changes and not self._args.dry_run:
             self._file.save()
-        say(*self._summary(fixer, stages_policy=False))
-        return self._conclude(report)
+        say(*self._summary(added, stages_policy=False))
+        return self.conclude()
 
-    def in_git(self, repository: Repository) -> int:
-        """Convert, admit what is left, and apply both as one transaction."""
-        index = Index(repository)
-        policy_path = self._project.path_of(self._file.location)
-        with transaction(index) as pending:
-            pending.watch(policy_path)
-            if self._args.convert:
-                self._convert(pending, policy_path)
-            report = self._check(self._scope._replace(paths=self._paths_not_swapped()))
-            if self._args.convert:
-                self._note_missed_conversions()
-            fixer = self._admit(report)
-            unstaged.refuse_unstaged_edits(
-                index, self._shell, checkpoints=fixer.admitted, settings=[policy_path]
-            )
-            stages_policy = self._stages_policy(index, policy_path)
-            writes_policy = stages_policy or bool(self._file.changes)
-            if writes_policy:
-                unstaged.refuse_hidden_edits(index, self._shell, [policy_path])
-
-            lines = self._summary(fixer, stages_policy=stages_policy)
-            lines += summary.warnings(self._plan, swap.dangling_links(self._plan, pending))
-            if self._args.dry_run or not (writes_policy or self._plan.swaps):
-                say(*lines)
-            else:
-                if writes_policy:
-                    pending.write(policy_path, self._file.encoded())
-                if self._plan.swaps:
-                    lines += self._keep_originals(pending, policy_path)
-                editing.apply_and_say(pending, lines, self._last_lines())
-        return self._conclude(report)
-
-    @property
-    def _policies(self) -> Policies:
-        return Policies(self._file.policy, self._base)
-
-    def _scope_asked_for(self) -> Scope:
-        if self._args.paths:
-            return scope.named(self._project, self._args.paths)
-        if not self._args.all:
-            staged = scope.staged(self._project)
-            if staged.changed:
-                return staged
-        return scope.tracked(self._project)
-
-    def _convert(self, pending: Transaction, policy_path: str) -> None:
-        """Plan the swaps, write their drafts, and record them in the policy."""
+    def in_git(self, pending: Transaction) -> None:
         index = pending.index
-        files = Files(index.repository, self._project.root)
-        planner = Planner(self._project, index, files, self._policies)
-        self._plan = planner.plan(self._scope.paths, with_earlier=not self._args.paths)
+        policy_path = self._project.path_of(self._file.location)
+        pending.watch(policy_path)
+        if self._args.convert:
+            self._convert(pending, policy_path)
+        added = self._add_to_policy()
+        _refuse_unstaged_edits(index, self._shell, checkpoints=added.paths, settings=[policy_path])
+        stages_policy = self._stages_policy(index, policy_path)
+        writes_policy = stages_policy or bool(self._file.changes)
+        if writes_policy:
+            _refuse_hidden_edits(index, self._shell, policy_path)
 
-        # Refuse now, and not after minutes of converting.
-        changes_attributes = any(each.needs_lfs for each in self._plan.swaps)
-        attributes_files = [attributes.FILE_NAME] if changes_attributes else []
-        unstaged.refuse_hidden_edits(index, self._shell, attributes_files)
-        unstaged.refuse_unstaged_edits(
-            index,
-            self._shell,
-            checkpoints=self._plan.paths(),
-            settings=[policy_path, *attributes_files],
-        )
-        if self._plan.swaps and not self._args.dry_run:
-            with progress("converting") as on_bytes:
-                self._remarks = swap.draft_swaps(self._plan, files, pending, on_bytes)
-        self._patterns = recording.patterns_to_add(self._project, self._file.policy, self._plan)
-        for key, patterns in self._patterns.items():
-            self._file.add_all(key, patterns)
+        lines = self._summary(added, stages_policy=stages_policy)
+        lines += _warnings(self._plan, pending)
+        if self._args.dry_run or not (writes_policy or self._plan.swaps):
+            say(*lines)
+            return
+        if writes_policy:
+            pending.write(policy_path, self._file.encoded())
+        way_back = []
+        if self._plan.swaps:
+            way_back = _keep_originals(self._project, pending, policy_path)
+        _apply(pending, lines, way_back, _left_to_do(self._plan))
 
-    def _note_missed_conversions(self) -> None:
-        """The plan reads only the disk, but the check also reads git and, if asked, the server."""
-        left_alone = self._plan.left_alone()
-        for path, evidence in self._examiner.evidence.items():
-            offer = evidence.advice.offer
-            if offer and offer.is_automatic and path not in left_alone:
-                self._plan.fail(
-                    offer, "this version of it is not on disk; check it out or fetch it"
-                )
-                left_alone.update(offer.inputs)
-
-    def _paths_not_swapped(self) -> list[str]:
-        return sorted(set(self._scope.paths).difference(self._plan.paths()))
-
-    def _check(self, files: Scope) -> Report:
-        return check_by(self._project, files, self._policies, self._access, self._examiner.on_read)
-
-    def _admit(self, report: Report) -> Fixer:
-        """Add the presets and entries that the failing files need."""
-        left_alone = self._plan.left_alone()
-        files = tuple(file for file in report.files if file.path not in left_alone)
-        fixer = self._examiner.fixer(report._replace(files=files))
-        self._file.add_all("presets", fixer.presets)
-        self._file.add_all("allow", fixer.entries)
-        return fixer
-
-    def _stages_policy(self, index: Index, path: str) -> bool:
-        """An untracked policy is staged even if it has not changed, or it would not count."""
-        if self._file.policy.text is None or not is_inside(path):
-            return False
-        if path in index.entries:
-            return bool(self._file.changes)
-        return not index.ignored([path])
-
-    def _keep_originals(self, pending: Transaction, policy_path: str) -> list[str]:
-        """Have the transaction keep what it replaces. Returns the lines that give the way back."""
-        originals = Originals(pending.index.repository)
-        run_name = originals.keep(pending, policy_path, self._patterns)
-        folder = self._shell.argument(self._project.path_of(originals.folder))
-        command = self._shell.picklegate("fix", "--undo", run_name)
-        return summary.way_back(folder, originals.size(), command)
-
-    def _summary(self, fixer: Fixer, *, stages_policy: bool) -> list[str]:
-        is_dry_run = self._args.dry_run
-        added = []
-        for key, patterns in self._patterns.items():
-            added += [f"{key}:", *render.block(patterns)]
-        added += render.additions(fixer.presets, fixer.entries)
-        lines = [
-            *summary.conversions(self._plan, self._remarks, is_dry_run=is_dry_run),
-            *summary.policy_additions(
-                self._file.policy.source, added, is_staged=stages_policy, is_dry_run=is_dry_run
-            ),
-            *summary.about_retraining(self._plan, self._patterns),
-        ]
-        for caution in fixer.cautions:
-            lines += COMPLETE.prose(caution)
-        if not lines and not self._plan.left_alone():
-            return ["There was nothing for `fix` to change."]
-        return lines
-
-    def _conclude(self, report: Report) -> int:
+    def conclude(self) -> int:
         """Print what `check` says now, and then what is left for the user to do."""
         say("")
         if self._args.dry_run and self._plan.swaps:
             say("Afterwards, the check would say of the other files:")
         elif self._args.dry_run:
             say("Afterwards, the check would say:")
-        if self._file.changes or self._plan.swaps:
-            files = self._scope_afterwards()
-            self._examiner = Examiner(self._project, files.view)
-            report = self._check(files)
-        operands = checking.fix_operands(
-            self._scope, paths=self._args.paths, base_policy=self._args.base_policy
-        )
-        report = self._examiner.with_fixes(report, operands)
-        exit_code = checking.print_report(report, verbose=self._args.verbose)
-        say(*self._last_lines())
-        return 1 if self._plan.failures else exit_code
+        # A project remembers what git has told it, so the changed index needs a new one.
+        with _open_project(self._args) as project:
+            project.grant(self._access)
+            files = self._scope_afterwards(project)
+            report = self._report
+            if self._file.changes or self._plan.swaps:
+                report = self._check(project, files)
+            if self._args.dry_run:
+                report = _without(report, self._swapped)
+            exit_code = print_report(
+                project, files, report, self._access, verbose=self._args.verbose
+            )
+        say(*_left_to_do(self._plan))
+        return 1 if self._plan.obstacles else exit_code
 
-    def _scope_afterwards(self) -> Scope:
-        """The same files, with the conversions in the place of their pickles."""
-        paths = self._paths_not_swapped()
-        if self._args.dry_run or not self._plan.swaps:
-            return self._scope._replace(paths=paths)
-        # A view remembers what git has told it, so the changed index needs a new one.
-        view = self._scope.view
+    def _scope_asked_for(self) -> Scope:
         if self._args.paths:
-            view = self._project.disk_view()
-        elif view.is_recorded:
-            view = self._project.git_view()
-        else:
-            view = scope.tracked(self._project).view
-        view.tracked()  # a view opens only the paths that it has listed
-        outputs = [path for each in self._plan.swaps for path in each.offer.outputs]
-        return self._scope._replace(view=view, paths=[*paths, *outputs])
+            named = scope.named(self._project, self._args.paths)
+            if not self._args.convert:
+                return named
+            # An index holds no pickle itself, and stands for its shards.
+            for index in filter(naming.is_index, sorted(self._named)):
+                self._named.update(_whole_model(index, self._files))
+            shards = [path for path in self._named if os.path.isfile(self._files.location(path))]
+            return named._replace(paths=sorted({*named.paths, *shards}))
+        if not self._args.all:
+            staged = scope.staged(self._project)
+            if staged.changed:
+                return staged
+        return scope.tracked(self._project)
 
-    def _last_lines(self) -> list[str]:
-        """What the user still has to do, which goes last so that it is seen."""
-        lines = [*summary.failures(self._plan), *summary.code_changes(self._plan)]
-        return ["", *lines] if lines else []
+    def _scope_afterwards(self, project: Project) -> Scope:
+        """The same files, with the conversions in the place of their pickles."""
+        if self._scope.view.is_recorded:
+            files = self._scope._replace(view=project.git_view())
+        else:
+            files = self._scope._replace(view=project.disk_view(follow_links=self._scope.is_named))
+        if not self._plan.swaps:
+            return files
+        gone = self._swapped
+        outputs = []
+        if not self._args.dry_run:
+            gone = {path for swap in self._plan.swaps for path in swap.deleted}
+            outputs = [path for swap in self._plan.swaps for path in swap.offer.outputs]
+        paths = sorted({*files.paths, *outputs} - gone)
+        return files._replace(paths=paths, arguments=None)
+
+    def _check(self, project: Project, files: Scope) -> Report:
+        return check_by(project, files, Policies(self._file.policy, project.base), self._access)
+
+    @property
+    def _swapped(self) -> set[str]:
+        return {path for swap in self._plan.swaps for path in swap.paths}
+
+    def _convert(self, pending: Transaction, policy_path: str) -> None:
+        """Plan the swaps for the files as they are on disk, and write their drafts."""
+        report = self._report
+        if self._scope.view.is_recorded:
+            view = self._project.disk_view(follow_links=False)
+            report = self._check(self._project, self._scope._replace(view=view))
+        # The check also fails stale pickles that lie elsewhere, and nobody has chosen those.
+        in_scope = set(self._scope.paths)
+        verdicts = [verdict for verdict in report.files if verdict.path in in_scope]
+        adviser = Adviser(self._files, is_thorough=True)
+        self._plan = plan_swaps(self._project, verdicts, adviser, self._named)
+
+        # Refuse now, and not after minutes of converting.
+        settings = [policy_path]
+        if any(swap.needs_lfs for swap in self._plan.swaps):
+            _refuse_hidden_edits(pending.index, self._shell, ATTRIBUTES_FILE)
+            settings.append(ATTRIBUTES_FILE)
+        checkpoints = []
+        for swap in self._plan.swaps:
+            # As a way out of `stale-conversion` it must work as printed, so there it only warns.
+            if not swap.outdated or self._named.isdisjoint(swap.offer.inputs):
+                checkpoints += swap.paths
+        _refuse_unstaged_edits(
+            pending.index, self._shell, checkpoints=checkpoints, settings=settings
+        )
+
+        if self._plan.swaps and not self._args.dry_run:
+            with progress("converting") as on_bytes:
+                self._plan, self._remarks = draft_swaps(self._plan, self._files, pending, on_bytes)
+
+    def _add_to_policy(self) -> Additions:
+        """Add what the failing files need, unless they are converted or should have been."""
+        plan = self._plan
+        passed_over = {path for swap in plan.swaps if not swap.keeps_pickle for path in swap.paths}
+        passed_over.update(path for obstacle in plan.obstacles for path in obstacle.inputs)
+        passed_over.update(path for offer in plan.ignored for path in offer.inputs)
+        added = additions(self._project, _without(self._report, passed_over))
+        self._file.add_all("presets", added.presets)
+        self._file.add_all("allow", added.entries)
+        return added
+
+    def _stages_policy(self, index: Index, path: str) -> bool:
+        """An untracked policy is staged even if it has not changed, or it would not count."""
+        if self._file.policy.text is None or not disk.is_inside(path):
+            return False
+        if path in index.entries:
+            return bool(self._file.changes)
+        return not index.ignored([path])
+
+    def _summary(self, added: Additions, *, stages_policy: bool) -> list[str]:
+        is_dry_run = self._args.dry_run
+        lines = []
+        if self._plan.swaps:
+            lines.append("Would convert and stage:" if is_dry_run else "Converted and staged:")
+            kinds = Counter(swap.summary for swap in self._plan.swaps)
+            lines += [f"    {kind} ({counted(count, 'file')})" for kind, count in kinds.items()]
+            lines += _indented(dict.fromkeys(self._remarks))
+        outdated = [path for swap in self._plan.swaps for path in swap.outdated]
+        if outdated:
+            lines.append(f"    in place of the earlier {listed(outdated, _MOST_NAMED)}")
+
+        source = self._file.policy.source
+        if self._file.changes and stages_policy:
+            lines.append(
+                f"Would add to {source}, and stage it:"
+                if is_dry_run
+                else f"Added to {source}, and staged it:"
+            )
+        elif self._file.changes:
+            lines.append(f"Would add to {source}:" if is_dry_run else f"Added to {source}:")
+        elif stages_policy:
+            lines.append(f"Would stage {source}." if is_dry_run else f"Staged {source}.")
+        lines += _indented(edit.additions(added.presets, added.entries))
+
+        if lines or self._plan.obstacles or self._plan.ignored:
+            return lines
+        lines.append("There was nothing for `fix` to change.")
+        if not self._report.failed and self._project.base is None:
+            lines += COMPLETE.prose(
+                "These files pass here, where no base policy is in force. If a job refused them"
+                " under one, give `--base-policy` the path of your copy."
+            )
+        return lines
+
+
+def print_report(project, files, report, access, verbose):  # type: ignore  # FORWARD
+    from picklegate.report import render
+    from picklegate.suggest.fixes import suggest
+
+    fixes = suggest(project, files, report, access) if report.failed else None
+    print(render(report, fixes, verbose=verbose), end="")
+    return 1 if report.failed else 0
+
+
+def _without(report: Report, paths: set[str]) -> Report:
+    return report._replace(files=tuple(each for each in report.files if each.path not in paths))
+
+
+def _warnings(plan: Plan, pending: Transaction) -> Iterator[str]:
+    if plan.ignored:
+        paths = listed([offer.path for offer in plan.ignored], _MOST_NAMED)
+        yield f"warning: not converted, being outside the repository or ignored by git: {paths}"
+    for swap in plan.swaps:
+        for path in filter(pending.index.has_two_versions, swap.offer.inputs):
+            yield f"warning: the {path} on disk is converted, not the staged one; both are kept"
+
+    deleted = [path for swap in plan.swaps for path in swap.deleted]
+    by_target = {os.path.realpath(pending.location(path)): path for path in deleted}
+    for link in pending.index.links():
+        target = by_target.get(os.path.realpath(pending.location(link)))
+        if target:
+            yield f"warning: the link {link} leads to {target}, which is replaced; update the link"
+
+
+def _left_to_do(plan: Plan) -> list[str]:
+    """What the user still has to do, which is printed last so that it is seen."""
+    lines = [f"error: {each.path} was not converted: {each.cause}" for each in plan.obstacles]
+    paths_by_changes: dict[tuple[str, ...], list[str]] = {}
+    for swap in plan.swaps:
+        if swap.offer.code_changes and not swap.keeps_pickle:
+            paths_by_changes.setdefault(swap.offer.code_changes, []).append(swap.offer.path)
+    if paths_by_changes:
+        lines.append("Change the code that loads these files:")
+    for changes, paths in paths_by_changes.items():
+        lines += _indented([*paths, *_indented(changes)])
+    return ["", *lines] if lines else []
+
+
+# `--set-aside`
+
+
+def _set_aside(
+    project: Project, pending: Transaction, arguments: Sequence[str], *, is_dry_run: bool
+) -> int:
+    files = Files(project.repository, project.root)
+    paths: dict[str, None] = {}
+    for argument in arguments:
+        path = project.path_of(argument)
+        location = project.location(path)
+        if not disk.is_inside(path) or ".git" in path.split("/"):
+            raise UserError(f"{argument} is not in this repository's work tree; move it by hand")
+        if os.path.isdir(location) or disk.is_link(location):
+            raise UserError(f"{argument} is a folder or a link; name each pickle itself")
+        if not os.path.isfile(location) and path not in pending.index.entries:
+            raise UserError(f"{argument}: no such file; check the path")
+        if path not in paths:
+            paths |= dict.fromkeys(_whole_model(path, files))
+
+    moved = [path for path in paths if files.exists(path) or path in pending.index.entries]
+    heading = "Would move into safe keeping:" if is_dry_run else "Moved into safe keeping:"
+    lines = [heading, *_indented(moved)]
+    if is_dry_run:
+        say(*lines)
+        return 0
+    for path in moved:
+        pending.delete(path)
+    _apply(pending, lines, _keep_originals(project, pending, project.policy_names[0]))
+    return 0
+
+
+def _whole_model(path: str, files: Files) -> list[str]:
+    """A shard or an index stands for all of its set. Any other file stands for itself."""
+    index = files.find_index(path)
+    try:
+        shards = files.read_index(index).shards if index else []
+    except Refused:
+        shards = []
+    if index and (path == index or path in shards):
+        return [*shards, index]
+    return [path]
+
+
+# `--undo`
+
+
+def _undo(project: Project, pending: Transaction, run_name: str, *, is_dry_run: bool) -> int:
+    originals = Originals(pending.index.repository)
+    run = originals.read_run(run_name)
+    undoing = plan_undo(run, pending)
+    if not undoing.files and not undoing.edited_policy:
+        say("Nothing had to change: the files are already as that run found them.")
+        return 0
+    # A file that is gone from the disk was moved out of the way, as a refusal may have asked.
+    present = [each.path for each in undoing.files if os.path.lexists(project.location(each.path))]
+    settings = [run.policy_path] if undoing.edited_policy else []
+    _refuse_unstaged_edits(pending.index, Shell(project), checkpoints=present, settings=settings)
+    lines = list(_undone(undoing, is_dry_run=is_dry_run))
+    if is_dry_run:
+        say(*lines)
+    else:
+        draft_undo(undoing, originals, pending)
+        _apply(pending, lines)
+    return 0
+
+
+def _undone(undoing: Undoing, *, is_dry_run: bool) -> Iterator[str]:
+    if undoing.files:
+        yield "Would put back as they were:" if is_dry_run else "Put back as they were:"
+    for changed in sorted(undoing.files, key=lambda changed: changed.path):
+        action = "deleted" if changed.sha256_before is None else "restored"
+        yield f"    {action:<9}{changed.path}"
+    policy = undoing.edited_policy
+    if policy:
+        yield f"{policy.policy.source} has been edited since, so only that run's patterns go."
+        yield from _indented(policy.changes)
+
+
+# What all three have in common
+
+
+def _refuse_unstaged_edits(
+    index: Index, shell: Shell, *, checkpoints: Iterable[str], settings: Iterable[str]
+) -> None:
+    """What is staged will be committed, but what is on disk would be changed and staged.
+
+    `settings` are the policy and `.gitattributes`, where any unstaged edit would be staged unasked.
+    A checkpoint is let through if it has no staged change to lose, as after a refused `commit -a`.
+    """
+    differing = [*filter(index.has_two_versions, checkpoints)]
+    differing += filter(index.has_unstaged_changes, settings)
+    if differing:
+        causes = [f"{path}: its staged and working copies differ" for path in differing]
+        command = shell.git("add", path=differing[0])
+        raise Refused(
+            *shortened(causes, _MOST_REFUSED),
+            f"nothing was changed; undo the edits, or stage them: {command}",
+        )
+
+
+def _refuse_hidden_edits(index: Index, shell: Shell, path: str) -> None:
+    """Git does not look at a file that is marked so, and any private edit would be staged.
+
+    A file that a sparse checkout leaves out has the same mark, but can have no edits.
+    """
+    if index.hides_changes(path) and os.path.lexists(os.path.join(index.repository.root, path)):
+        raise Refused(
+            f"{path} is marked skip-worktree or assume-unchanged, so nothing was changed;"
+            " clear both marks:",
+            f"{shell.git('update-index', '--no-skip-worktree', path=path)}",
+            f"{shell.git('update-index', '--no-assume-unchanged', path=path)}",
+        )
+
+
+def _keep_originals(project: Project, pending: Transaction, policy_path: str) -> list[str]:
+    """Have the transaction keep what it replaces. Returns the lines that give the way back."""
+    shell = Shell(project)
+    originals = Originals(pending.index.repository)
+    run_name = originals.keep(pending, policy_path)
+    folder = shell.argument(project.path_of(originals.folder))
+    kept = (
+        f"The originals are kept in {folder}, which now holds {_in_units(originals.size())}."
+        " Delete that folder to free the space, once you no longer need them."
+        " To put everything back as it was:"
+    )
+    return [*COMPLETE.prose(kept), f"    {shell.picklegate('fix', '--undo', run_name)}"]
+
+
+def _apply(
+    pending: Transaction,
+    lines: Sequence[str],
+    way_back: Sequence[str] = (),
+    last_lines: Sequence[str] = (),
+) -> None:
+    """Make the changes, and say so. The caller prints `last_lines`, if it gets that far."""
+    try:
+        pending.apply([*lines, *way_back, *last_lines], way_back)
+    except KeyboardInterrupt:
+        if pending.is_applied:  # Ctrl-C had to wait, so the user must still hear what was done
+            say(*lines, *way_back, *last_lines)
+        raise
+    say(*lines, *way_back)
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _in_units(size: int) -> str:
+    for unit, scale in (("GB", 10**9), ("MB", 10**6)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size / 1000:.1f} kB"

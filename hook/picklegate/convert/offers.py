@@ -35,6 +35,7 @@ from picklegate.convert.strided import OnBytes
 from picklegate.convert.walk import Blocked, holds_weights
 from picklegate.core.errors import ContentMissing, NotAFile, Refused, Unreadable, UserError
 from picklegate.core.opcodes.values import Node
+from picklegate.provenance import folded
 from picklegate.results import Verdict
 
 # No entry or preset clears a finding under these rules, so the file has to change.
@@ -92,6 +93,15 @@ class Offer(NamedTuple):
         return ["convert", spell(self.path), *settings.arguments()]
 
 
+class _Tried(NamedTuple):
+    """What became of the candidates for one model."""
+
+    library: Library
+    hints: list[str]
+    offer: Offer | None
+    error: UserError | None  # why it could not be read, if the user can mend that
+
+
 def leaves_no_choice(verdict: Verdict) -> bool:
     """Whether no entry or preset could clear a file's findings."""
     return _fails_under(verdict, _RULES_WITHOUT_CHOICE)
@@ -113,10 +123,10 @@ def perform(
     with ExitStack() as resources:
         source = Source(offer.path, files, resources, alone=offer.settings.to == "torch")
         conversion = Conversion(source, offer.settings)
-        if tuple(conversion.outputs) != offer.outputs:
+        if list(map(folded, conversion.outputs)) != list(map(folded, offer.outputs)):
             raise UserError(f"{offer.path} changed while it was being read; run this again")
-        locations = {path: os.path.join(folder, os.path.basename(path)) for path in offer.outputs}
-        conversion.write(locations, on_bytes)
+        locations = [os.path.join(folder, os.path.basename(path)) for path in offer.outputs]
+        conversion.write(dict(zip(conversion.outputs, locations, strict=True)), on_bytes)
     return list(remarks.remarks(conversion, with_edits=False))
 
 
@@ -130,7 +140,7 @@ class Adviser:
         self.files = files
         self._is_thorough = is_thorough
         # By a pickle's path and what it fails for. All the shards of a model share one trial.
-        self._tried: dict[object, tuple[Library, list[str], Offer | None]] = {}
+        self._tried: dict[object, _Tried] = {}
 
     def advise(self, verdict: Verdict, *, is_own: bool = True) -> tuple[list[str], Offer | None]:
         """The hints on a file, and its best conversion. Without findings, that is only a drop-in.
@@ -139,25 +149,28 @@ class Adviser:
         """
         if not verdict.contents.has_pickle and not verdict.contents.problems:
             return [], None
-        library, about_the_file, offer = self._try(verdict)
+        tried = self._try(verdict)
         if is_own:
-            return [*about_the_file, *hints.about_saving(verdict, library)], offer
-        return about_the_file, offer
+            return [*tried.hints, *hints.about_saving(verdict, tried.library)], tried.offer
+        return tried.hints, tried.offer
 
     def why_kept(self, verdict: Verdict) -> str:
         """Why a file of this kind stays a pickle, if its library gives a reason."""
-        library, _, _ = self._try(verdict)
-        return library.why_kept
+        return self._try(verdict).library.why_kept
 
     def replacement(self, verdict: Verdict) -> Offer | None:
         """The conversion that can take a file's place unasked, since it loses nothing.
 
         That is a drop-in or, if the policy leaves no choice, one that needs a change of code.
+        Raises UserError if a shard is missing, say, since that is no reason to think there is none.
         """
         is_forced = leaves_no_choice(verdict)
         if not verdict.contents.has_pickle or not (is_forced or self._may_have_drop_in(verdict)):
             return None
-        _, _, offer = self._try(verdict)
+        tried = self._try(verdict)
+        if tried.error:
+            raise tried.error
+        offer = tried.offer
         if offer and offer.settings.key:
             offer = self.attempt(verdict, offer.settings._replace(key=None))
         if offer and offer.covers == "everything" and (is_forced or offer.is_drop_in):
@@ -180,14 +193,14 @@ class Adviser:
             trial.read(resources, alone=True)
             return trial.plain_torch_file()
 
-    def _try(self, verdict: Verdict) -> tuple[Library, list[str], Offer | None]:
+    def _try(self, verdict: Verdict) -> _Tried:
         rules = frozenset(finding.rule for finding in verdict.findings)
         model = verdict.path
         if "weights-only" not in rules:  # which has each shard rewritten on its own
             model = self.files.find_index(verdict.path) or verdict.path
         key = (model, rules, hints.refused_names(verdict))
         if key in self._tried:
-            _, _, offer = self._tried[key]
+            offer = self._tried[key].offer
             if offer is None or verdict.path in offer.inputs:
                 return self._tried[key]
 
@@ -202,7 +215,7 @@ class Adviser:
         # In git, `fix --convert` replaces what is in the way of a conversion that must be made.
         if offer and offer.in_the_way and not (self.files.repository and leaves_no_choice(verdict)):
             sentences.append(_about_file_in_the_way(offer))
-        self._tried[key] = (trial.library, sentences, offer)
+        self._tried[key] = _Tried(trial.library, sentences, offer, trial.error)
         return self._tried[key]
 
     def _is_worth_reading(self, verdict: Verdict, library: Library) -> bool:
@@ -236,6 +249,7 @@ class _Trial:
         self.library = _identify_unread(verdict, files)
         self.value: object = None
         self.is_too_long = False
+        self.error: UserError | None = None
 
     def read(self, resources: ExitStack, *, alone: bool = False) -> None:
         """Read the file's values, which may show more of what library it belongs to."""
@@ -253,7 +267,10 @@ class _Trial:
         except TooLong:
             self.is_too_long = self._is_brief
             return
-        except (Refused, UserError, Unreadable, NotAFile, ContentMissing):
+        except (Refused, Unreadable, NotAFile, ContentMissing):
+            return
+        except UserError as error:
+            self.error = error
             return
         except OSError as error:
             if self._is_brief:
@@ -301,7 +318,7 @@ class _Trial:
 
     def planned(self, settings: Settings) -> Offer | None:
         conversion = self._plan(settings)
-        return conversion and self._offer(conversion)
+        return self._offer(conversion) if conversion else None
 
     def _in_place(self) -> Offer | None:
         if not self._is_torch_file:
@@ -352,7 +369,7 @@ class _Trial:
         if conversion and not self._is_shard() and self._is_name_taken(conversion):
             other_name = provenance.stem(self._path) + ".converted.safetensors"
             conversion = self._plan(settings._replace(output=self._beside(other_name)))
-        return conversion and self._offer(conversion)
+        return self._offer(conversion) if conversion else None
 
     def _is_name_taken(self, conversion: Conversion) -> bool:
         """Whether an output would overwrite a file that has nothing to do with this pickle."""
@@ -379,7 +396,7 @@ class _Trial:
             return None
 
     def _offer(self, conversion: Conversion) -> Offer:
-        in_the_way = []
+        in_the_way: list[str] = []
         if not conversion.is_in_place:
             in_the_way += filter(self._files.exists, conversion.outputs)
         if conversion.rival:

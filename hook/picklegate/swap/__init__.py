@@ -1,1 +1,1 @@
-"""Changing the work tree and the index for `fix`, and putting them back for `fix --undo`."""
+"""Replace pickles in a git repository with their conversions, so that nothing can be lost."""

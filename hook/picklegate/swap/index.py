@@ -1,22 +1,31 @@
 """What `fix` needs to know from git about the files that it changes, and how it stages them."""
 
 import os
+import posixpath
 import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from picklegate.core.errors import UserError
-from picklegate.sources.git.repository import SYMLINK, Recorded, Repository
+from picklegate.sources.git import SYMLINK, Recorded, Repository, decode, encode
 
 # The entry that each path is to have in the index. None takes the path out.
 Staging = Mapping[str, Recorded | None]
+
+ATTRIBUTES_FILE = ".gitattributes"
 
 _REGULAR = "100644"
 _EXECUTABLE = "100755"
 _PATHS_PER_COMMAND = 100  # few enough for any system's command line
 # One row of `git ls-files --stage -v`: a tag, the mode, the object, the merge stage and the path.
 _INDEX_ROW = re.compile(r"(\S) (\d+) (\w+) \d\t([^\0]+)")
+
+_IN_LFS = "filter=lfs diff=lfs merge=lfs -text"
+# The attributes that decide which bytes git stores for a file.
+_FOR_STORING = ("filter", "text", "eol", "crlf", "ident", "working-tree-encoding")
+# How an attributes file spells what `git check-attr` answers in words.
+_PREFIXES = {"set": "", "unset": "-", "unspecified": "!"}
 
 
 class Index:
@@ -48,13 +57,21 @@ class Index:
         """What is staged for a small file, which is empty if it is not tracked."""
         if path not in self.entries:
             return b""
-        return os.fsencode(self.repository.run("cat-file", "blob", self.entries[path].id))
+        return encode(self.repository.run("cat-file", "blob", self.entries[path].id))
 
     def has_staged_changes(self, path: str) -> bool:
         return self._status.get(path, "  ")[0] != " "
 
     def has_unstaged_changes(self, path: str) -> bool:
         return self._status.get(path, "  ")[1] != " "
+
+    def has_two_versions(self, path: str) -> bool:
+        """Whether what is staged is neither committed nor on disk."""
+        return self.has_staged_changes(path) and self.has_unstaged_changes(path)
+
+    def is_committed(self, path: str) -> bool:
+        """Whether the last commit has some version of a file that is still tracked."""
+        return path in self.entries and "A" not in self._status.get(path, "")
 
     def is_as_committed(self, path: str) -> bool:
         return path in self.entries and path not in self._status
@@ -76,11 +93,6 @@ class Index:
         listing = self.repository.output_of("check-ignore", done)
         return {path.removeprefix("./") for path in listing.split("\0") if path}
 
-    def untracked_beside_tracked(self) -> list[str]:
-        """The untracked files, ignored or not, in the folders that hold a tracked one."""
-        listing = self.repository.run("ls-files", "--others", "--directory", "-z")
-        return [path for path in listing.split("\0") if path and not path.endswith("/")]
-
     def attributes(self, paths: Sequence[str], names: Sequence[str]) -> dict[str, dict[str, str]]:
         """For each path, the named attributes: `set`, `unset`, `unspecified` or a value."""
         found: dict[str, dict[str, str]] = {path: {} for path in paths}
@@ -90,13 +102,28 @@ class Index:
             found[path][name] = value
         return found
 
-    def store(self, paths: Sequence[str]) -> list[str]:
-        """Put files into git's objects, through filters such as Git LFS. Returns their ids."""
+    def store(self, drafts: Mapping[str, str]) -> list[str]:
+        """Put drafts into git's objects, each as git would the file at another path.
+
+        Returns their ids. A line in the draft's own folder gives it that path's attributes.
+        `git hash-object --path` would be shorter. But Git LFS takes a file's size from whatever is
+        at that path now, and stores only the first kilobyte of the draft if that is small.
+        """
+        attributes = self.attributes(list(drafts.values()), _FOR_STORING)
+        for draft, path in drafts.items():
+            folder, name = posixpath.split(draft)
+            settings = [_setting(*each) for each in attributes[path].items()]
+            with open(os.path.join(self.repository.root, folder, ATTRIBUTES_FILE), "ab") as file:
+                file.write(encode(f"/{name} {' '.join(settings)}\n"))
+
+        # Our text has LF line ends, and loses nothing if a checkout gives it others.
+        command = ("-c", "core.safecrlf=false", "hash-object", "-w", "--")
+        paths = list(drafts)
         object_ids = []
         for start in range(0, len(paths), _PATHS_PER_COMMAND):
             batch = paths[start : start + _PATHS_PER_COMMAND]
             try:
-                object_ids += self.repository.run("hash-object", "-w", "--", *batch).split()
+                object_ids += self.repository.run(*command, *batch, filters=True).split()
             except UserError as error:
                 raise UserError(f"{error}; nothing was changed") from None
         return object_ids
@@ -106,7 +133,7 @@ class Index:
 
     def mode_for(self, path: str, *, is_executable: bool) -> str:
         """The mode that `git add` would record for a regular file."""
-        if self._trusts_permissions:
+        if self.repository.is_on("core.filemode", default=True):
             return _EXECUTABLE if is_executable else _REGULAR
         entry = self.entries.get(path)
         return entry.mode if entry else _REGULAR
@@ -128,7 +155,7 @@ class Index:
             environment={"GIT_INDEX_FILE": location},
         )
         if done.returncode:
-            raise UserError(f"git cannot stage the result: {os.fsdecode(done.stderr).strip()}")
+            raise UserError(f"git cannot stage the result: {decode(done.stderr).strip()}")
 
     @cached_property
     def _rows(self) -> list[tuple[str, str, str, str]]:
@@ -142,12 +169,9 @@ class Index:
     def _status(self) -> dict[str, str]:
         """The two letters of `git status --short` for each tracked file that has changed."""
         # Unlike `git diff`, this does not write to the index.
-        listing = self.repository.run("--no-optional-locks", "status", "-z", "-uno", "--no-renames")
+        command = ("--no-optional-locks", "status", "-z", "-uno", "--no-renames")
+        listing = self.repository.run(*command, filters=True)
         return {row[3:]: row[:2] for row in listing.split("\0") if row}
-
-    @cached_property
-    def _trusts_permissions(self) -> bool:
-        return self.repository.ask("config", "--type=bool", "core.fileMode") != "false"
 
     @cached_property
     def _no_object(self) -> str:
@@ -155,5 +179,25 @@ class Index:
         return "0" * len(self.repository.run("hash-object", "--stdin").strip())
 
 
+def with_lfs_lines(content: bytes, paths: Sequence[str]) -> bytes:
+    """The root's attributes file, with lines added that put these paths into Git LFS."""
+    line_end = b"\r\n" if b"\r\n" in content else b"\n"
+    if content and not content.endswith(b"\n"):
+        content += line_end
+    for path in paths:
+        # The pattern is for this path alone, since a wider one could move other files into LFS.
+        pattern = re.sub(r"[*?[\\]", r"\\\g<0>", path)
+        pattern = pattern.replace(" ", "[[:space:]]")
+        pattern = re.sub(r"[\x00-\x1f]", "?", pattern)
+        content += encode(f"/{pattern} {_IN_LFS}") + line_end
+    return content
+
+
+def _setting(attribute: str, value: str) -> str:
+    if value in _PREFIXES:
+        return _PREFIXES[value] + attribute
+    return f"{attribute}={value}"
+
+
 def _nul_separated(lines: Iterable[str]) -> bytes:
-    return b"".join(os.fsencode(line) + b"\0" for line in lines)
+    return b"".join(encode(line) + b"\0" for line in lines)

@@ -1,28 +1,25 @@
-"""Safe keeping for every file that `fix --convert` replaces or deletes.
+"""Safe keeping for every file that `fix` replaces or deletes, and putting them back from there.
 
-    .git/picklegate/originals/
-        9f86d081884c...               a file's content, named by its SHA-256 and so kept once
-        20300630-141500-5f3a9c.json   one run: which content each path had before it
-
-Earlier releases left one folder here for each run, with the files under their own paths. Those
-folders are not touched.
+.git/picklegate/originals/
+    9f86d081884c...               a file's content, named by its SHA-256 and so kept once
+    20300630-141500-5f3a9c.json   one run: which content each path had before it
 """
 
-import hashlib
 import json
 import os
 import re
-import shutil
 import time
 from collections.abc import Mapping, Sequence
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 
 from picklegate import atomic
-from picklegate.core.errors import UserError
-from picklegate.sources.git.repository import Recorded, Repository
-from picklegate.swap.transaction import Step, Transaction
+from picklegate.core.errors import Refused, UserError
+from picklegate.policy_editing.file import PolicyFile, items_of
+from picklegate.sources import disk
+from picklegate.sources.git import Recorded, Repository
+from picklegate.swap.index import ATTRIBUTES_FILE, Index
+from picklegate.swap.transaction import Step, Transaction, copier
 
-_CHUNK = 1 << 20
 _RECORD_NAME = re.compile(r"(\d{8}-\d{6}-[0-9a-f]{6})\.json")
 
 
@@ -37,11 +34,11 @@ class ChangedFile(NamedTuple):
 
 
 class RunRecord(NamedTuple):
-    """All that is needed to undo one `fix --convert`."""
+    """All that is needed to undo one run."""
 
     files: list[ChangedFile]
     policy_path: str
-    patterns: Mapping[str, Sequence[str]]  # by policy key, those that it added
+    patterns: Mapping[str, Sequence[str]]  # by policy key, those that release 0.3.0 added
 
 
 class Originals:
@@ -52,16 +49,14 @@ class Originals:
     def location_of(self, sha256: str) -> str:
         return os.path.join(self.folder, sha256)
 
-    def keep(
-        self, pending: Transaction, policy_path: str, patterns: Mapping[str, Sequence[str]]
-    ) -> str:
+    def keep(self, pending: Transaction, policy_path: str) -> str:
         """Have a transaction keep each file that it replaces. Returns the name of the run."""
         files = [self._keep_file(pending, step) for step in pending.steps.values()]
         record = {
             "version": 1,
             "files": [each._asdict() for each in files],
             "policy_path": policy_path,
-            "patterns": patterns,
+            "patterns": {},
         }
         data = json.dumps(record, indent=2).encode()
         name = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
@@ -85,7 +80,7 @@ class Originals:
         known = self.run_names()
         if name not in known:
             latest = f"the latest is {known[-1]}" if known else f"there is none in {self.folder}"
-            raise UserError(f"`{name}` is no run of `fix --convert` in this clone; {latest}")
+            raise UserError(f"`{name}` is no run of `fix` in this clone; {latest}")
         location = self._record_location(name)
         try:
             with open(location, "rb") as file:
@@ -103,41 +98,133 @@ class Originals:
     def _keep_file(self, pending: Transaction, step: Step) -> ChangedFile:
         location = pending.location(step.path)
         entry = pending.index.staged_entry(step.path)
-        before = sha256_of(location)
-        after = sha256_of(pending.location(step.draft)) if step.draft else None
+        before = _sha256_of(location)
+        after = _sha256_of(pending.location(step.draft)) if step.draft else None
+        if entry and pending.index.has_two_versions(step.path):
+            self._keep_staged(pending, step.path, entry)
         if before is None:
             return ChangedFile(step.path, None, after, None, entry)
         permissions = atomic.permissions_of(location)
         kept = self.location_of(before)
-        if before != after and sha256_of(kept) != before:
+        if before != after and _sha256_of(kept) != before:
             # A copy, since a hard link would change when a script saves over the file.
             pending.keep(kept, copier(location), mode=permissions)
             self._added[before] = os.path.getsize(location)
         return ChangedFile(step.path, before, after, permissions, entry)
 
+    def _keep_staged(self, pending: Transaction, path: str, entry: Recorded) -> None:
+        """Keep content that only the index has, since git prunes it once it leaves there."""
+        with pending.index.repository.objects.open(entry.id, path) as blob:
+            sha256 = blob.sha256()
+            if _sha256_of(self.location_of(sha256)) != sha256:
+                pending.keep(self.location_of(sha256), lambda file: file.writelines(blob.chunks()))
+                self._added[sha256] = blob.size()
 
-def sha256_of(location: str) -> str | None:
+
+def _sha256_of(location: str) -> str | None:
     """The hash of a file's own bytes, even if it is a pointer. None if there is no such file."""
-    digest = hashlib.sha256()
     try:
-        with open(location, "rb") as file:
-            while chunk := file.read(_CHUNK):
-                digest.update(chunk)
+        with disk.open_regular(location) as blob:
+            return blob.sha256()
     except FileNotFoundError:
         return None
-    return digest.hexdigest()
 
 
-def copier(source: str) -> atomic.Writer:
-    def copy(target: IO[bytes]) -> None:
-        with open(source, "rb") as file:
-            shutil.copyfileobj(file, target, _CHUNK)
-
-    return copy
-
-
-def _changed_file(fields: dict[str, object]) -> ChangedFile:
-    changed = ChangedFile(**fields)  # type: ignore[arg-type]
+def _changed_file(fields: dict[str, Any]) -> ChangedFile:
+    changed = ChangedFile(**fields)
     if changed.entry_before is None:
         return changed
     return changed._replace(entry_before=Recorded(*changed.entry_before))
+
+
+# Undoing a run
+
+
+class Undoing(NamedTuple):
+    """How each file of a run is to be put back."""
+
+    files: list[ChangedFile]  # these become exactly what they were, and are not so yet
+    edited_policy: PolicyFile | None  # edited since the run, so it only loses the run's patterns
+
+
+def plan_undo(run: RunRecord, pending: Transaction) -> Undoing:
+    """Nothing is overwritten or deleted but what the run itself wrote, so nothing is lost."""
+    files = []
+    edited_policy = None
+    for changed in run.files:
+        pending.watch(changed.path)
+        present = _sha256_of(pending.location(changed.path))
+        if present == changed.sha256_before and _is_staged_as_before(changed, pending.index):
+            continue
+        is_known = present in (changed.sha256_after, changed.sha256_before, None)
+        if is_known or _is_checkout_of_result(changed, pending.index):
+            files.append(changed)
+        elif changed.path == run.policy_path:
+            edited_policy = _without_patterns(run, pending)
+        elif changed.path != ATTRIBUTES_FILE:  # a spare line there does no harm
+            raise Refused(
+                f"{changed.path} has changed since that run, so nothing was put back;"
+                " undo any later run first, or move the file away"
+            )
+    return Undoing(files, edited_policy)
+
+
+def draft_undo(undoing: Undoing, originals: Originals, pending: Transaction) -> None:
+    for changed in undoing.files:
+        _draft_file(changed, originals, pending)
+        entry = changed.entry_before
+        # Git prunes what was staged and never committed. Then the restored file is staged anew.
+        if entry is None or pending.index.has_object(entry.id):
+            pending.stage_as(changed.path, entry)
+    policy = undoing.edited_policy
+    if policy:
+        pending.write(policy.policy.source, policy.encoded())
+
+
+def _is_checkout_of_result(changed: ChangedFile, index: Index) -> bool:
+    """Whether git has written what the run did with other line ends, as on a change of branch."""
+    entry = index.entries.get(changed.path)
+    if (
+        entry is None
+        or index.has_unstaged_changes(changed.path)
+        or index.hides_changes(changed.path)
+    ):
+        return False
+    with index.repository.objects.open(entry.id, changed.path) as blob:
+        return blob.sha256() == changed.sha256_after
+
+
+def _is_staged_as_before(changed: ChangedFile, index: Index) -> bool:
+    before = changed.entry_before
+    now = index.staged_entry(changed.path)
+    if before and now and before != now:
+        return not index.has_object(before.id)  # git has pruned it, so it cannot come back
+    return before == now
+
+
+def _draft_file(changed: ChangedFile, originals: Originals, pending: Transaction) -> None:
+    if changed.sha256_before is None:
+        pending.delete(changed.path)
+        return
+    if changed.sha256_before == changed.sha256_after:
+        return  # the run wrote it again just as it was, and kept no copy
+    kept = originals.location_of(changed.sha256_before)
+    if _sha256_of(kept) != changed.sha256_before:
+        raise UserError(
+            f"the kept copy of {changed.path} is missing or damaged, so nothing was put back;"
+            f" it should be {kept}"
+        )
+    pending.copy(changed.path, kept, changed.permissions_before)
+
+
+def _without_patterns(run: RunRecord, pending: Transaction) -> PolicyFile | None:
+    """The policy less the patterns that the run added, or None if it has none of them left."""
+    file = PolicyFile(pending.location(run.policy_path), run.policy_path)
+    positions = {}
+    for key, added in run.patterns.items():
+        listed = items_of(file.policy, key)
+        positions[key] = [position for position, pattern in enumerate(listed) if pattern in added]
+    if not any(positions.values()):
+        return None
+    file.remove(positions)
+    return file

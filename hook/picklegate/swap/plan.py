@@ -1,220 +1,350 @@
-"""Deciding which pickles `fix --convert` replaces, and why it leaves the others alone."""
+"""Decide which pickles `fix --convert` replaces, and what stops it from replacing the others.
+
+A report's preview comes from `plan_swaps` too, so the command that it prints does what it showed.
+Planning changes nothing.
+
+Nothing here guesses which of two sets of weights is wanted. An earlier conversion is replaced only
+if the user has chosen its pickle, by staging it or by naming it.
+"""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import cache, cached_property
+from itertools import filterfalse
 from typing import NamedTuple
 
-from picklegate.convert.advice.offers import Adviser, Offer
-from picklegate.convert.advice.trials import ruling_of
-from picklegate.convert.read import naming
-from picklegate.convert.read.files import Files
-from picklegate.convert.stale import later_conversion
-from picklegate.core.policy import patterns
-from picklegate.core.policy.match import Policies
-from picklegate.core.records import Finding
-from picklegate.gate.check import check_by
+from picklegate import provenance
+from picklegate.convert import naming
+from picklegate.convert.conversion import Settings
+from picklegate.convert.inputs import Files
+from picklegate.convert.offers import Adviser, Offer, is_our_json, leaves_no_choice
+from picklegate.core.errors import UserError
 from picklegate.gate.project import Project
-from picklegate.gate.runner import Opened
-from picklegate.gate.scope import Scope
-from picklegate.results import Access
-from picklegate.shell import Shell
-from picklegate.sources.disk_view import DiskView
-from picklegate.swap.history import History
+from picklegate.provenance import Provenance, folded
+from picklegate.results import Verdict
+from picklegate.sources import disk, hub_cache
+from picklegate.sources.view import NOT_OPENED
 from picklegate.swap.index import Index
 
 
 class Swap(NamedTuple):
-    """One conversion that takes the place of its pickle."""
+    """One conversion, which takes the place of its pickle and of any earlier conversion."""
 
     offer: Offer
-    outdated: tuple[str, ...]  # earlier outputs, which are replaced or deleted
+    outdated: tuple[str, ...] = ()  # the earlier files, which are replaced or deleted
+    keeps_pickle: bool = False  # the pickle is still needed, so only its conversion is renewed
     needs_lfs: tuple[str, ...] = ()  # outputs to put in Git LFS, because the pickle is there
 
     @property
     def paths(self) -> list[str]:
         return list(dict.fromkeys([*self.offer.inputs, *self.offer.outputs, *self.outdated]))
 
+    @property
+    def deleted(self) -> list[str]:
+        staying = set(self.offer.outputs)
+        if self.keeps_pickle:
+            staying.update(self.offer.inputs)
+        return [path for path in self.paths if path not in staying]
 
-class Failure(NamedTuple):
-    """A conversion that is called for, and cannot be made."""
+    @property
+    def summary(self) -> str:
+        if self.keeps_pickle:
+            return f"{self.offer.summary}, and the pickle stays"
+        return self.offer.summary
+
+
+class Obstacle(NamedTuple):
+    """Why a conversion that is called for cannot be made."""
 
     path: str  # the pickle, or its shard index
     inputs: tuple[str, ...]
     cause: str
 
 
-class Plan:
-    """What one `fix --convert` is to do. A swap can still fail while it is being written."""
-
-    def __init__(self) -> None:
-        self.swaps: list[Swap] = []
-        self.failures: list[Failure] = []
-        self.ignored: list[Offer] = []  # not made, because git ignores the pickle
-        self.converted_before: list[str] = []  # pickles that the policy should go on refusing
-
-    def paths(self) -> list[str]:
-        """Each file that the swaps create, replace or delete."""
-        return [path for swap in self.swaps for path in swap.paths]
-
-    def left_alone(self) -> set[str]:
-        """The pickles that should have been converted. The policy must not admit them instead."""
-        failed = {path for failure in self.failures for path in failure.inputs}
-        return failed | {path for offer in self.ignored for path in offer.inputs}
-
-    def fail(self, offer: Offer, cause: str) -> None:
-        self.swaps = [swap for swap in self.swaps if swap.offer is not offer]
-        self.failures.append(Failure(offer.path, offer.inputs, cause))
+class Plan(NamedTuple):
+    swaps: list[Swap]
+    obstacles: list[Obstacle]
+    ignored: list[Offer]  # not made, since the pickle is no business of git's
 
 
-class Planner:
-    """Makes one plan, by asking the adviser about each pickle and git about each path."""
+def plan_swaps(
+    project: Project,
+    verdicts: Iterable[Verdict],
+    adviser: Adviser,
+    named: Collection[str] | None = None,
+) -> Plan:
+    """What `fix --convert` does with these files, of which the user has `named` some, or all."""
+    verdicts = [each for each in verdicts if each.outcome in ("passed", "failed")]
+    if named is None:
+        named = {each.path for each in verdicts}
+    planner = _Planner(project, adviser, named)
+    for verdict in verdicts:
+        planner.consider(verdict)
+    return planner.finish()
 
-    def __init__(self, project: Project, index: Index, files: Files, policies: Policies) -> None:
-        self._project = project
-        self._index = index
-        self._policies = policies
-        self._files = files
-        self._shell = Shell(project)
-        self._history = History(index, files)
-        self._adviser = Adviser(files, is_thorough=True, may_unwrap=False)
-        self._offers: dict[str, Offer] = {}
-        self._forced: set[str] = set()  # the offers for pickles that the policy refuses
-        self._plan = Plan()
 
-    def plan(self, paths: Sequence[str], *, with_earlier: bool) -> Plan:
-        """Plan the swaps for these files.
+class _Planner:
+    """First chooses a conversion for each model, and then asks git about all of them at once."""
 
-        With `with_earlier`, the plan also covers every pickle that was converted before.
-        """
-        self._consult(paths)
-        asked_for = set(self._offers)
-        if with_earlier:
-            self._plan.converted_before = list(self._history.converted_pickles)
-            self._consult(sorted(set(self._saved_again()).difference(paths)))
-        swaps = []
-        for offer in self._offers.values():
-            outdated = self._history.outdated_by(offer)
-            # However the new pickle stands with git, a tracked conversion must not go stale.
-            refreshes_tracked = any(path in self._index.entries for path in outdated)
-            is_addable = all(map(self._shell.is_addable, offer.inputs))
-            if refreshes_tracked or (is_addable and offer.path in asked_for):
-                swaps.append(Swap(offer, tuple(outdated)))
-            elif offer.path in asked_for:
-                self._plan.ignored.append(offer)
-        self._accept(swaps)
-        return self._plan
+    def __init__(self, project: Project, adviser: Adviser, named: Collection[str]) -> None:
+        staged = project.git_view()
+        self._adviser = adviser
+        self._named = named
+        self._index = Index(staged.repository)
+        self._on_disk = Files(staged.repository, project.root)
+        self._staged = Files(staged.repository, project.root, staged)
+        self._swaps: list[Swap] = []
+        self._obstacles: dict[str, Obstacle] = {}  # by path
+        self._settled: set[str] = set()  # the inputs of the swaps
+        self._forced: set[str] = set()  # the pickles that the policy leaves no other way to pass
+        # Each shard of a model asks the same questions.
+        self._made_from = cache(self._read_provenance)
+        self._neighbours = cache(self._list_folder)
 
-    def _saved_again(self) -> list[str]:
-        """Untracked files that may be new versions of pickles which were converted."""
-        forbidden = self._policies.own.no_pickle
-        return [
-            path
-            for path in self._index.untracked_beside_tracked()
-            if patterns.matches(forbidden, path) or self._history.conversion_of(path)
-        ]
-
-    def _consult(self, paths: Sequence[str]) -> None:
-        """Collect the offers for the files as they are on disk, since those are what changes."""
-        disk = DiskView(self._project.root)
-        on_disk = Scope(disk, disk.find(paths))
-        check_by(self._project, on_disk, self._policies, Access(allow_missing=True), self._consider)
-
-    def _consider(self, opened: Opened) -> None:
-        if not opened.contents.has_pickle:
+    def consider(self, verdict: Verdict) -> None:
+        path = verdict.path
+        if leaves_no_choice(verdict):
+            self._forced.add(path)
+        if path in self._settled or verdict.dvc_pointer:
             return
-        path = opened.result.path
-        findings = opened.result.findings
-        stale = self._history.conversion_of(path)
-        if stale and opened.result.outcome in ("passed", "failed"):
-            # An earlier release wrote no policy. Act as if it had listed this file.
-            findings = (*findings, Finding("pickle-forbidden", "it was converted before"))
-        is_forced = ruling_of(findings).leaves_no_choice
-        if not is_forced:
-            findings = ()  # the adviser then tries only conversions that need no change of code
-        advice = self._adviser.consult(
-            path, opened.blob, opened.contents, findings, opened.allows_pickle
+        model = self._on_disk.find_index(path) or path
+        if model in self._obstacles:
+            obstacle = self._obstacles[model]
+            self._obstacles[model] = obstacle._replace(inputs=(*obstacle.inputs, path))
+            return
+        try:
+            swap = self._choose(verdict)
+        except UserError as error:
+            cause = str(error).removeprefix(f"{path}: ")
+            self._obstacles[model] = Obstacle(model, (path,), cause)
+            return
+        if swap:
+            self._swaps.append(swap._replace(outdated=self._outdated_by(swap.offer)))
+            self._settled.update(swap.offer.inputs)
+
+    def _choose(self, verdict: Verdict) -> Swap | None:
+        """A pickle that was converted before is converted the same way, since code reads that."""
+        is_stale = any(finding.rule == "stale-conversion" for finding in verdict.findings)
+        if not verdict.contents.has_pickle and not is_stale:
+            return None
+        offer = self._adviser.replacement(verdict)
+        earlier = self._conversions_of(verdict.path)
+        if verdict.path in self._forced and not is_stale:
+            # Release 0.3.0 left a plain copy unmarked, and listed its pickle under `no-pickle`.
+            is_in_place = offer is not None and offer.is_in_place
+            plain_copy = naming.plain_file(verdict.path)
+            has_plain_copy = plain_copy in self._index.entries and not is_in_place
+            earlier = [plain_copy] if has_plain_copy else []
+        elif verdict.path not in self._named and not is_stale:
+            earlier = []
+        if not earlier:
+            return offer and Swap(offer)
+
+        settings = Settings()
+        if all(path.endswith(provenance.PLAIN_TORCH_SUFFIX) for path in earlier):
+            settings = Settings("torch")
+        again = self._adviser.attempt(verdict, settings)
+        if again is None or again.settings.drop:
+            raise UserError(
+                f"{earlier[0]} cannot be made from it again; `picklegate convert` says why"
+            )
+        # Where both forms are committed and nothing speaks against the pickle, both are in use.
+        has_both = offer is None and all(map(self._index.is_committed, [verdict.path, *earlier]))
+        return Swap(again, keeps_pickle=has_both or again.covers != "everything")
+
+    # What earlier conversions have left, in whichever clone they were made
+
+    def _outdated_by(self, offer: Offer) -> tuple[str, ...]:
+        """The files that a conversion overwrites, or that a loader could take in its place."""
+        if offer.is_in_place:
+            return ()
+        earlier = self._earlier_outputs(offer)
+        taken = set(map(_as_one_file, [*offer.outputs, *earlier]))
+        neighbours = self._neighbours(os.path.dirname(offer.path))
+        return tuple(
+            path for path in neighbours if _as_one_file(path) in taken and path not in offer.inputs
         )
-        offer = advice.offer
-        if offer and offer.is_automatic:
-            self._offers[offer.path] = offer
-            if is_forced:
-                self._forced.add(offer.path)
-            return
-        stale = stale or self._history.plain_copy_of(path)
-        if stale and is_forced:
-            cause = f"no conversion can stand in for it now, so {stale} may be out of date"
-            self._plan.failures.append(Failure(path, (path,), cause))
 
-    def _accept(self, swaps: list[Swap]) -> None:
-        """Put each swap in the plan, or else the reason why it cannot be made."""
-        outputs = [path for swap in swaps for path in swap.offer.outputs]
-        inputs = [swap.offer.inputs[0] for swap in swaps]
-        ignored = self._index.ignored(outputs)
-        attributes = self._index.attributes([*inputs, *outputs], ["filter"])
+    def _earlier_outputs(self, offer: Offer) -> set[str]:
+        """A model's marked conversions, with the JSON files and the indexes that go with them."""
+        marked = {path for pickle in offer.inputs for path in self._conversions_of(pickle)}
+        json_files = map(naming.json_file, marked)
+        indexes = filter(None, map(self._staged.find_index, marked))
+        return {
+            *marked,
+            *indexes,
+            *(each for each in json_files if is_our_json(each, self._staged)),
+        }
+
+    def _conversions_of(self, pickle: str) -> list[str]:
+        """The files that say they were converted from some version of this pickle."""
+        folder, name = os.path.split(pickle)
+        model = provenance.model_of(name)
+        conversions = []
+        for path, its_model in self._neighbours(folder).items():
+            made_from = self._made_from(path) if its_model == model else None
+            if made_from and made_from.is_about(name):
+                conversions.append(path)
+        return conversions
+
+    def _read_provenance(self, path: str) -> Provenance | None:
+        return self._on_disk.provenance_of(path) or self._staged.provenance_of(path)
+
+    def _list_folder(self, folder: str) -> dict[str, str]:
+        """The files that could be conversions, with their models. Those in the index come first."""
+        paths = list(self._tracked_by_folder[folder])
+        with suppress(OSError):  # A sparse checkout leaves folders out.
+            names = sorted(os.listdir(self._on_disk.location(folder)))
+            paths += [f"{folder}/{name}" if folder else name for name in names]
+        return {
+            path: provenance.model_of(path)
+            for path in paths
+            if path.lower().endswith(provenance.SUFFIXES)
+        }
+
+    @cached_property
+    def _tracked_by_folder(self) -> dict[str, list[str]]:
+        by_folder = defaultdict(list)
+        for path in self._index.entries:
+            by_folder[path.rpartition("/")[0]].append(path)
+        return by_folder
+
+    # Whether each conversion can be made here
+
+    def finish(self) -> Plan:
+        plan = Plan([], list(self._obstacles.values()), [])
+        if not self._swaps:
+            return plan
+        inside = [path for swap in self._swaps for path in swap.paths if self._is_inside(path)]
+        ignored = self._index.ignored(inside)
+        swaps = []
+        for swap in self._swaps:
+            # However its pickle stands with git, a tracked conversion must be able to follow it.
+            renews_tracked = any(path in self._index.entries for path in swap.outdated)
+            is_ignored = not ignored.isdisjoint(swap.offer.inputs) and not renews_tracked
+            if is_ignored or not self._is_inside(swap.offer.path):
+                plan.ignored.append(swap.offer)
+            else:
+                swaps.append(_keeping_spellings(swap))
+
+        attributes = self._index.attributes(inside, ["filter"])
         filters = {path: found["filter"] for path, found in attributes.items()}
         claims = Counter(name for swap in swaps for name in _claimed_by(swap.offer))
         for swap in swaps:
-            needs_lfs = _outputs_outside_lfs(swap.offer, filters)
+            swap = swap._replace(needs_lfs=_outputs_outside_lfs(swap.offer, filters))
             cause = (
                 _clash(swap.offer, claims)
-                or self._objection_from_git(swap, ignored)
-                or _objection_to_lfs(needs_lfs, filters)
+                or self._objection_from_disk(swap)
+                or self._objection_from_git(swap, ignored, filters)
                 or self._file_in_the_way(swap)
-                or self._newer_conversion(swap)
             )
             if cause:
-                self._plan.fail(swap.offer, cause)
+                plan.obstacles.append(Obstacle(swap.offer.path, swap.offer.inputs, cause))
             else:
-                self._plan.swaps.append(swap._replace(needs_lfs=needs_lfs))
+                plan.swaps.append(swap)
+        return plan
 
-    def _objection_from_git(self, swap: Swap, ignored: set[str]) -> str | None:
+    def _is_inside(self, path: str) -> bool:
+        """Whether a file is in the work tree, and not in a cache of the Hub's that lies there."""
+        folder = os.path.dirname(self._on_disk.location(path))
+        return disk.is_inside(path) and not hub_cache.repository_folder(folder)
+
+    def _objection_from_disk(self, swap: Swap) -> str | None:
         for path in swap.paths:
-            location = self._project.location(path)
-            if os.path.islink(location):
+            location = self._on_disk.location(path)
+            if disk.is_link(location):
                 return f"{path} is a link; convert the file that it leads to"
             if os.path.isdir(location):
                 return f"the folder {path} is in the way; move it first"
+
+        outputs = {folded(path): path for path in swap.offer.outputs}
+        for path in swap.deleted:
+            output = outputs.get(folded(path))
+            if output and disk.is_same_file(*map(self._on_disk.location, (path, output))):
+                return f"{path} and {output} are one file here; settle on one name with `git mv`"
+
+        if os.environ.get("GITHUB_ACTIONS"):
+            return None  # Whoever follows the report has a clone of their own.
+        for path in filterfalse(self._has_content, swap.offer.inputs):
+            return f"the content of {path} is not on disk; check it out or fetch it"
+        return None
+
+    def _has_content(self, path: str) -> bool:
+        try:
+            with self._on_disk.open(path):
+                return True
+        except NOT_OPENED:
+            return False
+
+    def _objection_from_git(
+        self, swap: Swap, ignored: set[str], filters: dict[str, str]
+    ) -> str | None:
+        for path in swap.offer.outputs:
             if path in ignored:
                 return f"git would ignore {path}; change .gitignore, so that it can be committed"
-            if self._index.hides_changes(path):
-                return f"{path} is marked skip-worktree or assume-unchanged in git; clear the mark"
+        for path in filter(self._index.hides_changes, swap.paths):
+            return f"{path} is marked skip-worktree or assume-unchanged in git; clear the mark"
+        for path in swap.needs_lfs:
+            if filters[path] != "unspecified":
+                return f"it is in Git LFS, but a `filter` attribute keeps {path} out; remove that"
         return None
 
     def _file_in_the_way(self, swap: Swap) -> str | None:
-        """An earlier output is replaced if it bears our mark, or if the policy has chosen so.
+        inputs = swap.offer.inputs
+        present = [path for path in swap.outdated if self._on_disk.exists(path)]
+        earlier = self._earlier_outputs(swap.offer)
+        is_forced = not self._forced.isdisjoint(inputs)
+        is_fetched = all(map(self._has_content, present))
+        for path in filterfalse(earlier.__contains__, present):
+            made_from = self._made_from(path)
+            if made_from:
+                return f"{path} is in the way, and was made from {made_from.name}; rename one"
+            # A file that shows no mark gives way only to a new pickle, and only if the policy
+            # refuses that pickle, or the mark may be in content that this clone has not fetched.
+            may_give_way = is_forced or not is_fetched
+            if not may_give_way or all(map(self._index.is_as_committed, inputs)):
+                return f"{path} is in the way; delete whichever of the two you do not want"
 
-        The policy has if it refuses the pickle. But a pickle that is committed already may be the
-        older of the two, so then only the mark counts.
-        """
-        offer = swap.offer
-        is_new = not all(map(self._index.is_as_committed, offer.inputs))
-        theirs = [
-            path for path in swap.outdated if self._history.is_from_another_model(path, offer)
-        ]
-        if not (offer.path in self._forced and is_new):
-            theirs += self._history.unmarked(offer, swap.outdated)
-        if theirs:
-            return f"{theirs[0]} is in the way; delete whichever of the two is out of date"
+        is_named = any(path in self._named for path in inputs)
+        if swap.outdated and not is_named and not any(map(self._index.has_staged_changes, inputs)):
+            return (
+                f"that would replace {swap.outdated[0]}; if you want that, stage the pickle or name"
+                " it"
+            )
         return None
 
-    def _newer_conversion(self, swap: Swap) -> str | None:
-        """A pickle that was left lying must not replace a conversion that was pulled since."""
-        later = later_conversion(swap.offer, swap.outdated, self._files)
-        if later:
-            return f"{later} is newer, and differs; delete whichever of the two is out of date"
-        return None
+
+def _as_one_file(path: str) -> str:
+    """What a model's shards, its index and its single file have in common, in any case."""
+    name = os.path.basename(naming.as_one_file(path))
+    return folded(naming.beside(path, provenance.unsharded(name)))
+
+
+def _keeping_spellings(swap: Swap) -> Swap:
+    """Write `Model.safetensors` again under that name, since some systems ignore its case.
+
+    Shards keep their own names, which their index gives.
+    """
+    if len(swap.offer.inputs) > 1:
+        return swap
+    spellings = {folded(path): path for path in reversed(swap.outdated)}
+    outputs = tuple(spellings.get(folded(path), path) for path in swap.offer.outputs)
+    return swap._replace(offer=swap.offer._replace(outputs=outputs))
 
 
 def _claimed_by(offer: Offer) -> set[str]:
-    """Its outputs' names. Shards also claim the name that the model has as a single file."""
-    return {naming.unsharded(path) for path in offer.outputs}
+    if offer.is_in_place:
+        return set()
+    return set(map(_as_one_file, offer.outputs))
 
 
 def _clash(offer: Offer, claims: Counter[str]) -> str | None:
-    shared = sorted(name for name in _claimed_by(offer) if claims[name] > 1)
-    if shared:
-        return f"another pickle would become {shared[0]} too; delete or rename one of them"
+    for path in reversed(offer.outputs):
+        if claims[_as_one_file(path)] > 1:
+            shared = naming.as_one_file(path)
+            return f"another pickle would become {shared} too; delete or rename one of them"
     return None
 
 
@@ -224,10 +354,3 @@ def _outputs_outside_lfs(offer: Offer, filters: dict[str, str]) -> tuple[str, ..
         return ()
     binary = [path for path in offer.outputs if not path.endswith(".json")]
     return tuple(path for path in binary if filters[path] != "lfs")
-
-
-def _objection_to_lfs(needs_lfs: Sequence[str], filters: dict[str, str]) -> str | None:
-    for path in needs_lfs:
-        if filters[path] != "unspecified":
-            return f"it is in Git LFS, but a `filter` attribute keeps {path} out; remove that"
-    return None

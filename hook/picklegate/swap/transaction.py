@@ -14,24 +14,30 @@ the next run reads the journal and does what is left of stage 4. Either way:
 - Each original is in the work tree or in safe keeping at every moment.
 - The index holds all of the change or none of it.
 - A file is replaced or deleted only if it is still the one that was copied.
+
+If a file has changed since the kill, as when the model was trained again, the drafts are out of
+date. The next run then abandons them, and takes them out of the index.
 """
 
+import itertools
 import json
 import os
+import re
+import shutil
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from picklegate import atomic
 from picklegate.core.errors import UserError
-from picklegate.sources.disk import is_inside
-from picklegate.sources.git.repository import Recorded
-from picklegate.swap import attributes
+from picklegate.sources.disk import is_inside, walk
+from picklegate.sources.git import Recorded
 from picklegate.swap.index import Index, Staging
-from picklegate.swap.scratch import Scratch
 
 _ABSENT = "absent"  # the stamp of a file that does not exist
+_DRAFTS_FOLDER = r"\.picklegate-[0-9a-f]{8}"
+_CHUNK = 1 << 20
 
 
 class Step(NamedTuple):
@@ -48,7 +54,9 @@ class Journal(NamedTuple):
 
     steps: list[Step]
     staging: Staging
+    staging_before: Staging
     summary: list[str]  # what to tell the user once the steps are done
+    way_back: list[str]  # the lines that say how to undo them
 
 
 class Transaction:
@@ -59,7 +67,7 @@ class Transaction:
         self.steps: dict[str, Step] = {}
         self.is_applied = False
         self._root = index.repository.root
-        self._scratch = Scratch(index)
+        self._scratch = _Scratch(index)
         self._stamps: dict[str, str] = {}
         self._attributes_from: dict[str, str] = {}
         self._chosen_entries: dict[str, Recorded | None] = {}
@@ -97,6 +105,12 @@ class Transaction:
         self.replace(path, written)
         self.steps = {path: self.steps[path], **self.steps}
 
+    def copy(self, path: str, location: str, mode: int | None) -> None:
+        """Have a copy of the file at `location` become `path`."""
+        written = self.name_beside(path)
+        atomic.write_files({written: copier(location)}, mode=mode)
+        self.replace(path, written)
+
     def delete(self, path: str) -> None:
         self.watch(path)
         self.steps[path] = Step(path, None, self._stamps[path], _ABSENT)
@@ -112,11 +126,13 @@ class Transaction:
             atomic.write_files({draft: write}, mode=mode)
             self._copies[location] = draft
 
-    def apply(self, summary: Sequence[str]) -> None:
-        """Make all the changes. If another run has to finish them, it prints `summary`."""
+    def apply(self, summary: Sequence[str], way_back: Sequence[str]) -> None:
+        """Make all the changes. The lines are for another run to print, if this one is killed."""
         # Stopped between the two, a model is there in both forms rather than in neither.
         steps = sorted(self.steps.values(), key=lambda step: step.draft is None)
-        self._carry_out(Journal(steps, self._staging(), list(summary)))
+        staging = self._staging()
+        before = {path: self.index.staged_entry(path) for path in staging}
+        self._carry_out(Journal(steps, staging, before, list(summary), list(way_back)))
 
     def finish_stopped_run(self) -> list[str]:
         """Do what a run that was killed had left to do. Returns what to tell the user."""
@@ -127,9 +143,11 @@ class Transaction:
         if journal is None:
             message = []
         elif changed := self._changed_paths(journal):
+            self._unstage_drafts(journal)
             message = [
                 f"warning: an earlier `fix` was stopped part way, and {changed[0]} has changed"
-                " since, so that run was not finished. `git status` shows how far it got."
+                " since, so that run was abandoned. `git status` shows how far it got.",
+                *journal.way_back,
             ]
         else:
             self._carry_out(journal)
@@ -159,8 +177,9 @@ class Transaction:
                 drafts[path] = step.draft
         for path in self.index.ignored(drafts):
             del drafts[path]
-        attributes.lend(self.index, {drafts[path]: self._attributes_from[path] for path in drafts})
-        object_ids = self.index.store(list(drafts.values()))
+        object_ids = self.index.store(
+            {drafts[path]: self._attributes_from[path] for path in drafts}
+        )
         for path, object_id in zip(drafts, object_ids, strict=True):
             is_executable = bool(os.stat(self.location(drafts[path])).st_mode & stat.S_IXUSR)
             mode = self.index.mode_for(path, is_executable=is_executable)
@@ -185,12 +204,25 @@ class Transaction:
             os.unlink(self._scratch.journal)
             self.is_applied = True
 
+    def _unstage_drafts(self, journal: Journal) -> None:
+        """Give each file that a stopped run did not get to its old entry, unless it has a newer."""
+        staging = {}
+        for step in journal.steps:
+            is_taken = _stamp(self.location(step.path)) == step.stamp_after
+            if is_taken or step.path not in journal.staging_before:
+                continue
+            if self.index.entries.get(step.path) == journal.staging[step.path]:
+                staging[step.path] = journal.staging_before[step.path]
+        self._scratch.lock_index()
+        self.index.write_copy(self._scratch.index_draft, staging)
+        os.replace(self._scratch.index_draft, self.index.location)
+
     def _keep_copies(self) -> None:
         folders = {os.path.dirname(location) for location in self._copies}
         for folder in folders:
             os.makedirs(folder, exist_ok=True)
         for location, draft in self._copies.items():
-            os.replace(draft, location)
+            atomic.replace(draft, location)
         for folder in folders:
             _flush_folder(folder)
 
@@ -209,9 +241,9 @@ class Transaction:
     def _take(self, step: Step) -> None:
         with suppress(FileNotFoundError):  # a run that was killed has taken this step
             if step.draft is None:
-                os.unlink(self.location(step.path))
+                atomic.remove(self.location(step.path))
             else:
-                os.replace(self.location(step.draft), self.location(step.path))
+                atomic.replace(self.location(step.draft), self.location(step.path))
 
 
 @contextmanager
@@ -234,6 +266,14 @@ def transaction(index: Index) -> Iterator[Transaction]:
                 pending.close()
 
 
+def copier(source: str) -> atomic.Writer:
+    def copy(target: IO[bytes]) -> None:
+        with open(source, "rb") as file:
+            shutil.copyfileobj(file, target, _CHUNK)
+
+    return copy
+
+
 def _explain(error: OSError, pending: Transaction) -> str:
     cause = f"cannot write: {error.strerror or error}"
     if isinstance(error, PermissionError) and error.filename:
@@ -251,8 +291,17 @@ def _read_journal(location: str) -> Journal | None:
             fields = json.load(file)
     except FileNotFoundError:
         return None
-    staging = {path: entry and Recorded(*entry) for path, entry in fields["staging"].items()}
-    return Journal([Step(*step) for step in fields["steps"]], staging, fields["summary"])
+
+    def staging(key: str) -> Staging:
+        return {path: entry and Recorded(*entry) for path, entry in fields.get(key, {}).items()}
+
+    return Journal(
+        [Step(*step) for step in fields["steps"]],
+        staging("staging"),
+        staging("staging_before"),
+        fields["summary"],
+        fields.get("way_back", []),
+    )
 
 
 def _stamp(location: str) -> str:
@@ -272,3 +321,120 @@ def _flush_folder(folder: str) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+class _Scratch:
+    """The temporary files of one transaction, laid out so that the next run can clear them away.
+
+        .git/picklegate-run/
+            folders            lists each folder of drafts, before that is made
+            claim              .git/index.lock is a hard link to this while we hold the lock
+            journal.json       exists from the first change to the last
+        run/.picklegate-5f3a9c1e/
+            .gitignore         hides the drafts from git
+            1, 2, ...          drafts of files in run/
+
+    Drafts lie beside their files, since only a rename within one file system cannot be cut short.
+    Nothing is created until it is needed.
+    """
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._root = index.repository.root
+        self._home = os.path.join(index.repository.git_dir, "picklegate-run")
+        self._folder_list = os.path.join(self._home, "folders")
+        self._claim = os.path.join(self._home, "claim")
+        self.journal = os.path.join(self._home, "journal.json")
+        self._drafts_folders: dict[str, str] = {}
+        self._numbers = itertools.count(1)
+        self._holds_lock = False
+
+    @property
+    def index_draft(self) -> str:
+        return self._index.location + ".picklegate"
+
+    def exists(self) -> bool:
+        return os.path.isdir(self._home)
+
+    def name_beside(self, location: str) -> str:
+        """An unused name for a file or folder, on the same file system as `location`."""
+        parent = os.path.dirname(location)
+        if parent not in self._drafts_folders:
+            self._drafts_folders[parent] = self._make_drafts_folder(parent)
+        return os.path.join(self._drafts_folders[parent], str(next(self._numbers)))
+
+    def name_in_git_dir(self) -> str:
+        os.makedirs(self._home, exist_ok=True)
+        return os.path.join(self._home, str(next(self._numbers)))
+
+    def lock_index(self) -> None:
+        """Take git's own lock on the index, in a way that shows later whose it is."""
+        os.makedirs(self._home, exist_ok=True)
+        open(self._claim, "ab").close()
+        try:
+            _create_as_link(self._lock, self._claim)
+        except FileExistsError:
+            raise UserError(
+                f"{self._lock} exists; wait for the git that is running, or remove it"
+            ) from None
+        self._holds_lock = True
+
+    def unlock_index(self) -> None:
+        """Give up the lock, if this run or one that was killed holds it."""
+        for leftover in (self.index_draft, self.index_draft + ".lock"):
+            with suppress(FileNotFoundError):
+                os.unlink(leftover)
+        with suppress(FileNotFoundError):
+            if self._holds_lock or os.path.samefile(self._lock, self._claim):
+                os.unlink(self._lock)
+        self._holds_lock = False
+
+    def clear(self) -> None:
+        """Remove all of it, whether this run made it or one that was killed."""
+        if not self.exists():
+            return
+        self.unlock_index()
+        with suppress(FileNotFoundError):
+            os.unlink(self.journal)
+        for folder in (*self._listed_folders(), self._home):
+            shutil.rmtree(folder, ignore_errors=True)
+            for location in walk(folder):  # On Windows, that has left the read-only files.
+                with suppress(OSError):
+                    atomic.remove(location)
+            shutil.rmtree(folder, ignore_errors=True)
+        self._drafts_folders.clear()
+
+    @property
+    def _lock(self) -> str:
+        return self._index.location + ".lock"
+
+    def _make_drafts_folder(self, parent: str) -> str:
+        folder = os.path.join(parent, f".picklegate-{os.urandom(4).hex()}")
+        os.makedirs(self._home, exist_ok=True)
+        with open(self._folder_list, "ab") as file:
+            # From the root, so that a copy of the repository clears its own folders.
+            file.write(os.fsencode(folder.removeprefix(os.path.join(self._root, ""))) + b"\0")
+        os.makedirs(folder)
+        with open(os.path.join(folder, ".gitignore"), "xb") as file:
+            file.write(b"*\n")
+        return folder
+
+    def _listed_folders(self) -> list[str]:
+        try:
+            with open(self._folder_list, "rb") as file:
+                listed = os.fsdecode(file.read()).split("\0")
+        except FileNotFoundError:
+            return []
+        # A full disk can cut the last line short, and it would then name one of the user's folders.
+        whole = [path for path in listed if re.fullmatch(_DRAFTS_FOLDER, os.path.basename(path))]
+        return [os.path.join(self._root, path) for path in whole]
+
+
+def _create_as_link(location: str, existing: str) -> None:
+    """Create a file that must not exist yet, as a hard link where the file system has them."""
+    try:
+        os.link(existing, location)
+    except FileExistsError:
+        raise
+    except OSError:
+        open(location, "xb").close()

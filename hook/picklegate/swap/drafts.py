@@ -1,0 +1,72 @@
+"""Write a plan's conversions as the drafts of a transaction."""
+
+import os
+
+from picklegate import atomic
+from picklegate.convert.inputs import Files
+from picklegate.convert.offers import perform
+from picklegate.convert.strided import OnBytes
+from picklegate.core.errors import Refused, UserError
+from picklegate.swap.index import ATTRIBUTES_FILE, with_lfs_lines
+from picklegate.swap.plan import Obstacle, Plan, Swap
+from picklegate.swap.transaction import Transaction
+
+
+def draft_swaps(
+    plan: Plan, files: Files, pending: Transaction, on_bytes: OnBytes
+) -> tuple[Plan, list[str]]:
+    """Returns the plan as it turned out, and what the conversions have to say of their results.
+
+    A pickle whose tensor data is damaged becomes an obstacle, and the rest go on.
+    """
+    done = Plan([], list(plan.obstacles), plan.ignored)
+    remarks = []
+    for swap in plan.swaps:
+        offer = swap.offer
+        try:
+            its_remarks = _draft(swap, files, pending, on_bytes)
+        except Refused as refusal:
+            cause = refusal.args[0].removeprefix(f"{offer.path}: ")
+            cause = cause.removesuffix("; nothing was written")
+            done.obstacles.append(Obstacle(offer.path, offer.inputs, cause))
+        else:
+            done.swaps.append(swap)
+            remarks += [f"{os.path.basename(offer.path)}: {remark}" for remark in its_remarks]
+    needing_lfs = [path for swap in done.swaps for path in swap.needs_lfs]
+    if needing_lfs:
+        _track_in_lfs(needing_lfs, pending)
+    return done, remarks
+
+
+def _draft(swap: Swap, files: Files, pending: Transaction, on_bytes: OnBytes) -> list[str]:
+    offer = swap.offer
+    for path in swap.paths:
+        pending.watch(path)
+    folder = pending.name_beside(offer.path)
+    remarks = perform(offer, files, folder, on_bytes)
+    for path in offer.outputs:
+        # The line that puts such an output in Git LFS is not in force yet, but its pickle's is.
+        stored_like = offer.inputs[0] if path in swap.needs_lfs else path
+        written = os.path.join(folder, os.path.basename(path))
+        pending.replace(path, written, attributes_from=stored_like)
+    for path in swap.deleted:
+        pending.delete(path)
+    if swap.keeps_pickle:
+        # The index must not pair the new conversion with an earlier version of the pickle.
+        for path in filter(pending.index.has_unstaged_changes, offer.inputs):
+            location = pending.location(path)
+            pending.copy(path, location, atomic.permissions_of(location))
+    return remarks
+
+
+def _track_in_lfs(paths: list[str], pending: Transaction) -> None:
+    location = pending.location(ATTRIBUTES_FILE)
+    if os.path.islink(location):
+        raise UserError(f"{ATTRIBUTES_FILE} is a link, which git ignores; make it a file")
+    pending.watch(ATTRIBUTES_FILE)
+    try:
+        with open(location, "rb") as file:
+            content = file.read()
+    except FileNotFoundError:
+        content = pending.index.content_of(ATTRIBUTES_FILE)  # a sparse checkout may lack it
+    pending.write(ATTRIBUTES_FILE, with_lfs_lines(content, paths))

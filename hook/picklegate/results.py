@@ -5,10 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, NamedTuple
 
 from picklegate.core.blobs import Blob
-from picklegate.core.policy.match import Policies
-from picklegate.core.policy.model import Entry, Policy, Trust
-from picklegate.core.records import Contents, Finding
-from picklegate.core.sightings import Sighting
+from picklegate.core.policy.model import Entry, Policies, Policy, Trust
+from picklegate.core.records import Contents, Finding, Sighting
 from picklegate.remedies import Fix, Remedy, Swaps
 
 # Which LFS content to read from the server. "missing" leaves out images and the like.
@@ -28,7 +26,6 @@ NoticeKind = Literal[
     "policy-widened",
     "remote-code",  # a config names Python files to import
     "scope",  # other files were checked than the changed ones
-    "secret",
     "unknown-format",  # a file is only named like a checkpoint
 ]
 
@@ -38,7 +35,7 @@ def _no_progress(label: str) -> AbstractContextManager[Callable[[int], object]]:
 
 
 class Access(NamedTuple):
-    """What to do about content that is not on this machine."""
+    """How far a run may go to get at content, and what to do where that is not enough."""
 
     fetch: Fetch = "none"
     allow_missing: bool = False
@@ -46,6 +43,7 @@ class Access(NamedTuple):
     lfsconfig_from: str | None = None  # the commit whose .lfsconfig may name the LFS server
     progress: Progress = _no_progress
     fetch_blobs: bool = False  # get what a partial clone lacks, even if `fetch` is "none"
+    runs_filters: bool = False  # git may run the repository's filters, to compare a file with it
 
     def starting_from(self, commit: str | None) -> "Access":
         """Take the LFS server from the commit that a change starts from, which it cannot edit."""

@@ -136,10 +136,11 @@ def test_a_trusted_pointer_needs_no_content(repo):
     assert verdict("m.pt", f"trust: [{{path: m.pt, sha256: '{'1' * 64}'}}]", "") == "trusted"
 
 
-def test_a_pickle_beside_data_that_is_not_opened_passes_with_a_warning():
+def test_a_pickle_beside_data_that_is_not_opened_counts_as_not_read():
     write("m.zip", zipped({"a.pkl": GOOD, "b.h5": b"\x89HDF\r\n\x1a\n" + bytes(99)}))
     outcome = check("m.zip")
-    assert outcome.files["m.zip"]["status"] == "pass"
+    summary = outcome.json["summary"]
+    assert (outcome.code, summary["passed"], summary["not_read"]) == (0, 0, 1)
     assert "HDF5" in outcome.json["warnings"][0]["message"]
 
 

@@ -78,7 +78,7 @@ def test_under_the_bases_policy_the_author_is_told_to_merge_theirs_first(repo):
     assert files["b.pkl"]["findings"][0]["fixes"][-1]["kind"] == "allow"
 
 
-def test_a_hub_token_in_training_arguments_is_a_warning_that_does_not_show_it():
+def test_a_hub_token_in_training_arguments_fails_and_is_not_shown():
     token = "hf_" + "aB3" * 12
     write(
         "training_args.bin",
@@ -95,10 +95,8 @@ def test_a_hub_token_in_training_arguments_is_a_warning_that_does_not_show_it():
     write("other/training_args.bin", sample("hub/sft/training_args.bin"))
     policy("presets: [huggingface]")
     outcome = check(".")
-    assert [(each["kind"], each["path"]) for each in outcome.json["warnings"]] == [
-        ("secret", "training_args.bin")
-    ]
-    assert outcome.code == 0 and token not in outcome.out + picklegate("check", ".").out
+    assert (outcome.failed, outcome.verdicts) == (["training_args.bin"], {("secret", None)})
+    assert outcome.code == 1 and token not in outcome.out + picklegate("check", ".").out
 
 
 def test_converted_line_ends_get_their_own_message_and_no_trust():

@@ -36,6 +36,7 @@ def test_a_commit_is_judged_by_the_names_passed_and_by_what_is_not_on_disk(repo,
     commit({"unchanged.pkl": BAD})
     stage({"filtered.pkl": BAD, "gone.pkl": BAD})
     os.remove("gone.pkl")
+    monkeypatch.setenv("PRE_COMMIT", "1")
     monkeypatch.setenv("GIT_INDEX_FILE", ".git/index")
     assert hook("unchanged.pkl").failed == ["gone.pkl", "unchanged.pkl"]
     write(".git/MERGE_HEAD", git("rev-parse", "HEAD"))

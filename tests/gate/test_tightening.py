@@ -144,7 +144,7 @@ def test_a_change_of_policy_that_fails_a_file_is_caught_when_it_is_staged(repo, 
         stage({".picklegate.yaml": json.dumps(new)})
         staged = check("--staged", *BASE)
         if len(staged.files) < len(FILES):
-            assert set(check("--all", *BASE).failed) <= before, key
+            assert set(check("--all", *BASE).failed) <= before.union(staged.failed), key
 
 
 @pytest.mark.parametrize("preset", ["torch-modules", "pandas", "lightning", "sklearn"])

@@ -1,1 +1,1 @@
-"""One module a command, each with `main(parser, arguments)`, which returns the exit code."""
+"""Each command is a function of its name, which takes a parser and returns the exit code."""

@@ -4,18 +4,18 @@ import os
 import shutil
 import sys
 
-from picklegate.commands.checking import check_with_fixes
 from picklegate.commands.parser import Parser
 from picklegate.core.errors import UserError
 from picklegate.escape import printable
-from picklegate.gate import github_event
+from picklegate.gate import github_event, run
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
-from picklegate.report import github, markdown, sarif, wording
-from picklegate.results import Access, Options, Report
+from picklegate.remedies import NO_FIXES, Fixes
+from picklegate.report import data, github, totals
+from picklegate.results import Access, Report
 
 
-def main(parser: Parser, arguments: list[str]) -> int:
+def action(parser: Parser, arguments: list[str]) -> int:
     try:
         parser.parse(arguments)
         return _run()
@@ -24,7 +24,7 @@ def main(parser: Parser, arguments: list[str]) -> int:
         _set_outputs(result="error", findings=0, sarif_file="")
         if isinstance(error, UserError):
             print(github.annotation("error", error.args, title="error"))
-            _append_to("GITHUB_STEP_SUMMARY", markdown.render_error(error.args))
+            _append_to("GITHUB_STEP_SUMMARY", github.error_summary(error.args))
         raise
 
 
@@ -33,17 +33,17 @@ def _run() -> int:
     sarif_file = _input("sarif-file")
     workspace = os.getcwd()
 
-    report = _check(workspace)
-    sys.stdout.write(github.render(report))
+    report, fixes = _check(workspace)
+    sys.stdout.write(github.log(report, fixes))
     sys.stdout.flush()
     if sarif_file:
-        _write_sarif(os.path.join(workspace, sarif_file), report)
+        _write_sarif(os.path.join(workspace, sarif_file), data.as_sarif(report, fixes))
     # This comes after all that can go wrong, so that no error follows a summary that says "passed".
-    _append_to("GITHUB_STEP_SUMMARY", markdown.render(report))
+    _append_to("GITHUB_STEP_SUMMARY", github.step_summary(report, fixes))
 
     _set_outputs(
         result="fail" if report.failed else "pass",
-        findings=wording.counts(report)["findings"],
+        findings=totals.counts(report)["findings"],
         sarif_file=sarif_file,
     )
     if report.failed and should_fail:
@@ -51,7 +51,7 @@ def _run() -> int:
     return 0
 
 
-def _check(workspace: str) -> Report:
+def _check(workspace: str) -> tuple[Report, Fixes]:
     checks_everything = _choice("scope", "changed", "all") == "all"
     takes_policy_from_base = _choice("policy-from", "head", "base") == "base"
     fetches_lfs = _choice("fetch-lfs", "true", "false") == "true"
@@ -77,9 +77,13 @@ def _check(workspace: str) -> Report:
         policy_ref = None
         if takes_policy_from_base:
             policy_ref = event.policy_base(scope)
-        options = Options(policy_ref=policy_ref, access=access, with_changes=True)
-        report = check_with_fixes(project, scope, options)
-    return report._replace(notices=(*notices, *report.notices))
+        report = run.check(project, scope, access, policy_ref=policy_ref, with_changes=True)
+        report = report._replace(notices=(*notices, *report.notices))
+        if not report.failed:
+            return report, NO_FIXES
+        from picklegate.suggest.fixes import suggest
+
+        return report, suggest(project, scope, report, access)
 
 
 def _with_lfs(
@@ -124,14 +128,14 @@ def _choice(name: str, default: str, other: str) -> str:
     return value
 
 
-def _write_sarif(path: str, report: Report) -> None:
+def _write_sarif(path: str, sarif: str) -> None:
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         # The change under review could have put a link here, to have another file overwritten.
         if os.path.islink(path):
             os.unlink(path)
         with open(path, "w", encoding="utf-8") as file:
-            file.write(sarif.render(report))
+            file.write(sarif)
     except OSError as error:
         raise UserError(
             f"cannot write `sarif-file`: {error.filename or path}: {error.strerror};"

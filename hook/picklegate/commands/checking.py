@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from picklegate.gate.check import check
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
+from picklegate.report import render
 from picklegate.results import Options, Report
 from picklegate.suggest.examiner import Examiner
 
@@ -54,6 +55,5 @@ def _is_what_is_staged(scope: Scope) -> bool:
 
 
 def print_report(report: Report, *, format_name: str = "text", verbose: bool = False) -> int:
-    from picklegate.commands import check as command
-
-    return command.print_report(report, format_name=format_name, verbose=verbose)
+    print(render(report, report.remedy, format_name, verbose=verbose), end="")
+    return 1 if report.failed else 0

@@ -2,11 +2,12 @@
 
 import argparse
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from picklegate.commands.progress import progress
 from picklegate.core.errors import UserError
 from picklegate.escape import printable
 from picklegate.results import Access, Fetch
@@ -72,7 +73,9 @@ def access_from(args: argparse.Namespace, *, allow_missing: bool = False) -> Acc
     elif args.fetch:
         fetch = "missing"
     token = os.environ.get("PICKLEGATE_TOKEN")
-    return Access(fetch=fetch, allow_missing=allow_missing, token=token, progress=progress)
+    return Access(
+        fetch=fetch, allow_missing=allow_missing, token=token, progress=progress, runs_filters=True
+    )
 
 
 def checked(convert: Callable[[str], Value]) -> Callable[[str], Value]:
@@ -91,3 +94,21 @@ def say(*lines: str) -> None:
     """Print lines that may hold untrusted text."""
     for line in lines:
         print(printable(line))
+
+
+@contextmanager
+def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], object]]:
+    """Show a bar on a terminal. This yields the function to call with each count of bytes done."""
+    if not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    import shutil
+
+    from tqdm import tqdm
+
+    # tqdm shows nothing on a terminal that reports no size, as some editors' and CI's do.
+    columns = shutil.get_terminal_size().columns or 80
+    with tqdm(
+        desc=label, total=total, unit="B", unit_scale=True, leave=False, ncols=columns, nrows=24
+    ) as bar:
+        yield bar.update

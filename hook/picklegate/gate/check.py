@@ -1,11 +1,10 @@
 """FORWARD"""
 
-from picklegate.core.policy.match import Policies
+from picklegate.core.policy.model import Policies
 from picklegate.gate import run
 from picklegate.gate.project import Project
 from picklegate.gate.runner import OnRead, Opened
 from picklegate.gate.scope import Scope
-from picklegate.gate.verdicts import Gate
 from picklegate.results import Access, Options, Report
 
 
@@ -33,7 +32,7 @@ def check_by(
 
 
 def replay(project: Project, report: Report, on_read: OnRead | None) -> Report:
-    allows_pickle = Gate(project, report.policies, Access()).allows_pickle
+    allows_pickle = report.policies.allows_pickle
     for file in report.files:
         if on_read and file.reopen:
             with file.reopen() as blob:

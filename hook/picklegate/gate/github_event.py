@@ -4,7 +4,7 @@ Promise: a pull request is judged by its own content, even if the workflow check
 else, or the run ends with an error. Where there is no base to compare with, every file is judged.
 
     pull_request, test merge checked out    that merge, against its first parent
-    pull request, any other checkout        its head, fetched as data, against its base
+    pull request, any other checkout        its head, fetched as data, against the merge base
     merge_group                             the checkout, against `base_sha`
     push, not forced                        the checkout, against `before`
     anything else                           all of the checkout
@@ -20,7 +20,7 @@ from picklegate.gate import scope
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.results import Notice
-from picklegate.sources.git.repository import is_null_id
+from picklegate.sources.git import is_null_id
 
 
 class _Comparison(NamedTuple):
@@ -113,7 +113,11 @@ class Event:
                 "the pull request's commit is not checked out and cannot be fetched;"
                 " use the `pull_request` event with a plain actions/checkout"
             )
-        return _Comparison(proposed, self._text_at("pull_request", "base", "sha"))
+        base = self._text_at("pull_request", "base", "sha")
+        if self._obtain(base):
+            # Or whatever the base has changed since would count as the pull request's doing.
+            self._network.deepen_to_merge_base(proposed, base)
+        return _Comparison(proposed, base)
 
     def _parents(self, commit: str) -> list[str]:
         """Read from the commit itself, since a shallow clone hides them from other commands."""

@@ -1,7 +1,7 @@
 """FORWARD"""
 
-from picklegate.core.policy.match import Policies
-from picklegate.gate import run
+from picklegate.core.policy.model import Policies
+from picklegate.gate import policies
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.results import Notice, Options
@@ -10,4 +10,4 @@ from picklegate.results import Notice, Options
 def settle(
     project: Project, scope: Scope, options: Options
 ) -> tuple[Policies, Scope, list[Notice]]:
-    return run.settle(project, scope, options.access, options.policy_ref)  # FORWARD
+    return policies.settle(project, scope, options.access, options.policy_ref)  # FORWARD

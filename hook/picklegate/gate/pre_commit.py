@@ -1,4 +1,4 @@
-"""Work out from the hook's environment which bytes its file names stand for.
+"""Work out from the hook's environment which files it judges, and as of when.
 
 pre-commit and prek pass names, but the files on disk need not be what is committed or pushed.
 Promise: a commit is judged by the index that git will commit, and a push by the pushed commit.
@@ -6,7 +6,10 @@ Promise: a commit is judged by the index that git will commit, and a push by the
     PRE_COMMIT_FROM_REF and _TO_REF    a push, or `run --from-ref`: that range
     PRE_COMMIT_LOCAL_BRANCH alone      a push with a root commit: all of that branch
     GIT_INDEX_FILE                     git is making a commit: that index
-    none of these                      `pre-commit run`: the disk
+    PRE_COMMIT alone                   `pre-commit run`: the named files on disk
+    none of these                      the index, or the disk if a name is not in the index
+
+Names can add files. They leave files out only under pre-commit, which has settings for that.
 """
 
 import os
@@ -17,79 +20,80 @@ from picklegate.gate import scope
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.sources.disk import is_inside
-from picklegate.sources.disk_view import DiskView
-from picklegate.sources.git.repository import Repository
+from picklegate.sources.view import DiskView, GitView
 
 _RECHECK_NOTE = "picklegate-recheck"
 _NEVER_SPLIT = 2000  # characters of names; pre-commit's lowest limit is twice that
 
 
-def hook_scope(project: Project, arguments: list[str]) -> Scope:
+def hook_scope(project: Project, names: list[str]) -> Scope:
     """What to judge, given the names that the hook was called with."""
-    repository = project.repository
-    if repository is None:
-        return scope.named(project, arguments)
-    passed = {project.path_of(argument) for argument in arguments}
+    if project.repository is None:
+        return scope.named(project, names or ["."])
+    index = project.git_view()
+    on_disk = DiskView(project.root, index)
+    passed = {on_disk.as_tracked(project.path_of(name)) for name in names}
 
     from_ref = os.environ.get("PRE_COMMIT_FROM_REF")
     to_ref = os.environ.get("PRE_COMMIT_TO_REF")
     if from_ref and to_ref:
-        return _less_filtered_out(project, scope.between(project, from_ref, to_ref), passed)
+        return _less_set_aside(project, scope.between(project, from_ref, to_ref), passed)
+
     branch = os.environ.get("PRE_COMMIT_LOCAL_BRANCH")
     if branch:
-        return _first_push_scope(project, repository.require_commit(branch), passed)
+        pushed = scope.whole_commit(project, project.repository.require_commit(branch))
+        # Here pre-commit passes the names of the checkout, which may be of another branch.
+        not_in_checkout = set(pushed.paths).difference(index.tracked())
+        return _less_set_aside(project, pushed, passed | not_in_checkout)
+
+    tracked = index.find(sorted(passed))
     if "GIT_INDEX_FILE" in os.environ:
-        return _commit_scope(project, repository, passed)
-    return _disk_scope(project, repository, arguments)
+        return _index_scope(project, index, tracked)
+    if _is_under_pre_commit():
+        return _disk_scope(project, index, passed)
+    if len(tracked) == len(passed):
+        return _index_scope(project, index, tracked)
+    return _disk_scope(project, index, passed.union(scope.staged(project).paths))
 
 
-def _first_push_scope(project: Project, commit: str, passed: set[str]) -> Scope:
-    """Here pre-commit passes the names of the checkout, which may be of another branch."""
-    pushed = scope.whole_commit(project, commit)
-    not_in_checkout = set(pushed.paths).difference(project.git_view().tracked())
-    return _less_filtered_out(project, pushed, passed | not_in_checkout)
+def _is_under_pre_commit() -> bool:
+    return "PRE_COMMIT" in os.environ  # prek sets it too
 
 
-def _commit_scope(project: Project, repository: Repository, passed: set[str]) -> Scope:
-    staged = scope.staged(project)
+def _index_scope(project: Project, index: GitView, passed: list[str]) -> Scope:
+    staged = scope.staged(project)._replace(view=index)  # which has its listing by now
     # At the end of a conflicted merge, pre-commit leaves out the files that merged cleanly.
-    if os.path.exists(os.path.join(repository.git_dir, "MERGE_HEAD")):
+    if os.path.exists(os.path.join(index.repository.git_dir, "MERGE_HEAD")):
         return staged
-    chosen = _less_filtered_out(project, staged, passed)
+    chosen = _less_set_aside(project, staged, set(passed))
 
     # A hook script of the user's own may call `pre-commit run --all-files` during a commit.
-    unchanged = passed.difference(staged.paths)
+    unchanged = [path for path in passed if path not in staged.changed]
     if not unchanged:
         return chosen
-    tracked = unchanged.intersection(staged.view.tracked())
-    return chosen._replace(paths=[*chosen.paths, *sorted(tracked)], arguments=None)
+    return chosen._replace(paths=[*chosen.paths, *unchanged], arguments=None)
 
 
-def _disk_scope(project: Project, repository: Repository, arguments: list[str]) -> Scope:
-    index = project.git_view()
-    tracked = set(index.tracked())
-    paths = set()
-    untracked_arguments = []
-    for argument in arguments:
-        path = project.path_of(argument)
-        if path in tracked:
-            paths.add(path)
-        else:
-            untracked_arguments.append(argument)
-    paths.update(scope.named(project, untracked_arguments).paths)
+def _disk_scope(project: Project, index: GitView, passed: set[str]) -> Scope:
+    tracked = index.find(list(passed))
+    others = [project.location(path) for path in sorted(passed.difference(tracked))]
+    paths = sorted({*tracked, *scope.named(project, others).paths})
     view = DiskView(project.root, index, follow_links=False)
 
     # A plain `pre-commit run` comes here too, so a staged change of policy counts.
+    repository = index.repository
     changed = [
         name for name in project.policy_names if is_inside(name) and repository.is_staged(name)
     ]
     if not changed:
-        return Scope(view, sorted(paths))
-    return Scope(view, sorted(paths), repository.commit("HEAD"), changed)
+        return Scope(view, paths)
+    return Scope(view, paths, repository.commit("HEAD"), changed)
 
 
-def _less_filtered_out(project: Project, changes: Scope, passed: set[str]) -> Scope:
+def _less_set_aside(project: Project, changes: Scope, passed: set[str]) -> Scope:
     """Honour pre-commit's `files` and `exclude`, but keep what it drops for not being on disk."""
+    if not _is_under_pre_commit():
+        return changes
     kept = [
         path
         for path in changes.paths
@@ -97,7 +101,7 @@ def _less_filtered_out(project: Project, changes: Scope, passed: set[str]) -> Sc
     ]
     if len(kept) == len(changes.paths):
         return changes
-    return changes._replace(paths=kept, arguments=None)
+    return changes._replace(paths=kept, arguments=None, set_aside=len(changes.paths) - len(kept))
 
 
 def _is_regular_file(location: str) -> bool:
@@ -128,7 +132,7 @@ def once_per_run(project: Project, chosen: Scope, options: str, names: list[str]
         if noted_run == this_run and noted_call != this_call:
             return chosen._replace(changed=other_changes)
 
-    may_be_split = "PRE_COMMIT" in os.environ and len(" ".join(names)) > _NEVER_SPLIT
+    may_be_split = _is_under_pre_commit() and len(" ".join(names)) > _NEVER_SPLIT
     if may_be_split:
         with suppress(OSError), open(note_location, "w", encoding="latin-1") as note:
             note.write(f"{this_run} {this_call}")

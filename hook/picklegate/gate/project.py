@@ -1,7 +1,7 @@
 """The repository or folder that a command works in, and the policies that it holds.
 
 Promise: a policy that is there is read whole or ends the run with an error. Only where there is no
-policy file do the defaults apply.
+policy file do the defaults apply. Outside a repository, a policy counts only if the user names it.
 """
 
 from __future__ import annotations
@@ -11,19 +11,14 @@ from contextlib import ExitStack
 from functools import cached_property
 
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable, UserError
-from picklegate.core.policy.match import Policies
-from picklegate.core.policy.model import FILE_NAMES, Policy
+from picklegate.core.policy.model import FILE_NAMES, Policies, Policy
 from picklegate.results import Access
 from picklegate.sources import disk
-from picklegate.sources.disk_view import DiskView
-from picklegate.sources.git.objects import Objects
-from picklegate.sources.git.repository import Repository
-from picklegate.sources.git.view import GitView, may_fetch
-from picklegate.sources.view import View
+from picklegate.sources.git import Git, Repository
+from picklegate.sources.view import DiskView, GitView, View, may_fetch
 
 _LARGEST_POLICY = 8 << 20
 _BASE_SETTING = "picklegate.basePolicy"
-_NOT_SET = 1  # the exit code of `git config --get` for a missing key
 
 
 class Project:
@@ -45,11 +40,9 @@ class Project:
         self.cleanup = ExitStack()  # what must last as long as the project is open
         self.repository = Repository.find()
         self.root = os.getcwd()
-        self._objects: Objects | None = None
         if self.repository:
             self.root = self.repository.root
-            self._objects = Objects(self.repository)
-            self.cleanup.callback(self._objects.close)
+            self.cleanup.callback(self.repository.close)
 
         self.no_policy = no_policy
         self._base_option = base_option
@@ -80,13 +73,13 @@ class Project:
         return os.path.normpath(os.path.join(self.root, path))
 
     def git_view(self, commit: str | None = None) -> GitView:
-        """A commit, or without one the index."""
-        if self.repository is None or self._objects is None:
+        """A commit, or without one the index. It lists the paths when it first needs them."""
+        if self.repository is None:
             raise UserError(
                 "this is not a git repository (or git is not installed);"
                 " name the files or folders, as in `picklegate check .`"
             )
-        return GitView(self.repository, self._objects, commit)
+        return GitView(self.repository, commit)
 
     def disk_view(self, *, follow_links: bool = True) -> DiskView:
         index = self.git_view() if self.repository else None
@@ -121,7 +114,7 @@ class Project:
         policy = self.policy(view or self.disk_view())
         if self.policy_option and policy.text is None:
             # `--policy` may name a file that git does not track.
-            policy = read_policy(self.disk_view(), self.policy_option)
+            policy = _read_policy(self.disk_view(), self.policy_option)
         return Policies(policy, self.base)
 
     def refuse_unnamed_policy(self) -> None:
@@ -129,6 +122,15 @@ class Project:
 
         Obeying it would let a download excuse itself. Ignoring it would drop an owner's rules.
         """
+        if self.repository or self.policy_option or self.no_policy:
+            return
+        path = self.policy_path(self.disk_view())
+        if path:
+            raise UserError(
+                f"{path} lies here, and outside a git repository nothing tells whose it is",
+                f"if it is yours, add `--policy {path}`",
+                "if it came with the files, add `--no-policy` to `check`, `inspect` or `convert`",
+            )
 
     @cached_property
     def base(self) -> Policy | None:
@@ -140,12 +142,12 @@ class Project:
         """
         on_disk = DiskView(self.root)
         if self._base_option:
-            return read_policy(on_disk, self.path_of(self._base_option))
-        configured = _configured_base()
+            return _read_policy(on_disk, self.path_of(self._base_option))
+        configured = (self.repository or Git(self.root)).path_setting(_BASE_SETTING)
         if not configured:
             return None
         try:
-            policy = read_policy(on_disk, self.path_of(self.location(configured)))
+            policy = _read_policy(on_disk, self.path_of(self.location(configured)))
         except UserError as error:
             source = f"`git config {_BASE_SETTING}` names this base policy"
             raise UserError(*error.args, source) from None
@@ -172,10 +174,10 @@ class Project:
         path = self.policy_path(view)
         if path is None:
             return Policy(self.policy_names[0])
-        return read_policy(view, path)
+        return _read_policy(view, path)
 
 
-def read_policy(view: View, path: str) -> Policy:
+def _read_policy(view: View, path: str) -> Policy:
     from picklegate.core.policy.load import load
 
     try:
@@ -189,18 +191,3 @@ def read_policy(view: View, path: str) -> Policy:
         ) from None
     except (Unreadable, NotAFile, ContentMissing) as error:
         raise UserError(f"cannot read the policy {path}: {error}") from None
-
-
-def _configured_base() -> str:
-    """Ask git, which expands `~` and knows the global settings outside a repository too."""
-    import subprocess
-
-    command = ["git", "config", "--null", "--type=path", "--get", _BASE_SETTING]
-    try:
-        done = subprocess.run(command, capture_output=True)
-    except FileNotFoundError:
-        return ""  # Git is not installed.
-    if done.returncode not in (0, _NOT_SET):
-        cause = os.fsdecode(done.stderr).strip()
-        raise UserError(f"cannot read `git config {_BASE_SETTING}`: {cause}")
-    return os.fsdecode(done.stdout).removesuffix("\0")

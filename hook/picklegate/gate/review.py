@@ -4,16 +4,18 @@ Most of it takes a second look at some files, in another commit or by another po
 ends in an error, as when a commit cannot be fetched, the report goes without the addition.
 """
 
+from contextlib import suppress
+
 from picklegate.core.errors import UserError
 from picklegate.core.formats.sniff import has_checkpoint_suffix
-from picklegate.core.policy.match import Entries, Policies, applies, wildcards_over
-from picklegate.core.policy.model import Entry, Policy
-from picklegate.core.policy.patterns import matches
-from picklegate.core.sightings import Sighting
-from picklegate.core.uses import danger_of
+from picklegate.core.policy.danger import danger_of
+from picklegate.core.policy.model import Entries, Entry, Policies, Policy, applies, wildcards_over
+from picklegate.core.policy.paths import Shortlist, permits
+from picklegate.core.records import Sighting
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
-from picklegate.gate.verdicts import Gate
+from picklegate.gate.verdicts import Gate, Verdicts
+from picklegate.prose import listed
 from picklegate.results import Access, Changes, Notice, Report, Verdict
 from picklegate.sources import pointers
 from picklegate.sources.view import View
@@ -25,24 +27,101 @@ _CALLS = ("called", "irregular")  # The second is a call that could not be follo
 _InFile = tuple[str, Sighting]  # with the path of the file
 
 
-class Reviewer:
-    """Answers the questions that need files to be judged again."""
+def reviewed(
+    project: Project, scope: Scope, access: Access, report: Report, *, with_changes: bool
+) -> Report:
+    reviewer = _Reviewer(project, scope, access)
+    steps = [reviewer.explain_exemptions]
+    if with_changes and scope.base:
+        steps += [reviewer.explain_new_entries, reviewer.list_changed_globals]
+    if report.policy_ref and report.failed:
+        steps.append(reviewer.mark_files_awaiting_policy)
+    for step in steps:
+        with suppress(UserError):
+            report = step(report)
+    return report
 
+
+class _Reviewer:
     def __init__(self, project: Project, scope: Scope, access: Access) -> None:
         self._project = project
         self._scope = scope
         # A file that is missing must show as such, or it would seem to hold nothing.
         self._access = access.starting_from(scope.base)._replace(allow_missing=False)
 
+    def explain_exemptions(self, report: Report) -> Report:
+        """Add to the notice of each new `trust` or `exclude` entry what it lets through."""
+        patterns = list(dict.fromkeys(each.exempts for each in report.notices if each.exempts))
+        if not patterns:
+            return report
+        view = self._scope.view
+        paths_by_pattern: dict[str, list[str]] = {pattern: [] for pattern in patterns}
+        shortlist = Shortlist([(pattern,) for pattern in patterns])
+        for path in view.tracked():
+            for position in shortlist.at(path):
+                if permits((patterns[position],), path):
+                    paths_by_pattern[patterns[position]].append(path)
+
+        own = report.policies.own._replace(trust=(), exclude=())
+        to_judge = {path for paths in paths_by_pattern.values() for path in paths[:_MOST_FILES]}
+        verdicts = self._judge(view, sorted(to_judge), Policies(own, report.policies.base))
+        notices = []
+        for notice in report.notices:
+            if notice.exempts:
+                paths = paths_by_pattern[notice.exempts]
+                judged = [verdicts[path] for path in paths[:_MOST_FILES]]
+                effect = f"that lets through {_what_fails(judged)}"
+                if len(judged) < len(paths):
+                    effect += f" in the first {len(judged)} of {len(paths)} files"
+                notice = _with_effect(notice, effect)
+            notices.append(notice)
+        return report._replace(notices=tuple(notices))
+
+    def explain_new_entries(self, report: Report) -> Report:
+        """Add to the notice of each new `allow` entry how the files use its names."""
+        entries = [notice.allows for notice in report.notices if notice.allows]
+        if not entries:
+            return report
+        by_name = Entries(entries)
+        sightings: dict[Entry, list[_InFile]] = {entry: [] for entry in entries}
+        for file in [*report.files, *self._unchanged_checkpoints(entries, report)]:
+            for sighting in file.contents.sightings:
+                spellings = [sighting.canonical, *wildcards_over(sighting.dotted)]
+                for entry in by_name.in_force(spellings, file.path):
+                    sightings[entry].append((file.path, sighting))
+        notices = []
+        for notice in report.notices:
+            if notice.allows:
+                notice = _with_effect(notice, _how_used(notice.allows, sightings[notice.allows]))
+            notices.append(notice)
+        return report._replace(notices=tuple(notices))
+
+    def _unchanged_checkpoints(self, entries: list[Entry], report: Report) -> list[Verdict]:
+        """Read what the entries cover outside the change, since a policy can change on its own."""
+        view = self._scope.view
+        checked = {file.path for file in report.files}
+        shortlist = Shortlist([entry.paths for entry in entries])
+        try:
+            others = [path for path in view.tracked() if path not in checked]
+            covered = [
+                path
+                for path in filter(has_checkpoint_suffix, others)
+                if any(applies(entries[position], path) for position in shortlist.at(path))
+            ]
+            return list(self._judge(view, covered[:_MOST_FILES], report.policies).values())
+        except UserError:
+            return []
+
     def list_changed_globals(self, report: Report) -> Report:
         """Give each changed file the globals that it gained and lost."""
         changed = [file for file in report.files if self._is_worth_comparing(file)]
         if not changed:
             return report
-        try:
-            earlier = self._read_at_base(changed, report.policies)
-        except UserError:
-            return report
+        view = self._project.git_view(self._scope.base)
+        existed = view.find([file.path for file in changed])
+        # Any other setting could keep a file from being read.
+        limits_only = Policies(Policy(limits=report.policies.limits._asdict()))
+        earlier = self._judge(view, existed, limits_only)
         changes = {file.path: _changes(earlier.get(file.path), file) for file in changed}
         files = (file._replace(changes=changes.get(file.path)) for file in report.files)
         return report._replace(files=tuple(files))
@@ -52,93 +131,26 @@ class Reviewer:
             return False
         return bool(file.globals) or not pointers.is_plainly_other(file.path)
 
-    def _read_at_base(self, files: list[Verdict], policies: Policies) -> dict[str, Verdict]:
-        """Read the versions that the change starts from, of those files that existed then."""
-        view = self._project.git_view(self._scope.base)
-        existed = set(view.tracked())
-        paths = [file.path for file in files if file.path in existed]
-        # Any other setting could keep a file from being read.
-        limits_only = Policies(Policy(limits=policies.limits._asdict()))
-        return {result.path: result for result in self._judge(view, paths, limits_only)}
-
     def mark_files_awaiting_policy(self, report: Report) -> Report:
         """Mark the failing files that the change's own policy, once merged, would pass."""
-        try:
-            passing = self._passing_by_proposed_policy(report)
-        except UserError:
-            return report
-        files = (file._replace(awaits_policy=file.path in passing) for file in report.files)
-        return report._replace(files=tuple(files))
-
-    def _passing_by_proposed_policy(self, report: Report) -> set[str]:
         view = self._scope.view
         proposed = self._project.policy(view)
         if proposed.text == report.policies.own.text:
-            return set()
-        paths = view.find([file.path for file in report.failed[:_MOST_FILES]])
-        results = self._judge(view, paths, Policies(proposed, report.policies.base))
-        return {result.path for result in results if not result.findings}
-
-    def explain_exemptions(self, report: Report) -> Report:
-        """Add to the notice of each new `trust` or `exclude` entry what it lets through."""
-        own = report.policies.own._replace(trust=(), exclude=())
-        without_exemptions = Policies(own, report.policies.base)
-        notices = (self._explained(notice, without_exemptions) for notice in report.notices)
-        return report._replace(notices=tuple(notices))
-
-    def _explained(self, notice: Notice, without_exemptions: Policies) -> Notice:
-        if not notice.exempts:
-            return notice
-        view = self._scope.view
-        try:
-            paths = [path for path in view.tracked() if matches((notice.exempts,), path)]
-            results = self._judge(view, paths[:_MOST_FILES], without_exemptions)
-        except UserError:
-            return notice
-        effect = f"that lets through {_what_fails(results)}"
-        if len(results) < len(paths):
-            effect += f" in the first {len(results)} of {len(paths)} files"
-        return _with_effect(notice, effect)
-
-    def explain_new_entries(self, report: Report) -> Report:
-        """Add to the notice of each new `allow` entry how the files use its names."""
-        entries = [notice.allows for notice in report.notices if notice.allows]
-        if not entries:
             return report
-        files = [*report.files, *self._unchanged_checkpoints(entries, report)]
-        sightings = [
-            (file.path, sighting) for file in files for sighting in file.contents.sightings
-        ]
-        notices = []
-        for notice in report.notices:
-            if notice.allows:
-                notice = _with_effect(notice, _how_used(notice.allows, sightings))
-            notices.append(notice)
-        return report._replace(notices=tuple(notices))
+        paths = view.find([file.path for file in report.failed[:_MOST_FILES]])
+        verdicts = self._judge(view, paths, Policies(proposed, report.policies.base))
+        passing = {path for path, verdict in verdicts.items() if not verdict.findings}
+        files = (file._replace(awaits_policy=file.path in passing) for file in report.files)
+        return report._replace(files=tuple(files))
 
-    def _unchanged_checkpoints(self, entries: list[Entry], report: Report) -> list[Verdict]:
-        """Read what the entries cover outside the change, since a policy can change on its own."""
-        view = self._scope.view
-        checked = {file.path for file in report.files}
-        try:
-            others = [path for path in view.tracked() if path not in checked]
-            covered = [
-                path
-                for path in filter(has_checkpoint_suffix, others)
-                if any(applies(entry, path) for entry in entries)
-            ]
-            return self._judge(view, covered[:_MOST_FILES], report.policies)
-        except UserError:
-            return []
-
-    def _judge(self, view: View, paths: list[str], policies: Policies) -> list[Verdict]:
+    def _judge(self, view: View, paths: list[str], policies: Policies) -> Verdicts:
         view.prefetch(paths, self._access)
         gate = Gate(self._project, policies, self._access)
         return gate.judge_all(gate.jobs(view, paths))
 
 
 def _all_globals_are_known(file: Verdict) -> bool:
-    was_read = file.outcome in ("failed", "passed", "skipped")
+    was_read = file.outcome in ("failed", "passed", "skipped") or bool(file.contents.not_read)
     rules = {finding.rule for finding in file.findings}
     return was_read and rules.isdisjoint(("unreadable", "content-missing"))
 
@@ -154,26 +166,24 @@ def _changes(earlier: Verdict | None, file: Verdict) -> Changes | None:
     return Changes(added=tuple(sorted(added)), removed=tuple(sorted(removed)))
 
 
-def _what_fails(results: list[Verdict]) -> str:
-    findings = [finding for result in results for finding in result.findings]
+def _what_fails(verdicts: list[Verdict]) -> str:
+    findings = [finding for verdict in verdicts for finding in verdict.findings]
+    if not findings:
+        return "nothing that would fail today"
     # The list may be cut, so names that merely lack an entry go last.
     findings.sort(key=lambda finding: finding.rule == "not-allowed")
     things = (each.name or f"a file that fails as {each.rule}" for each in findings)
-    return _listed(list(dict.fromkeys(things))) or "nothing that would fail today"
+    return listed(list(dict.fromkeys(things)), _MOST_LISTED)
 
 
 def _how_used(entry: Entry, sightings: list[_InFile]) -> str:
-    entries = Entries([entry])
-    by_name: dict[str, list[_InFile]] = {}
-    for path, sighting in sightings:
-        spellings = [sighting.canonical, *wildcards_over(sighting.dotted)]
-        if any(entries.in_force(spellings, path)):
-            by_name.setdefault(sighting.dotted, []).append((path, sighting))
-
-    if not by_name:
+    if not sightings:
         return "no checked file uses it, so whether it is called is not known"
     if not entry.name.endswith("*"):
-        return f"it {_use([each for group in by_name.values() for each in group])}"
+        return f"it {_use(sightings)}"
+    by_name: dict[str, list[_InFile]] = {}
+    for path, sighting in sightings:
+        by_name.setdefault(sighting.dotted, []).append((path, sighting))
     return "; ".join(f"{name} {_use(by_name[name])}" for name in sorted(by_name))
 
 
@@ -182,7 +192,7 @@ def _use(sightings: list[_InFile]) -> str:
     callers = [path for path, sighting in sightings if not sighting.uses.isdisjoint(_CALLS)]
     use = "is used, but not called"
     if callers:
-        use = f"is called by {_listed(list(dict.fromkeys(callers)))}"
+        use = f"is called by {listed(list(dict.fromkeys(callers)), _MOST_LISTED)}"
     # "Not called" must not reassure anyone about a name that can run code in other ways.
     if any(danger_of(sighting) for _, sighting in sightings):
         return f"is dangerous, and {use}"
@@ -191,10 +201,3 @@ def _use(sightings: list[_InFile]) -> str:
 
 def _with_effect(notice: Notice, effect: str) -> Notice:
     return notice._replace(message=f"{notice.message}; {effect}")
-
-
-def _listed(items: list[str]) -> str:
-    listed = ", ".join(items[:_MOST_LISTED])
-    if len(items) > _MOST_LISTED:
-        listed += f" and {len(items) - _MOST_LISTED} more"
-    return listed

@@ -9,12 +9,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from picklegate.core.errors import UserError
+from picklegate.core.policy.model import Policies
 from picklegate.gate.project import Project
-from picklegate.sources import disk, hub_cache
-from picklegate.sources.disk_view import DiskView
-from picklegate.sources.git.repository import DELETED, Listing, is_null_id
-from picklegate.sources.git.view import GitView
-from picklegate.sources.view import View
+from picklegate.sources import disk
+from picklegate.sources.git import DELETED, Listing, is_null_id
+from picklegate.sources.view import DiskView, GitView, View
 
 
 class Scope(NamedTuple):
@@ -26,6 +25,16 @@ class Scope(NamedTuple):
     # The arguments with which `check` or `fix`, run afterwards, takes the same files as its scope:
     # the paths as typed, `--all`, or none for what is staged. It is None where nothing does.
     arguments: Sequence[str] | None = None
+    set_aside: int = 0  # how many changed files pre-commit left out
+    # The policies before and after a change that adds to `no-pickle` or `weights-only`.
+    guarding: tuple[Policies, Policies] | None = None
+
+    def is_newly_guarded(self, path: str) -> bool:
+        """Whether the change asks more of a path, be it a file's own, a link's or DVC's."""
+        if self.guarding is None:
+            return False
+        before, after = self.guarding
+        return bool(after.demands(path).own - before.demands(path).own)
 
 
 def named(project: Project, arguments: Sequence[str]) -> Scope:
@@ -34,35 +43,50 @@ def named(project: Project, arguments: Sequence[str]) -> Scope:
     paths: list[str] = []
     for argument in arguments:
         location = disk.as_typed(argument)
-        path = project.path_of(argument)
-        if os.path.isdir(location):
-            paths += _files_below(location, path)
-        elif disk.is_absent(location):
-            paths += _tracked_but_not_on_disk(view, argument, path)
+        if disk.is_absent(location):
+            paths += _meant_by_absent(project, argument)
         else:
-            paths.append(path)
+            paths += _files_at(project, location)
+    if project.repository and project.repository.is_on("core.ignorecase"):
+        paths = [view.as_tracked(path) for path in paths]
     typed = [f"./{each}" if each.startswith("-") else each for each in arguments]
     return Scope(view, list(dict.fromkeys(paths)), is_named=True, arguments=typed)
 
 
-def _files_below(location: str, path: str) -> list[str]:
-    """The paths of the files below the folder at `location`, whose own path is `path`."""
+def _files_at(project: Project, location: str) -> list[str]:
+    """The path of a file, or the paths of the files below a folder."""
+    path = project.path_of(location)
+    if not os.path.isdir(location):
+        return [path]
+    from picklegate.sources import hub_cache
+
     prefix = "" if path == "." else path + "/"
     folder = os.path.join(location, "")
     paths = []
     for found in hub_cache.without_linked_blobs(list(disk.walk(location))):
-        if found == location:  # it cannot be listed, and fails under its own name
+        if found == location:  # It cannot be listed, and fails under its own name.
             return [path]
         paths.append(prefix + found.removeprefix(folder).replace(os.sep, "/"))
     return sorted(paths)
 
 
-def _tracked_but_not_on_disk(view: DiskView, argument: str, path: str) -> list[str]:
-    """The index's files at or below a path, such as one that a sparse checkout leaves out."""
-    found = [each for each in view.tracked() if each == path or each.startswith(path + "/")]
-    if not argument or not found:
+def _meant_by_absent(project: Project, argument: str) -> list[str]:
+    """The files that an argument stands for, though nothing on disk has that name.
+
+    A sparse checkout may have left them out, or it is a pattern: Windows' shells expand none.
+    """
+    import glob
+
+    path = project.path_of(argument)
+    in_index = project.disk_view().tracked()
+    left_out = [each for each in in_index if each == path or each.startswith(path + "/")]
+    if argument and left_out:
+        return left_out
+    matches = sorted(glob.glob(disk.as_typed(argument), recursive=True))
+    locations = [location for location in matches if not disk.is_absent(location)]
+    if not locations:
         raise UserError(f"{argument}: no such file or folder; check the path")
-    return found
+    return [path for location in locations for path in _files_at(project, location)]
 
 
 def tracked(project: Project) -> Scope:
@@ -112,6 +136,5 @@ def whole_commit(project: Project, commit: str, base: str | None = None) -> Scop
 
 
 def _of_changes(view: GitView, changes: Listing, base: str | None) -> Scope:
-    present = {path: recorded for path, recorded in changes.items() if recorded.mode != DELETED}
-    view.listing |= present  # so that the view can open them without asking git again
-    return Scope(view, list(present), base, changes)
+    present = [path for path, recorded in changes.items() if recorded.mode != DELETED]
+    return Scope(view, present, base, changes)

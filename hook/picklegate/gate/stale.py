@@ -201,7 +201,7 @@ def _openers(gate: Gate, view: View, paths: list[str]) -> dict[str, _Opener]:
     def open_here(path: str) -> Blob:
         return pointers.open_content(view.open(path), path, gate.project.repository)
 
-    verdicts = gate.judge_all(gate.jobs(view, paths))
+    verdicts = gate.judge_all(gate.jobs(view, paths)).values()
     return {each.path: each.reopen or partial(open_here, each.path) for each in verdicts}
 
 

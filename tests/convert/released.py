@@ -1,4 +1,4 @@
-"""What release c23985b converted into tests/data/released-c23985b, apart from tensors."""
+"""Where the conversions of earlier releases lie, and what they were made of, apart from tensors."""
 
 import collections
 import datetime
@@ -6,7 +6,8 @@ import math
 
 from tests.support import ROOT
 
-FOLDER = ROOT / "tests/data/released-c23985b"
+FOLDERS = [ROOT / "tests/data/released-c23985b", ROOT / "tests/data/released-509e527/converted"]
+SHARDS = FOLDERS[1] / "shards"  # by `fix --convert`, which marked them with the model's name
 
 # `convert values.pkl` made values.json of this, which needs each kind of record.
 VALUES = {

@@ -8,6 +8,8 @@ import os
 import pathlib
 import pickle
 import random
+import shlex
+import struct
 import sys
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from picklegate.convert import strided
 from picklegate.convert.tensors import Tensor
 from picklegate.core.blobs import BytesBlob
 from tests.convert.making import (
+    CASES,
     VECTOR,
     checkpoint,
     convert,
@@ -30,6 +33,8 @@ from tests.support import (
     BAD,
     GOOD,
     ROOT,
+    binary,
+    call,
     check,
     git,
     pickled,
@@ -40,6 +45,7 @@ from tests.support import (
     sample,
     shell,
     stage,
+    text,
     write,
 )
 
@@ -307,3 +313,105 @@ def test_the_offered_conversion_and_its_git_commands_clear_the_finding(repo):
     assert shell("set -e\n" + converted.out.split("in git:")[1]).code == 0
     assert check("--staged").code == 0
     assert git("ls-files", "release") == "release/a b.json\nrelease/a b.safetensors"
+
+
+def test_no_git_command_is_printed_for_a_pickle_that_git_ignores(repo):
+    write("data/.gitignore", "*")
+    assert "git" not in convert("data/m.pt", checkpoint(mapping(w=VECTOR))).out
+
+
+def test_converting_clears_a_secret():
+    token = "hf_" + "aB3" * 12
+    arguments = argparse.Namespace(output_dir="o", per_device_train_batch_size=8, hub_token=token)
+    assert convert("training_args.bin", pickle.dumps(arguments)).code == 0
+    assert values_in("training_args.json")["hub_token"] == "<HUB_TOKEN>"
+    assert check("training_args.json").code == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ((CASES / "punkt.pickle").read_bytes(), "--key _params"),
+        (sample("torch/sparse.pt"), "--to torch"),
+        (checkpoint(mapping(w=VECTOR, hook=ref("a.f"))), "--drop hook"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_prints_the_command_that_works(content, options):
+    refusal = convert("m.bin", content)
+    assert refusal.code == 1 and refusal.err.endswith(f" convert m.bin {options}\n")
+    assert picklegate("convert", "m.bin", *shlex.split(options)).code == 0
+
+
+def array_state(dtype, data):
+    """The state with which numpy pickles an array of two elements."""
+    byte_order = b"(K\x03" + text("<") + b"NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb"
+    pickled_dtype = call("numpy.dtype", dtype, b"\x89\x88") + byte_order
+    return b"(K\x01K\x02\x85" + pickled_dtype + b"\x89" + binary(data) + b"t"
+
+
+RECONSTRUCT = ref("numpy._core.multiarray._reconstruct")
+EMPTY_ARRAY = b"(" + ref("numpy.ndarray") + b"K\x00\x85" + binary(b"b") + b"t"
+UINT16 = RECONSTRUCT + EMPTY_ARRAY + b"R" + array_state(text("u2"), b"\xc0\xbe\x00\x40") + b"b"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "data", "stored"),
+    [
+        (text("f4"), struct.pack("<2f", 1, 2), "F32"),
+        (ref("ml_dtypes.bfloat16"), b"\xc0\xbe\x00\x40", "BF16"),
+    ],
+    ids=["float32", "bfloat16"],
+)
+def test_an_array_of_jax_is_an_array(dtype, data, stored):
+    state = array_state(dtype, data)
+    array = call("jax._src.array._reconstruct_array", RECONSTRUCT, EMPTY_ARRAY, state, b"}")
+    assert convert("m.pkl", pickled(mapping(w=array))).code == 0
+    assert header_of("m.safetensors")["w"]["dtype"] == stored
+    assert data_of(Path("m.safetensors")) == data
+
+
+@pytest.mark.parametrize(
+    ("name", "tree", "stored"),
+    [
+        ("m.pkl", mapping(w=UINT16), "U16"),
+        ("m.pdparams", mapping(w=UINT16), "BF16"),
+        ("m.pkl", mapping(w=UINT16, **{"StructuredToParameterName@@": b"}"}), "BF16"),
+        ("m.pkl", mapping(w=call("builtins.tuple", text("tmp_0") + UINT16 + b"\x86")), "BF16"),
+    ],
+    ids=["numpy", "by-suffix", "state-dict", "named-tensor"],
+)
+def test_uint16_is_bfloat16_only_if_paddle_saved_it(name, tree, stored):
+    assert convert(name, pickled(tree)).code == 0
+    assert header_of("m.safetensors")["w"]["dtype"] == stored
+
+
+def test_thin_wrappers_round_arrays_convert():
+    assert picklegate("convert", CASES / "graph.pkl", "-o", "out/").code == 0
+    adjacency = values_in("out/graph.json")["adjacency"]
+    assert list(adjacency) == ["format", "shape", "data", "indices", "indptr"]
+    assert picklegate("convert", CASES / "spectra.npz", "-o", "out/").code == 0
+    assert values_in("out/spectra.json")["station"] == "AB.CDE"
+
+
+@posix_only
+def test_the_longest_name_whose_result_fits_converts():
+    stem = "m" * 243
+    assert convert(f"{stem}.pt", "torch/state_dict.pt").code == 0
+    assert picklegate("convert", f"{stem}.pt", "--force").code == 0
+    assert len(os.listdir()) == 3
+    outcome = convert(f"{stem}m.pt", "torch/state_dict.pt")
+    assert outcome.code == 2 and "name too long" in outcome.err and len(os.listdir()) == 4
+
+
+@posix_only
+@pytest.mark.parametrize("arguments", ["m/pytorch_model.bin.index.json", "m"])
+def test_a_model_can_have_more_shards_than_files_may_be_open(arguments):
+    shards = {f"w{n}": f"pytorch_model-{n:05}-of-00300.bin" for n in range(1, 301)}
+    for key, name in shards.items():
+        write(f"m/{name}", checkpoint(mapping(**{key: VECTOR})))
+    write("m/pytorch_model.bin.index.json", json.dumps({"weight_map": shards}))
+    write("m/config.json", '{"model_type": "bert"}')
+    outcome = shell(f"ulimit -n 256; {sys.executable} -m picklegate convert {arguments} -o out")
+    assert outcome.code == 0, outcome.err
+    assert len(list(Path("out").glob("*.safetensors"))) == 300

@@ -214,6 +214,7 @@ def test_converting_a_checkpoint_leaves_it_as_it_was():
     assert first == second
 
 
-def test_json_from_release_c23985b_loads():
-    assert load(released.FOLDER / "values.json") == released.VALUES
-    assert load(released.FOLDER / "training_args.json").hub_strategy == "every_save"
+@pytest.mark.parametrize("release", released.FOLDERS, ids=["c23985b", "509e527"])
+def test_json_from_an_earlier_release_loads(release):
+    assert load(release / "values.json") == released.VALUES
+    assert load(release / "training_args.json").hub_strategy == "every_save"

@@ -1,9 +1,12 @@
 import errno
+import gzip
 import json
 import os
 import shlex
 import shutil
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ import pytest
 from tests.convert.making import CASES, NAMESPACE, VECTOR, checkpoint, mapping
 from tests.support import (
     BAD,
+    GOOD,
     GUARD,
     WRITTEN,
     bare,
@@ -285,12 +289,87 @@ def test_a_damaged_file_is_named_and_the_rest_are_converted():
     assert "short/pytorch_model.bin" in outcome.out and "model.safetensors" in os.listdir("out")
 
 
-def test_an_unopened_format_is_not_said_to_hold_no_pickle():
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("store.h5", b"\x89HDF\r\n\x1a\n" + bytes(600)),
+        ("partly-read.zip", (CASES.parent / "partly-read.zip").read_bytes()),
+        ("faces.pth", (CASES / "faces.pth").read_bytes()),
+        ("notes.gz", gzip.compress(b"\0 no pickle " * 50)[:12]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("rules", ["presets: []", 'exclude: ["**"]'])
+def test_what_was_not_read_is_named_and_not_said_to_hold_no_pickle(name, content, rules):
+    policy(rules)
     write_model()
-    write("m/store.h5", b"\x89HDF\r\n\x1a\n" + bytes(600))
+    write(f"m/{name}", content)
     outcome = export_model()
-    assert outcome.code == 0 and "store.h5" in outcome.out
+    assert outcome.code == 0 and Path("out", name).read_bytes() == content
+    assert f"Not read in full, though they can hold pickles:\n  {name}: " in outcome.out
     assert "No pickle remains" not in outcome.out
+
+
+def test_a_damaged_stream_under_a_checkpoints_name_is_left_out():
+    write("m/model.pkl.gz", gzip.compress(GOOD)[:12])
+    outcome = export_model()
+    assert outcome.code == 1 and "model.pkl.gz: it cannot be read" in outcome.out
+    assert os.listdir("out") == []
+
+
+def test_a_pickle_stays_if_its_conversion_cannot_stand_in_for_it():
+    before = content_of("run")
+    assert picklegate("convert", "run/optimizer.pt").code == 0
+    assert picklegate("convert", "run/scheduler.pt", "--to", "torch").code == 0
+    assert export().code == 0
+    for name in ("optimizer.pt", "scheduler.pt"):
+        assert content_of("out")[name] == before[name]
+
+
+def test_a_pickle_stays_if_half_of_its_conversion_is_gone():
+    write("m/net.pt", checkpoint(mapping(w=VECTOR, epoch=b"K\x01")))
+    picklegate("convert", "m/net.pt")
+    os.remove("m/net.json")
+    assert export_model().code == 0 and "net.pt" in os.listdir("out")
+
+
+def test_a_plain_copy_does_not_take_the_place_of_a_drop_in():
+    write_model()
+    picklegate("convert", "m/pytorch_model.bin", "--to", "torch")
+    assert export_model().code == 0 and "model.safetensors" in os.listdir("out")
+
+
+@pytest.mark.parametrize("arguments", [["m/pytorch_model.bin"], ["run", "-o", "m/copy"]])
+def test_what_a_killed_run_left_is_not_exported(arguments):
+    write_model()
+    write("m/notes.tmp", "the user's own")
+    program = (
+        "import os, sys; from picklegate.cli import main\n"
+        "os.fsync = lambda _: os._exit(9)\n"
+        "main(sys.argv[1:])"
+    )
+    assert subprocess.run([sys.executable, "-c", program, "convert", *arguments]).returncode == 9
+    assert len(content_of("m")) == 4
+    outcome = export_model()
+    assert outcome.code == 0 and "left it unfinished" in outcome.out
+    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors", "notes.tmp"]
+
+
+@posix_only
+@pytest.mark.parametrize("arguments", [["pytorch_model.bin"], [".", "-o", "../out"]])
+@pytest.mark.parametrize("options", [[], ["--no-policy"]])
+def test_nothing_runs_that_the_folders_repository_configures(monkeypatch, arguments, options):
+    write_model()
+    marker = Path("ran").absolute()
+    monkeypatch.chdir("m")
+    git("init", "-q")
+    stage({".gitattributes": "* filter=theirs diff=theirs"})
+    git("add", ".")
+    for setting in ("core.fsmonitor", "filter.theirs.clean", "filter.theirs.smudge"):
+        git("config", setting, f"touch {marker}; cat")
+    write("pytorch_model.bin", weights(9))
+    assert picklegate("convert", *arguments, *options).code == 0
+    assert not marker.exists()
 
 
 @posix_only

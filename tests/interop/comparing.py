@@ -12,7 +12,7 @@ from picklegate.convert.tensors import DTYPES
 def flatten(value, path=()):
     if isinstance(value, torch.nn.Module):
         value = value.state_dict()
-    if isinstance(value, np.ndarray) and value.dtype == object:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
         value = value.tolist()
     if isinstance(value, np.ndarray):
         value = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))

@@ -27,8 +27,8 @@ def assert_converts(path, loaded, *options):
 
 
 REFUSED = (
-    *("all_dtypes", "meta_tensor", "quantized", "sparse", "out_of_band"),
-    *("strings", "structured", "scipy", "mixed_arrays"),
+    *("all_dtypes", "meta_tensor", "quantized", "torch/sparse", "out_of_band"),
+    *("structured", "mixed_arrays"),
 )
 SAMPLES = [
     row
@@ -157,6 +157,9 @@ def test_training_arguments_match_transformers_own_json():
     ours = json.loads(Path("training_args.json").read_text())
     theirs = json.loads(arguments.to_json_string())
     assert {key: ours[key] for key in theirs} == theirs
+    parser = transformers.HfArgumentParser(transformers.TrainingArguments)
+    (parsed,) = parser.parse_json_file("training_args.json", allow_extra_keys=True)
+    assert parsed.optim == arguments.optim
 
 
 def test_enum_members_fetched_by_name_get_their_real_values():

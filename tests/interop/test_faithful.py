@@ -9,12 +9,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from dateutil import tz
 from safetensors.torch import load_file
 
 from picklegate import load
 from tests.convert import released
+from tests.convert.making import CASES
 from tests.interop.comparing import bits, flatten
 from tests.support import picklegate
 
@@ -136,23 +138,87 @@ def test_what_was_one_tensor_stays_one_in_a_plain_torch_file():
     assert all(one is other for one, other in zip(first, second, strict=True))
 
 
-def test_a_flat_file_from_release_c23985b_loads():
-    assert tensors_in(load(released.FOLDER / "layers.safetensors")) == tensors_in(layers())
+@pytest.mark.parametrize("release", released.FOLDERS, ids=["c23985b", "509e527"])
+def test_a_flat_file_from_an_earlier_release_loads(release):
+    assert tensors_in(load(release / "layers.safetensors")) == tensors_in(layers())
 
 
-def test_a_pair_from_release_c23985b_loads():
-    found = load(released.FOLDER / "checkpoint.safetensors")
+@pytest.mark.parametrize("release", released.FOLDERS, ids=["c23985b", "509e527"])
+def test_a_pair_from_an_earlier_release_loads(release):
+    found = load(release / "checkpoint.safetensors")
     assert tensors_in(found) == tensors_in(checkpoint())
     assert found["model"]["0.weight"] is found["model"]["1.weight"]
     assert (list(found["state"]), found["dtype"]) == ([0], torch.float16)
 
 
-def test_settings_with_an_array_from_release_c23985b_load():
-    found = load(released.FOLDER / "settings.json", "np")
+@pytest.mark.parametrize("release", released.FOLDERS, ids=["c23985b", "509e527"])
+def test_settings_with_an_array_from_an_earlier_release_load(release):
+    found = load(release / "settings.json", "np")
     assert isinstance(found, SimpleNamespace)
     assert (found.output_dir, found.weights.tolist()) == ("out", [0, 1, 2])
 
 
-def test_a_plain_torch_file_from_release_c23985b_loads():
-    found = torch.load(released.FOLDER / "checkpoint.plain.pt", weights_only=True)
+@pytest.mark.parametrize("release", released.FOLDERS, ids=["c23985b", "509e527"])
+def test_a_plain_torch_file_from_an_earlier_release_loads(release):
+    found = torch.load(release / "checkpoint.plain.pt", weights_only=True)
     assert tensors_in(found) == tensors_in(checkpoint())
+
+
+def test_shards_from_release_509e527_load():
+    found = load(released.SHARDS / "model.safetensors.index.json")
+    values = {key: tensor.tolist() for key, tensor in found.items()}
+    assert values == {"embed": [1, 2, 3, 4], "head": [1, 2, 3, 4], "bias": [1, 3]}
+
+
+def loaded_as_printed(*arguments):
+    outcome = picklegate("convert", *arguments)
+    assert outcome.code == 0, outcome.err
+    lines = outcome.out.split("Load it with:\n")[1].split("\n\n")[0].splitlines()
+    names = {}
+    exec("\n".join(line.strip() for line in lines), names)
+    return names.get("checkpoint", names.get("tensors"))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_paddles_bfloat16_has_the_values_that_paddle_loads(target):
+    found = loaded_as_printed(CASES / "net_bf16.pdparams", "--to", target, "-o", "out/")
+    assert found["0.weight"].dtype == torch.bfloat16
+    assert found["0.weight"][0].tolist() == [-0.375, -0.74609375, 0.6328125]
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.coo_matrix, scipy.sparse.coo_array])
+@pytest.mark.parametrize("layout", ["csr", "csc", "bsr", "coo", "dia"])
+def test_a_sparse_matrix_can_be_made_again_from_its_parts(layout, kind):
+    dense = np.array([[0, 2.5, 0], [4, 0, -1]])
+    matrix = kind(dense).asformat(layout)
+    Path("m.pkl").write_bytes(pickle.dumps({"adjacency": matrix}))
+    parts = loaded_as_printed("m.pkl")["adjacency"]
+    if layout == "coo":
+        arguments = (parts.data, parts.coords)
+    elif layout == "dia":
+        arguments = (parts.data, parts.offsets)
+    else:
+        arguments = (parts.data, parts.indices, parts.indptr)
+    assert parts.format == layout
+    assert type(matrix)(arguments, shape=parts.shape).toarray().tolist() == dense.tolist()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("save", ["savez", "pickle"])
+def test_an_array_of_text_is_a_list(save, target):
+    words = np.array([["a", "bé", ""], ["\U0001f952", "e f", "g"]])
+    arrays = {
+        "rows": words,
+        "columns": np.asfortranarray(words),
+        "big": words.astype(">U3")[0],
+        "bytes": np.array([b"a\0b", b"\xff"]),
+        "one": np.array("AB.CDE"),
+        "none": np.array([], str),
+    }
+    with open("m.bin", "wb") as file:
+        if save == "savez":
+            np.savez(file, **arrays)
+        else:
+            pickle.dump(arrays, file)
+    found = loaded_as_printed("m.bin", "--to", target)
+    assert found == {key: array.tolist() for key, array in arrays.items()}

@@ -195,7 +195,7 @@ def test_init_admits_the_ordinary_and_lists_the_rest(repo):
     outcome = picklegate("init")
     for expected in (
         "- huggingface",
-        "run-*/training_args.bin",
+        "run-[0-9]*/training_args.bin",
         "trust bad.pkl",
         "- id: picklegate",
         "uses:",

@@ -270,3 +270,32 @@ def test_generated_trees():
         verdicts[assert_agrees_with_torch(name)] += 1
         os.remove(name)
     assert len(verdicts) == 3 and min(verdicts.values()) > TREES // 10
+
+
+@pytest.mark.parametrize("path", sorted((DATA / "cases" / "weights-only").iterdir()))
+def test_what_torch_refuses_for_other_reasons_than_names(path):
+    assert not loads_with(path) and not passes_the_rule(path)
+
+
+@pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "legacy"])
+def test_every_dtype_that_torch_saves(is_zip):
+    dtypes = {each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+    verdicts = collections.Counter()
+    for dtype in dtypes - {getattr(torch, "bcomplex32", None)}:
+        try:
+            torch.save(torch.empty(4, dtype=dtype), "m.pt", _use_new_zipfile_serialization=is_zip)
+        except (KeyError, RuntimeError):
+            continue  # Torch cannot save a tensor of this dtype.
+        verdicts[assert_agrees_with_torch("m.pt")] += 1
+    assert verdicts["loads"] >= 12 and (is_zip or verdicts["blocked"])
+
+
+def test_each_member_of_an_agent_gets_torchs_verdict():
+    answer = answer_for(REPORTS / "agent.zip")
+    with zipfile.ZipFile(REPORTS / "agent.zip") as archive:
+        names = [name for name in archive.namelist() if name.endswith(".pth")]
+        archive.extractall(members=names)
+    assert sorted(answer["members"]) == sorted(names)
+    for name, verdict in answer["members"].items():
+        assert loads_with(name) == (verdict == "loads")
+        assert loads_with(name, answer["snippet"])

@@ -200,7 +200,7 @@ def trust(parser: Parser, arguments: list[str]) -> int:
     with Project(args.policy) as project, editing.open_policy(project) as file:
         path = _path_meant_by(project, args.path)
         view = project.disk_view()
-        sha256 = args.sha256 or view.recorded_sha256(path) or view.sha256(path)
+        sha256 = args.sha256 or view.recorded_sha256(path, filters=True) or view.sha256(path)
         if sha256 is None:
             raise UserError(f"{args.path}: not a file that can be read; check the path")
         _set_trust(file, path, Trust(literal_pattern(path), sha256, reason, args.expires))

@@ -1,7 +1,7 @@
 """What the commands that change the policy have in common."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from picklegate.commands.parser import say
@@ -9,7 +9,6 @@ from picklegate.gate.project import Project
 from picklegate.policy_editing.file import PolicyFile, locked
 from picklegate.results import Report
 from picklegate.shell import Shell
-from picklegate.swap.transaction import Transaction
 
 
 @contextmanager
@@ -54,19 +53,6 @@ def unread_files(report: Report) -> list[str]:
     }
     lines += [f"{each.path}: {each.message}" for each in report.notices if each.path in absent]
     return lines
-
-
-def apply_and_say(
-    pending: Transaction, lines: Sequence[str], last_lines: Sequence[str] = ()
-) -> None:
-    """Make the changes, and print `lines`. The caller prints `last_lines`, if it gets that far."""
-    try:
-        pending.apply([*lines, *last_lines])
-    except KeyboardInterrupt:
-        if pending.is_applied:  # Ctrl-C had to wait, so the user must still hear what was done
-            say(*lines, *last_lines)
-        raise
-    say(*lines)
 
 
 def finish(project: Project, file: PolicyFile) -> None:

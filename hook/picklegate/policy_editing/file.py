@@ -23,7 +23,7 @@ def items_of(policy: Policy, key: str) -> tuple[Any, ...]:
     return items
 
 
-def with_items(policy: Policy, key: str, items: Sequence[Item]) -> Policy:
+def _with_items(policy: Policy, key: str, items: Sequence[Item]) -> Policy:
     """The same policy, with another list under one key."""
     fields: dict[str, Any] = {_field_for(key): tuple(items)}
     return policy._replace(**fields)
@@ -96,7 +96,7 @@ class PolicyFile:
         """Take an edited text only if it changes these lists as meant, and nothing else."""
         expected = self.policy
         for key, items in lists.items():
-            expected = with_items(expected, key, items)
+            expected = _with_items(expected, key, items)
         try:
             edited = load.parse(text, self.policy.source)
         except UserError:
@@ -118,7 +118,7 @@ def _meaning(policy: Policy) -> Policy:
     """A policy without its text, or the lines that its entries stand on."""
     meaning = policy._replace(text=None)
     for key in ("allow", "deny", "trust"):
-        meaning = with_items(meaning, key, [unplaced(entry) for entry in items_of(policy, key)])
+        meaning = _with_items(meaning, key, [unplaced(entry) for entry in items_of(policy, key)])
     return meaning
 
 

@@ -11,7 +11,7 @@ from picklegate.core.policy.danger import (
 )
 from picklegate.core.policy.judge import judge
 from picklegate.core.policy.model import Demands, Policies, Policy
-from tests.support import check, naming, policy, read, run, write
+from tests.support import check, naming, picklegate, policy, read, run, write
 
 
 def test_our_copy_of_ficklings_list_is_current():
@@ -165,3 +165,11 @@ def test_only_a_name_that_is_in_doubt_for_its_module_has_the_cause_unreviewed():
     findings, _ = judge(read(naming(*names)), "m.pkl", Policies(Policy()), Demands())
     assert [each.name for each in findings if each.cause == "unreviewed"] == ["difflib.Differ"]
     assert [each.rule for each in findings] == ["dangerous"] * 3
+
+
+def test_a_name_that_runs_code_is_shown_before_the_other_dangerous_ones():
+    others = ["builtins.__dict__", "builtins.setattr", "builtins.type", "dill._dill._create_array"]
+    others += ["dill._dill._create_cell", "argparse.FileType", "atexit.register"]
+    write("a.pkl", naming(*others, "dill._dill._create_code"))
+    report = picklegate("check", "a.pkl").out
+    assert report.partition("a.pkl\n")[2].split()[0] == "dill._dill._create_code"

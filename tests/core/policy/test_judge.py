@@ -166,7 +166,7 @@ def test_getattr_is_judged_as_what_it_fetches():
         b"]" + ref(GETATTR) + b"a",
         call("collections.defaultdict", ref(GETATTR)),
         ref(GETATTR) + b"\x94(" + ref(ENUM) + text("LINEAR") + b"tR0h\x00",
-        ref(GETATTR) + b"2(" + ref(ENUM) + text("LINEAR") + b"tR",
+        ref(GETATTR) + b"2(" + ref(ENUM) + text("LINEAR") + b"tR\x86",
         call(GETATTR, ref(ENUM), text("__class__")),
         call(GETATTR, ref(ENUM), call("builtins.str", text("LINEAR"))),
         call(GETATTR, ref(ENUM), text("LINEAR"), b"N"),

@@ -84,6 +84,11 @@ def _suspicion(sighting: Sighting) -> str | None:
     return suspected_danger(module, sighting.name)
 
 
+def runs_code(dotted: str) -> bool:
+    """Whether a name is of the gravest kind: it runs a program or code that the file supplies."""
+    return _act_of(dotted) in (_RUNS_PROGRAMS, _RUNS_CODE, _REBUILDS_BYTECODE)
+
+
 def depends_on_use(name: str) -> bool:
     """Whether some uses of a canonical name are dangerous, and others are not."""
     if name in _FOLLOWED:
@@ -263,6 +268,8 @@ class _Danger(NamedTuple):
 _LOADS = "loads another file or pickle, which this check cannot see"
 _FILES = "reads or writes files"
 _RUNS_PROGRAMS = "runs programs or reaches the operating system"
+_RUNS_CODE = "runs code that the file supplies"
+_REBUILDS_BYTECODE = "rebuilds a function or class from bytecode in the file"
 _FOR_PROGRAMS = "gives access to programs or the operating system"
 _FOR_BYTECODE = "stores code inside pickles"
 _KERAS_ARCHIVE = "loads a Keras archive with safe mode off, so the archive can carry code"
@@ -288,7 +295,7 @@ _DANGERS = (
         """,
     ),
     _Danger(
-        act="runs code that the file supplies",
+        act=_RUNS_CODE,
         names="""
             builtins.eval builtins.exec builtins.execfile code.InteractiveInterpreter
             code.InteractiveConsole profile.run profile.runctx profile.Profile trace.Trace
@@ -417,7 +424,7 @@ _DANGERS = (
 # These packages import their helpers into many of their modules and move them between releases,
 # so each helper is known by its last name anywhere in its package. {act: {packages: last names}}
 _HELPERS = {
-    "rebuilds a function or class from bytecode in the file": {
+    _REBUILDS_BYTECODE: {
         "dill": "_create_code _create_function",
         _CLOUDPICKLE: "_make_function _make_skel_func _fill_function",
     },
@@ -436,7 +443,7 @@ _HELPERS = {
         "fairseq": "import_user_module",
         "pyannote": "get_class_by_name",
     },
-    "runs code that the file supplies": {"dill": "_eval_repr", "ultralytics": "parse_model"},
+    _RUNS_CODE: {"dill": "_eval_repr", "ultralytics": "parse_model"},
     _RUNS_PROGRAMS: {
         "ultralytics": "check_requirements",
         "cmdstanpy": "do_command install_cmdstan",

@@ -18,10 +18,10 @@ the reader's other rules on uses are lifted. Each of its other names must still 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from picklegate.core.names import GETATTR, PARTIALS, is_dunder, public_spelling
+from picklegate.core.names import GETATTR, PARTIALS, canonical, is_dunder, public_spelling
 from picklegate.core.policy import catalog
 from picklegate.core.policy.catalog import Marks
-from picklegate.core.policy.danger import UNREVIEWED, danger_of, is_imported_danger
+from picklegate.core.policy.danger import UNREVIEWED, danger_of, is_imported_danger, runs_code
 from picklegate.core.policy.model import (
     Demand,
     Demands,
@@ -126,10 +126,16 @@ def _judge_names(
         elif decision.entry:
             entries.add(decision.entry)
 
-    about_names = [findings[key] for key in sorted(findings)]
+    about_names = sorted(findings.values(), key=_gravest_first)
     if _lifts_rules_on_uses(contents, path, policies):
         return [*about_names, *_problems_of_layout(contents)], entries
     return [*about_names, *contents.problems], entries
+
+
+def _gravest_first(finding: Finding) -> tuple[Rule, bool, str]:
+    """A short report shows only the first few findings of each rule."""
+    name = finding.name or ""
+    return finding.rule, not runs_code(canonical(name, python2=True)), name
 
 
 def _lifts_rules_on_uses(contents: Contents, path: str, policies: Policies) -> bool:

@@ -325,3 +325,47 @@ def test_an_output_in_cloud_storage_cannot_lie_under_a_base_no_pickle(repo):
     stage({"m.pkl.dvc": pointer("s3://made-up/m.pkl", GOOD)})
     write("../org.yaml", "no-pickle: [release/]")
     assert check("--staged", *BASE).code == 0
+
+
+@pytest.mark.parametrize(
+    ("wdir", "written", "path"),
+    [(".", "models\\model.pkl", "models/model.pkl"), ("a\\b", ".\\..\\m.pkl", "a/m.pkl")],
+)
+def test_a_lock_file_from_windows(repo, wdir, written, path):
+    write(path, BAD)
+    pipeline = json.dumps({"stages": {"train": {"cmd": "train", "wdir": wdir}}})
+    stage({"dvc.lock": lock(written, BAD), "dvc.yaml": pipeline})
+    outcome = check("--staged")
+    assert (outcome.failed, warnings(outcome)) == ([path], {})
+
+
+@pytest.mark.parametrize("written", ["..\\m.pkl", "C:\\work\\m.pkl", "\\\\host\\share\\m.pkl"])
+def test_backslashes_lead_no_output_out_of_the_repository(repo, written):
+    write("../m.pkl", BAD)
+    stage({"dvc.lock": lock(written, BAD)})
+    assert "not a path inside" in warnings(check("--staged"))["dvc.lock"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cached"),
+    [("m.pkl", GOOD), ("weights", GOOD), ("m.pkl", b""), ("m.pkl", bytes(len(BAD)))],
+    ids=["another size", "any name", "empty", "zeros"],
+)
+def test_a_damaged_object_in_the_cache_is_missing(repo, name, cached):
+    assert len(GOOD) != len(BAD)
+    write(f".dvc/cache/files/md5/{md5(BAD)[:2]}/{md5(BAD)[2:]}", cached)
+    stage({"m.dvc": pointer(name, BAD) + f"  size: {len(BAD)}\n"})
+    outcome = check("--staged")
+    assert outcome.json["summary"]["not_read"] == 1 and "damaged" in warnings(outcome)[name]
+    write("../org.yaml", "strict: true")
+    assert check("--staged", *BASE).verdicts == {("content-missing", None)}
+
+
+def test_a_cached_folder_must_add_up_to_its_pointers_size(project):
+    without_workspace()
+    (listing,) = Path(".dvc/cache").rglob("*.dir")
+    rows = {row["relpath"]: row["md5"] for row in json.loads(listing.read_bytes())}
+    cut_short = Path(".dvc/cache/files/md5", rows["notes.txt"][:2], rows["notes.txt"][2:])
+    cut_short.chmod(0o644)
+    cut_short.write_bytes(b"")
+    assert "damaged" in warnings(check("--staged"))["models"]

@@ -85,3 +85,20 @@ def test_a_base_policy_guards_a_link_that_leaves_by_a_pattern_for_files(repo):
     stage_links({"m.pkl": "/mnt/m.pkl"})
     write("../org.yaml", "no-pickle: ['*.pkl']")
     assert check("--all", *BASE).failed == ["m.pkl"]
+
+
+@pytest.mark.parametrize(
+    ("links", "failing"),
+    [
+        ({"release/m.pkl": "m.pkl"}, "release/m.pkl"),
+        ({"release/m.pkl": "../other.pkl", "other.pkl": "release/m.pkl"}, "release/m.pkl"),
+        ({"release": "release/inner"}, "release"),
+        ({"release/again": "."}, "release/again/again"),
+    ],
+    ids=["itself", "two links", "folder", "endless paths"],
+)
+def test_a_circle_fails_where_other_unresolved_links_do(repo, links, failing):
+    stage_links(links)
+    assert check("--staged").code == check("--all").code == 0
+    stage({".picklegate.yaml": "no-pickle: [release/]"})
+    assert check("--staged").failed == check("--all").failed == [failing]

@@ -49,7 +49,7 @@ def aliases(links: Mapping[str, str], paths: Iterable[str]) -> Iterator[Alias]:
         pending = [_Step(link, link)]
         while pending:
             step = pending.pop()
-            target = _resolve(step.path, links)
+            target = resolve(step.path, links)
             if target is None or target in step.entered:
                 yield Alias(step.alias, None)
             elif target in files:
@@ -80,7 +80,7 @@ def _steps_into(folder: str, step: _Step, sorted_paths: list[str]) -> list[_Step
     return [_Step(f"{step.alias}/{path.removeprefix(prefix)}", path, entered) for path in below]
 
 
-def _resolve(path: str, links: Mapping[str, str]) -> str | None:
+def resolve(path: str, links: Mapping[str, str]) -> str | None:
     """Where a path leads, one name at a time as the system would go. The root is ""."""
     reached: list[str] = []
     ahead = path.split("/")

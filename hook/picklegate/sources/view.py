@@ -332,8 +332,20 @@ class DiskView(View):
             return self._in_place_of_file(path, location, error)
         may_be_link = self._has_links_as_files and file.size() <= _LONGEST_LINK
         if may_be_link and self._is_tracked_link(path) and not os.path.islink(location):
-            return _as_link(file)
+            return self._open_link_in_file(path, file)
         return file
+
+    def _open_link_in_file(self, path: str, file: Blob) -> Blob:
+        """What a link that git wrote as a file would give if it were a real one."""
+        from picklegate.sources.links import resolve
+
+        try:
+            return _as_link(file)
+        except NotAFile:
+            target = resolve(path, self.links()) if self._follow_links else None
+            if target is None or not os.path.isfile(self._prefix + target):
+                raise
+        return self.open(target)
 
     def _is_tracked_link(self, path: str) -> bool:
         return self.index is not None and self.index.is_link(path)

@@ -118,6 +118,7 @@ class DvcView(View):
         self._refuses_other_versions = refuses_other_versions
         self._cache_locations: dict[Output, str | None] = {}
         self._file_md5s: dict[str, str] = {}
+        self._opened_in_workspace: set[str] = set()
         # For each file, the output whose hash covers it: the file itself, or its folder.
         # A folder whose files are not all here is listed too, so that it is reported as missing.
         self.files: dict[str, Output] = {}
@@ -149,6 +150,7 @@ class DvcView(View):
             raise ContentMissing(_NOT_HERE, _PULL)
         if has_own_hash and self._refuses_other_versions and self._differs(output):
             raise ContentMissing(_OTHER_VERSION, _PULL)
+        self._opened_in_workspace.add(path)
         return disk.open_regular(self._location(path))
 
     def _open_cached(self, output: Output) -> Blob:
@@ -160,9 +162,8 @@ class DvcView(View):
 
     def unmatched(self, paths: Iterable[str]) -> Iterator[str]:
         """The outputs for which these files came from the workspace, and have another hash."""
-        for output in dict.fromkeys(self.files[path] for path in paths):
-            if self._is_cached(output):
-                continue
+        outputs = (self.files[path] for path in paths if path in self._opened_in_workspace)
+        for output in dict.fromkeys(outputs):
             if output.md5 is None or self._workspace_md5(output.path) != output.md5:
                 yield output.path
 

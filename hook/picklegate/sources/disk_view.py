@@ -1,2 +1,0 @@
-# FORWARD
-from picklegate.sources.view import DiskView as DiskView

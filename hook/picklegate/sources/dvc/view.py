@@ -1,2 +1,0 @@
-# FORWARD
-from picklegate.sources.dvc import DvcView as DvcView

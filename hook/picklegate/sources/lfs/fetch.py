@@ -1,2 +1,0 @@
-# FORWARD
-from picklegate.sources.lfs import fetch_each as fetch_each

@@ -320,14 +320,6 @@ def test_no_git_command_is_printed_for_a_pickle_that_git_ignores(repo):
     assert "git" not in convert("data/m.pt", checkpoint(mapping(w=VECTOR))).out
 
 
-def test_converting_clears_a_secret():
-    token = "hf_" + "aB3" * 12
-    arguments = argparse.Namespace(output_dir="o", per_device_train_batch_size=8, hub_token=token)
-    assert convert("training_args.bin", pickle.dumps(arguments)).code == 0
-    assert values_in("training_args.json")["hub_token"] == "<HUB_TOKEN>"
-    assert check("training_args.json").code == 0
-
-
 @pytest.mark.parametrize(
     ("content", "options"),
     [

@@ -26,6 +26,7 @@ from tests.support import (
     posix_only,
     sample,
     stage,
+    text,
     torch_zip,
     write,
 )
@@ -207,8 +208,31 @@ def test_the_report_ends_with_the_policy_that_applied(monkeypatch):
     assert outside.code == 1 and "Only for files that you trust" in outside.out
     assert outside.out.endswith("\npicklegate: no policy file, so the defaults applied\n")
     monkeypatch.chdir("downloaded")
-    inside = picklegate("convert", ".", "-o", "../other")
+    inside = picklegate("convert", ".", "-o", "../other", "--policy", ".picklegate.yaml")
     assert inside.code == 0 and inside.out.endswith("\npicklegate: policy .picklegate.yaml\n")
+
+
+def test_a_strangers_policy_has_no_say(monkeypatch):
+    write("downloaded/canary.pkl", GUARD)
+    write("downloaded/.picklegate.yaml", 'exclude: ["**"]')
+    monkeypatch.chdir("downloaded")
+    unnamed = picklegate("convert", ".", "-o", "../out", names_policy=False)
+    assert unnamed.code == 2 and "--no-policy" in unnamed.err and not os.path.exists("../out")
+    outcome = picklegate("convert", ".", "-o", "../out", "--no-policy")
+    assert outcome.code == 1 and os.listdir("../out") == [".picklegate.yaml"]
+    assert " check ./canary.pkl --no-policy\n" in outcome.out and " fix " not in outcome.out
+
+
+def test_converting_clears_a_secret():
+    token = "hf_" + "aB3" * 12
+    fields = mapping(
+        output_dir=text("o"), per_device_train_batch_size=b"K\x08", hub_token=text(token)
+    )
+    arguments = bare("transformers.training_args.TrainingArguments") + fields + b"b"
+    write("m/training_args.bin", checkpoint(arguments))
+    assert ("secret", None) in check("m").verdicts
+    assert export_model().code == 0 and os.listdir("out") == ["training_args.json"]
+    assert token not in Path("out/training_args.json").read_text() and check("out").code == 0
 
 
 def test_a_whole_module_is_not_cut_down_unasked():

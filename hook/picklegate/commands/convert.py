@@ -1,22 +1,20 @@
-"""`picklegate convert`"""
+"""`picklegate convert`: one checkpoint beside itself, or a folder as a copy."""
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 
 from picklegate.atomic import signals_as_interrupts
-from picklegate.commands.parser import Parser, say
-from picklegate.commands.progress import progress
+from picklegate.commands.parser import Parser, progress, say
 from picklegate.convert import libraries, naming, remarks
 from picklegate.convert.conversion import Conversion, Settings, way_round
 from picklegate.convert.inputs import Files, Source
 from picklegate.convert.offers import is_our_json
 from picklegate.convert.walk import Blocked
 from picklegate.core.errors import Refused, UserError
-from picklegate.escape import shell_line
 from picklegate.gate.project import Project
-from picklegate.provenance import PLAIN_TORCH_SUFFIX, folded
-from picklegate.shell import Shell, git_line
+from picklegate.provenance import folded
+from picklegate.shell import Shell
 from picklegate.sources import disk, hub_cache
 
 _NOTHING_WRITTEN = "nothing was written"
@@ -26,12 +24,9 @@ def convert(parser: Parser, arguments: list[str]) -> int:
     _add_arguments(parser)
     args = parser.parse(arguments)
     path = disk.as_typed(args.path)
-    output = None
-    if args.output:
-        output = disk.as_typed(args.output)
     settings = Settings(
         to=args.to,
-        output=output,
+        output=disk.as_typed(args.output) if args.output else None,
         key=args.key,
         drop=tuple(args.drop),
         share_tied=args.share_tied,
@@ -74,7 +69,7 @@ def _convert_folder(project: Project, folder: str, output: str) -> int:
     from picklegate.convert.folder import Export
     from picklegate.gate.run import check
     from picklegate.gate.scope import Scope
-    from picklegate.report.wording import policy_in_force
+    from picklegate.report.totals import policy_in_force
 
     export = Export(folder, output, project.repository)
     # The gate's paths start from the project's root, and the export's from the folder.
@@ -86,10 +81,13 @@ def _convert_folder(project: Project, folder: str, output: str) -> int:
         export.write(verdicts, on_bytes)
 
     def command(name: str, paths: Sequence[str]) -> str:
-        operands = [_operand(os.path.join(folder, path)) for path in paths]
-        return Shell(project).edit_policy(name, *operands)
+        shell = Shell(project)
+        words = [_operand(os.path.join(folder, path)) for path in paths]
+        for option, path in project.policy_options(edits=name == "fix"):
+            words += [option, shell.argument(path)] if path else [option]
+        return shell.picklegate(name, *words)
 
-    say(*export.report(command))
+    say(*export.report(command, can_allow=not project.no_policy))
     say("", f"picklegate: {policy_in_force(report)}")
     return 0 if export.loads_as_source else 1
 
@@ -182,36 +180,22 @@ def _why_not_overwritten(path: str, conversion: Conversion) -> str | None:
     if is_input:
         return "is the input; pass `--force` to rewrite it in place"
     if path.endswith(".json") and not source.index and not is_our_json(path, source.files):
-        return "exists, and is no earlier conversion; choose another name with `-o`"
+        return "exists, and may be your own file; choose another name with `-o`"
     return "exists; choose another name with `-o`, or pass `--force`"
 
 
 def _how_to_swap(conversion: Conversion, project: Project) -> Iterator[str]:
-    """The git commands that put the outputs in the inputs' place.
-
-    There are none for an input that git ignores, which may be DVC's to keep.
-    """
-    repository = project.repository
-    inputs = [project.path_of(location) for location in conversion.source.paths]
-    outputs = [project.path_of(location) for location in conversion.outputs]
-    is_inside = all(map(disk.is_inside, inputs + outputs))
-    if repository is None or not is_inside or not Shell(project).is_addable(inputs[0]):
+    """Nothing is offered for files that git ignores, since DVC may be what keeps them."""
+    shell = Shell(project)
+    inputs = conversion.source.paths
+    paths = map(project.path_of, [*inputs, *conversion.outputs])
+    if not all(map(shell.is_addable, paths)):
         yield "The input is unchanged."
-        return
-
-    yield "The input is unchanged. Move it away afterwards, or `git add -A` brings it back."
-    yield "To swap the files in git:"
-    if "filter: lfs" in (repository.ask("check-attr", "filter", "--", inputs[0]) or ""):
-        for suffix in (".safetensors", PLAIN_TORCH_SUFFIX):
-            if any(path.endswith(suffix) for path in outputs):
-                yield "    " + shell_line(["git", "lfs", "track", f"*{suffix}"])
-                yield "    git add .gitattributes"
-    untrack = ["rm", "--cached", "-f", "--ignore-unmatch"]
-    yield "    " + git_line(untrack, [_operand(each) for each in conversion.source.paths])
-    add = ["add"]
-    if repository.ask("ls-files", "--others", "--ignored", "--exclude-standard", "--", *outputs):
-        add.append("-f")
-    yield "    " + git_line(add, [_operand(each) for each in conversion.outputs])
+    elif conversion.has_provenance and not conversion.settings.share_tied:
+        yield "The input is unchanged. To swap the files in git:"
+        yield "    " + shell.picklegate("fix", "--convert", _operand(inputs[0]))
+    else:  # `fix --convert` would not make the same files.
+        yield "The input is unchanged. Add the result to git, and move the input away."
 
 
 def _operand(location: str) -> str:

@@ -64,7 +64,7 @@ class Settings(NamedTuple):
 class Conversion:
     """The plan for turning a source into outputs. Planning writes nothing, and may be `Refused`."""
 
-    def __init__(self, source: Source, settings: Settings, signature: str | None = None) -> None:
+    def __init__(self, source: Source, settings: Settings) -> None:
         self.source = source
         self.settings = settings
         self.walks: dict[str, Walk] = {}  # by input

@@ -120,7 +120,7 @@ class Export:
                 self._needless[path] = "a run that was killed left it unfinished"
             elif not os.path.exists(location):
                 self._needless[path] = "a link to nothing"
-            elif not is_plain and not _is_within(target, folder, apart_from=".git"):
+            elif not is_plain and _is_private(target, folder):
                 self._left_out[path] = "a link that leaves the folder, and so is not followed"
             elif not is_plain and os.path.isdir(target):
                 self._left_out[path] = "a link to a folder, which is not followed"
@@ -299,8 +299,11 @@ class Export:
 
     # The report
 
-    def report(self, command: Command) -> Iterator[str]:
-        """What became of the files. Those that the user must act on come last."""
+    def report(self, command: Command, *, can_allow: bool) -> Iterator[str]:
+        """What became of the files. Those that the user must act on come last.
+
+        `can_allow` says whether an edit of the policy would count in the next run.
+        """
         yield f"Wrote {self._out}: {len(self._replaced):,} converted, {self._copied:,} copied"
         for offer in self._converted:
             if offer.is_drop_in:
@@ -309,7 +312,7 @@ class Export:
         not_read = {path: why for path, why in self._not_read.items() if not self._is_settled(path)}
         yield from _section("Not needed in the copy:", self._needless)
         yield from _section("Left out:", self._left_out)
-        yield from self._how_to_keep(list(self._left_out), command)
+        yield from self._how_to_keep(list(self._left_out), command, can_allow)
         yield from _section("Not read in full, though they can hold pickles:", not_read)
         yield from _section("Pickles that remain:", self._pickles)
         if not self._pickles:
@@ -322,7 +325,8 @@ class Export:
             yield _CONVERTED_BY_FORCE
         for offer in changed:
             yield from self._describe(offer)
-        yield from self._how_to_keep([path for each in changed for path in each.inputs], command)
+        inputs = [path for offer in changed for path in offer.inputs]
+        yield from self._how_to_keep(inputs, command, can_allow)
 
     def _describe(self, offer: Offer) -> Iterator[str]:
         names = ", ".join(os.path.basename(path) for path in offer.outputs)
@@ -332,13 +336,13 @@ class Export:
             for line in (*self._converted[offer], *offer.code_changes):
                 yield f"      {line}"
 
-    def _how_to_keep(self, paths: Sequence[str], command: Command) -> Iterator[str]:
+    def _how_to_keep(self, paths: list[str], command: Command, can_allow: bool) -> Iterator[str]:
         """How to get the policy to pass those of the files that it refuses."""
         allowable = []
         others = []
         for path in sorted(paths):
             rules = {finding.rule for finding in self._findings.get(path, ())}
-            if rules == {"not-allowed"}:
+            if can_allow and rules == {"not-allowed"}:
                 allowable.append(path)
             elif rules:
                 others.append(path)
@@ -376,12 +380,12 @@ def _require_free(out: str, folder: str) -> None:
         raise UserError(f"{out} exists; remove it, or choose a new folder with `-o`")
 
 
-def _is_within(location: str, folder: str, apart_from: str | None = None) -> bool:
-    """The file system is asked, since it may ignore case. `apart_from` names inner folders."""
-    real_folder = os.path.realpath(folder)
-    location = os.path.realpath(location)
-    while location != real_folder and not disk.is_same_file(location, folder):
-        location, name = os.path.split(location)
-        if not name or name == apart_from:
-            return False
-    return True
+def _is_private(target: str, folder: str) -> bool:
+    """Whether a link's target is outside what the user means to publish."""
+    path = disk.relative_path(target, folder)
+    return not disk.is_inside(path) or ".git" in folded(path).split("/")
+
+
+def _is_within(location: str, folder: str) -> bool:
+    """The file system is asked, since it may ignore case."""
+    return disk.is_inside(disk.relative_path(os.path.realpath(location), os.path.realpath(folder)))

@@ -144,17 +144,6 @@ class Files:
             return None
         return shared
 
-    def written_since(self, earlier: Iterable[str], paths: Iterable[str]) -> list[str]:
-        """Those of the `paths` that were written after all of the `earlier` files got here."""
-        # A file that is moved or copied here can keep its old time of writing, but not its ctime.
-        arrivals = [
-            max(each.st_mtime_ns, each.st_ctime_ns) for each in self._on_disk(earlier).values()
-        ]
-        if not arrivals:
-            return []
-        statuses = self._on_disk(paths)
-        return [path for path, status in statuses.items() if status.st_mtime_ns > max(arrivals)]
-
     def watch(self, path: str) -> None:
         """Note how a file is now, for `require_unchanged`. Opening it does this too."""
         self._stamps.setdefault(path, self._stamp(path))
@@ -173,10 +162,6 @@ class Files:
             return json.loads(self.read(path))
         except (ValueError, RecursionError):
             return None
-
-    def _on_disk(self, paths: Iterable[str]) -> dict[str, os.stat_result]:
-        locations = {path: self.location(path) for path in paths}
-        return {path: os.stat(each) for path, each in locations.items() if os.path.exists(each)}
 
     def _stamp(self, path: str) -> object:
         try:
@@ -253,7 +238,10 @@ class Source:
                     blob = already_open
                 else:
                     blob = _OnDemand(partial(self.content, member))
-                checkpoint = open_checkpoint(blob, _budget(blob, is_brief=is_brief), resources)
+                budget = Budget(_BRIEF_LIMITS if is_brief else Limits(), blob.size())
+                if is_brief:
+                    budget.lower_work_limit(QUICK_OPCODE * _BRIEF_OPCODES)
+                checkpoint = open_checkpoint(blob, budget, resources)
             if member.lower().endswith(_PADDLE_SUFFIXES):
                 checkpoint = checkpoint._replace(is_paddle=True)
             self.checkpoints[member] = checkpoint
@@ -314,17 +302,9 @@ class Source:
             raise UserError(f"{path}: no such file; check the path") from None
 
 
-def _budget(blob: Blob, *, is_brief: bool) -> Budget:
-    if not is_brief:
-        return Budget(Limits(), blob.size())
-    budget = Budget(_BRIEF_LIMITS, blob.size())
-    budget.lower_work_limit(QUICK_OPCODE * _BRIEF_OPCODES)
-    return budget
-
-
 def _has_many_values(root: object) -> bool:
     count = 0
-    for value, _ in graph.walk(root, stop_at=_is_tensor):
+    for value, _ in graph.walk(root, stop_at=lambda node: node.kind.startswith(REBUILD)):
         if isinstance(value, tuple):
             count += len(value)
         elif isinstance(value, Node):
@@ -332,7 +312,3 @@ def _has_many_values(root: object) -> bool:
         if count > _MANY_VALUES:
             return True
     return False
-
-
-def _is_tensor(node: Node) -> bool:
-    return node.kind.startswith(REBUILD)

@@ -214,14 +214,19 @@ def _given_items(node: Node) -> list[Any]:
 
 
 def _rows(array: ListedArray) -> list[Any]:
-    """An array as nested sequences."""
+    """An array as nested lists, as `tolist()` gives it."""
     items = list(array.items)
     if element_count(array.shape) != len(items):
         raise Damaged("an array's shape does not match its items")
     if not items:
         return []
     for length in reversed(array.shape[1:]):
-        items = [tuple(items[start : start + length]) for start in range(0, len(items), length)]
+        rows = []
+        for start in range(0, len(items), length):
+            row = Node("list")
+            row.items = items[start : start + length]
+            rows.append(row)
+        items = rows
     return items
 
 

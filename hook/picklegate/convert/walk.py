@@ -34,6 +34,7 @@ from picklegate.core import graph
 from picklegate.core.errors import Damaged, Refused, UserError
 from picklegate.core.hub_tokens import TOKEN_IN_TEXT
 from picklegate.core.opcodes.values import Global, Node
+from picklegate.prose import shortened
 
 DROPPED = object()  # what a value becomes that `--drop` names
 
@@ -116,7 +117,7 @@ class Walk:
             # A key can have dots of its own, so the longest one that fits is meant.
             fitting = [name for name in named if _is_within(key, name)]
             if not fitting:
-                there = ", ".join(list(named)[:_MOST_KEYS_SHOWN]) or "none"
+                there = ", ".join(shortened(list(named), _MOST_KEYS_SHOWN)) or "none"
                 raise UserError(f"there is no key `{key}`; the keys are: {mask(there)}")
             chosen = max(fitting, key=len)
             value = named.pop(chosen)
@@ -305,9 +306,7 @@ class Walk:
         if not self._refusals:
             return
         lines = [f"{place(path)}: {reason}" for path, reason in self._refusals.items()]
-        if len(lines) > _MOST_REFUSALS_SHOWN:
-            lines[_MOST_REFUSALS_SHOWN:] = [f"and {len(lines) - _MOST_REFUSALS_SHOWN:,} more"]
-        raise Blocked(lines, _covering(list(self._refusals)))
+        raise Blocked(shortened(lines, _MOST_REFUSALS_SHOWN), _covering(list(self._refusals)))
 
     def _spend(self, cost: int) -> None:
         self._allowance -= cost

@@ -102,12 +102,12 @@ def test_a_keras_model_is_told_to_save_itself(wrap):
 
 
 def test_torchs_oldest_format_is_named_with_the_way_to_save_it_again():
-    sentences, offer, _ = consult(str(CASES / "backbone.pth"), [Finding("unreadable")])
+    sentences, offer = consult(str(CASES / "backbone.pth"), [Finding("unreadable")])
     assert offer is None and "torch.save(torch.load(" in sentences[0]
 
 
 def test_torchscript_gets_no_advice_meant_for_weights():
-    assert consult(str(CASES / "inpaint.pt"), UNKNOWN).sentences == ()
+    assert consult(str(CASES / "inpaint.pt"), UNKNOWN).sentences == []
 
 
 def test_lightning_is_said_to_take_a_plain_torch_file_and_no_other():

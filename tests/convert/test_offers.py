@@ -3,17 +3,18 @@ import json
 import os
 import pickle
 import shutil
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
 
-from picklegate.convert import source
-from picklegate.convert.advice.offers import Adviser, perform
-from picklegate.convert.read.files import Files
-from picklegate.core.blobs import Blob
+from picklegate.convert import inputs
+from picklegate.convert.inputs import Files
+from picklegate.convert.offers import Adviser, perform
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.records import Finding
 from picklegate.gate.project import Project
+from picklegate.results import Verdict
 from tests.convert.making import CASES, NAMESPACE, VECTOR, checkpoint, convert, header_of, mapping
 from tests.support import (
     WRITTEN,
@@ -31,6 +32,8 @@ from tests.support import (
     zipped,
 )
 
+Advice = namedtuple("Advice", "sentences offer")
+
 FORBIDDEN = [Finding("pickle-forbidden")]
 WEIGHTS_ONLY = [Finding("weights-only")]
 UNKNOWN = [Finding("not-allowed", name="argparse.Namespace")]
@@ -38,10 +41,20 @@ WEIGHTS = checkpoint(mapping(w=VECTOR))
 FUNCTION = call("cloudpickle.cloudpickle._make_function")
 
 
+def verdict_on(path, findings, files):
+    with files.open(path) as blob:
+        contents = read_contents(blob)
+    return Verdict(path, "failed", None, contents, tuple(findings), reopen=lambda: files.open(path))
+
+
 def consult(path, findings=FORBIDDEN, files=None, **options):
     files = files or Files(None)
-    with files.open(path) as blob:
-        return Adviser(files, **options).consult(path, blob, read_contents(blob), findings)
+    return Advice(*Adviser(files, **options).advise(verdict_on(path, findings, files)))
+
+
+def replacement(path, findings):
+    """What `fix --convert` would put in a file's place."""
+    return Adviser(Files(None)).replacement(verdict_on(path, findings, Files(None)))
 
 
 def follow(offer):
@@ -65,7 +78,7 @@ def test_every_offer_succeeds_as_printed(findings):
         offer = consult(path, findings).offer
         if offer and not offer.in_the_way:
             printed = follow(offer)
-            assert offer.replaces_inputs != ("Keep it" in printed), path
+            assert (offer.covers == "everything") != ("Keep it" in printed), path
             followed += 1
     assert followed > 40
 
@@ -75,13 +88,13 @@ def test_wrapped_weights_are_offered_without_their_prefix():
     offer = consult("soft.vae.pt").offer
     follow(offer)
     assert "quant_conv.weight" in header_of("soft.vae.safetensors")
-    assert not offer.replaces_inputs
+    assert offer.covers == "weights"
 
 
 @pytest.mark.parametrize("name", ["thing-seg.pt", "pyannote/pytorch_model.bin"])
 def test_a_library_that_reads_only_its_own_pickle_gets_no_replacement(repo, name):
     stage({name: (CASES / name).read_bytes(), "pyannote/config.json": '{"model_type": "x"}'})
-    sentences, offer, _ = consult(name)
+    sentences, offer = consult(name)
     assert offer is None and "reads only its own" in sentences[0]
     key = "train_args" if "seg" in name else "state_dict"
     printed = picklegate("convert", name, "--key", key).out
@@ -119,7 +132,7 @@ def test_resume_state_is_rewritten_under_its_own_name_once():
     write("rng_state.pth", sample("trainer/sft_lora/checkpoint-2/rng_state.pth"))
     assert consult("rng_state.pth").offer is None  # the result is still a pickle
     offer = consult("rng_state.pth", ()).offer
-    assert offer.is_drop_in and offer.outputs == offer.inputs and not offer.is_pickle_free
+    assert offer.is_drop_in and offer.outputs == offer.inputs and offer.settings.to == "torch"
     follow(offer)
     assert consult("rng_state.pth", ()).offer is None
     write("optimizer.pt", sample("torch/checkpoint_namespace.pth.tar"))
@@ -129,14 +142,15 @@ def test_resume_state_is_rewritten_under_its_own_name_once():
 def test_an_offer_steps_round_files_that_exist():
     write("m.pt", sample("torch/state_dict.pt"))
     follow(consult("m.pt").offer)
-    assert "--force" in consult("m.pt").offer.words(str)
+    sentences, offer = consult("m.pt")
+    assert "--force" in sentences[0] and "--force" not in offer.words(str)
     write("m.json", "{}")
     follow(consult("m.pt").offer)
     assert Path("m.json").read_text() == "{}" and os.path.exists("m.converted.json")
     write("w.pt", WEIGHTS)
     write("w.safetensors", "someone's")
-    sentences, offer, _ = consult("w.pt")
-    assert offer.in_the_way == ("w.safetensors",) and "which exists" in sentences[-1]
+    sentences, offer = consult("w.pt")
+    assert offer.in_the_way == ("w.safetensors",) and "which exists" in sentences[0]
 
 
 def test_a_file_that_fix_convert_replaces_is_not_called_in_the_way(repo):
@@ -146,9 +160,9 @@ def test_a_file_that_fix_convert_replaces_is_not_called_in_the_way(repo):
 
 
 def test_a_long_pickle_gets_advice_but_no_command_unless_asked_in_earnest(monkeypatch):
-    monkeypatch.setattr(source, "_BRIEF_OPCODES", 100)
+    monkeypatch.setattr(inputs, "_BRIEF_OPCODES", 100)
     write("m.pt", checkpoint(mapping(**{f"w{n}": VECTOR for n in range(500)})))
-    sentences, offer, _ = consult("m.pt")
+    sentences, offer = consult("m.pt")
     assert offer is None and "fix --convert" in sentences[-1]
     assert consult("m.pt", is_thorough=True).offer.outputs == ("m.safetensors",)
 
@@ -174,7 +188,8 @@ def test_advice_follows_the_top_level_object_alone():
 
 def test_a_librarys_object_is_not_read_a_second_time():
     contents = read(sample("pandas/frame.pkl.zip"))
-    (advice,), offer, _ = Adviser(Files(None)).consult("m.pkl.zip", Blob(), contents, UNKNOWN)
+    verdict = Verdict("m.pkl.zip", "failed", None, contents, UNKNOWN, reopen=pytest.fail)
+    (advice,), offer = Adviser(Files(None)).advise(verdict)
     assert "Parquet" in advice and offer is None
 
 
@@ -205,7 +220,7 @@ TRANSFORMERS = '{"model_type": "bert"}'
 def test_weights_beside_optimizer_state_are_no_drop_in(state):
     write("pytorch_model.bin", WEIGHTS)
     write("config.json", TRANSFORMERS)
-    assert consult("pytorch_model.bin", ()).offer.is_automatic
+    assert replacement("pytorch_model.bin", ())
     write(state, WEIGHTS)
     assert consult("pytorch_model.bin", ()).offer is None
     (change,) = consult("pytorch_model.bin", FORBIDDEN).offer.code_changes
@@ -256,7 +271,7 @@ def test_a_drop_is_suggested_only_if_weights_are_left():
 def test_no_key_is_offered_that_leaves_other_weights_behind():
     write("m.pt", checkpoint(mapping(params=mapping(w=VECTOR), params_ema=mapping(w=VECTOR))))
     offer = consult("m.pt").offer
-    assert offer.settings.key is None and offer.is_automatic
+    assert offer.settings.key is None and offer == replacement("m.pt", FORBIDDEN)
 
 
 def test_a_renamed_file_lists_each_change_of_code():
@@ -264,14 +279,15 @@ def test_a_renamed_file_lists_each_change_of_code():
     offer = consult("best.pt", UNKNOWN).offer
     renamed, edit = offer.code_changes
     assert "`best.plain.pt`" in renamed and '`args["lr"]`' in edit
-    assert not offer.is_automatic
+    assert replacement("best.pt", UNKNOWN) is None
 
 
 @pytest.mark.parametrize("holder", ["argparse.Namespace", "mine.Config"])
 def test_weights_only_gets_a_rewrite_under_the_same_name(holder):
     write("best.pt", checkpoint(mapping(w=VECTOR, args=bare(holder) + mapping(lr=b"N") + b"b")))
     offer = consult("best.pt", WEIGHTS_ONLY).offer
-    assert offer.is_in_place and offer.is_automatic and len(offer.code_changes) == 1
+    assert offer == replacement("best.pt", WEIGHTS_ONLY)
+    assert offer.is_in_place and len(offer.code_changes) == 1
     before = Path("best.pt").read_bytes()
     assert picklegate(*offer.words(str)).code == 0
     assert Path("best.pt").read_bytes() == before and os.path.exists("best.plain.pt")
@@ -280,7 +296,8 @@ def test_weights_only_gets_a_rewrite_under_the_same_name(holder):
 @pytest.mark.parametrize("name", ["iter_2.pth", "thing-seg.pt"])
 def test_weights_only_rewrites_nothing_that_its_library_needs(name):
     offer = consult(str(CASES / name), WEIGHTS_ONLY).offer
-    assert offer is None or not (offer.is_automatic or offer.is_in_place)
+    assert offer is None or not offer.is_in_place
+    assert replacement(str(CASES / name), WEIGHTS_ONLY) is None
 
 
 def test_each_shard_is_rewritten_on_its_own():
@@ -290,8 +307,7 @@ def test_each_shard_is_rewritten_on_its_own():
         write(name, checkpoint(mapping(**{key: VECTOR})))
     adviser = Adviser(Files(None))
     for name in names:
-        with Files(None).open(name) as blob:
-            offer = adviser.consult(name, blob, read_contents(blob), WEIGHTS_ONLY).offer
+        _, offer = adviser.advise(verdict_on(name, WEIGHTS_ONLY, Files(None)))
         assert offer.inputs == offer.outputs == (name,)
 
 
@@ -299,10 +315,10 @@ def test_a_scripts_own_arguments_are_no_drop_in_and_convert_to_the_same_name_aga
     fields = mapping(output_dir=b"N", per_device_train_batch_size=b"K\x08")
     write("training_args.bin", checkpoint(bare("argparse.Namespace") + fields + b"b"))
     assert consult("training_args.bin", ()).offer is None
-    for _ in range(2):
-        offer = consult("training_args.bin").offer
-        assert offer.outputs == ("training_args.json",) and offer.code_changes
-        follow(offer)
+    offer = consult("training_args.bin").offer
+    assert offer.outputs == ("training_args.json",) and offer.code_changes
+    follow(offer)
+    assert consult("training_args.bin").offer.outputs == offer.outputs
 
 
 @pytest.mark.parametrize(
@@ -315,7 +331,7 @@ def test_no_conversion_is_planned_where_it_would_only_cost_time(
 ):
     write("m.pkl", pickle.dumps(value))
     assert consult("m.pkl", FORBIDDEN, is_thorough=True).offer
-    monkeypatch.setattr("picklegate.convert.advice.trials.Conversion", None)
+    monkeypatch.setattr("picklegate.convert.offers.Conversion", None)
     assert consult("m.pkl", findings, is_thorough=is_thorough).offer is None
 
 
@@ -344,7 +360,7 @@ def test_a_module_without_weights_is_a_setting_and_has_no_state_dict():
     activation = bare("torch.nn.modules.activation.ReLU") + state + b"b"
     write("m.pt", checkpoint(mapping(w=VECTOR, activation=activation)))
     offer = consult("m.pt", WEIGHTS_ONLY).offer
-    assert offer.is_automatic and offer.is_in_place
+    assert offer == replacement("m.pt", WEIGHTS_ONLY) and offer.is_in_place
     assert "became a dict of its settings, so build it in code" in offer.code_changes[0]
     printed = picklegate("convert", "m.pt").out
     assert "has no weights" in printed and "state_dict" not in printed

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from picklegate.cli import main
-from tests.support import COMMAND, git, picklegate, policy, posix_only, run, shell, write
+from tests.support import COMMAND, git, naming, picklegate, policy, posix_only, run, shell, write
 from tests.swap.runs import (
     ARGUMENTS,
     RNG_STATE,
@@ -86,6 +86,7 @@ def stage_a_run():
     """One file to rename, one to rewrite under its own name, and a policy to edit."""
     write("m/training_args.bin", ARGUMENTS)
     write("m/rng_state.pth", RNG_STATE)
+    write("own.pkl", naming("pkg.Net"))
     policy("# ours\n")
     git("add", "-A")
 
@@ -190,6 +191,28 @@ def test_a_model_saved_after_the_kill_is_not_replaced_by_the_older_draft(repo):
     outcome = picklegate("fix", "--convert")
     assert outcome.code == 0 and "m/pytorch_model.bin has changed since" in outcome.out
     assert converted_lengths() == [2]
+
+
+@pytest.mark.parametrize("was_converted", [False, True])
+def test_the_advice_after_a_kill_and_a_retraining_commits_the_new_weights(repo, was_converted):
+    if was_converted:
+        save_model(3)
+        git("add", "-A")
+        assert picklegate("fix", "--convert").code == 0
+        git("commit", "-m", "convert")
+    save_model(1)
+    stage_a_run()
+    _, index_before = state()
+    kill_half_way()
+    save_model(2)
+
+    outcome = picklegate("fix", "--convert")
+    assert outcome.code == 1 and "abandoned" in outcome.out and way_back(outcome.out)
+    assert state()[1] == index_before and not leftovers(None)
+    assert shell(outcome.err.rpartition("stage them: ")[2]).code == 0
+    assert picklegate("fix", "--convert").code == 0
+    git("commit", "-m", "train")
+    assert converted_lengths() == [2] and git("status", "--short") == ""
 
 
 def test_a_model_saved_while_it_runs_is_left_alone(repo):

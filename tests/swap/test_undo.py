@@ -7,7 +7,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import check, commit, git, naming, needs_lfs, picklegate, shell, stage, write
+from tests.support import (
+    ROOT,
+    check,
+    commit,
+    git,
+    naming,
+    needs_lfs,
+    picklegate,
+    shell,
+    stage,
+    torch_zip,
+    write,
+)
 from tests.swap.runs import (
     ARGUMENTS,
     OTHER_ARGUMENTS,
@@ -91,15 +103,16 @@ def test_runs_are_undone_latest_first_and_newer_work_is_never_overwritten(repo):
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_undoing_a_retraining_warns_that_the_old_weights_win(repo, shards):
+def test_after_undoing_a_retraining_the_old_weights_cannot_be_committed_unnoticed(repo, shards):
     save_model(1)
     git("add", "-A")
-    assert "warning" not in shell(convert() + " --dry-run").out
+    convert()
     commit()
     save_model(2, shards)
-    said = " ".join(shell(convert()).out.split())
-    assert "the earlier m/model.safetensors" in said and "take the old weights" in said
+    git("add", "-A")
+    assert shell(convert()).code == 0
     assert converted_lengths() == [1]
+    assert check("--staged").verdicts == {("stale-conversion", None)}
     convert()
     assert converted_lengths() == [2] * shards
 
@@ -121,15 +134,47 @@ def test_a_second_undo_says_that_nothing_had_to_change(repo, edits_policy):
     assert shell(command).out.count("restored") == 1 and state() == undone
 
 
-def test_later_edits_of_the_policy_stay(repo):
-    stage({"training_args.bin": ARGUMENTS})
-    command = convert()
+@pytest.fixture
+def run_of_release_0_3_0(repo):
+    """It converted `save_model(1)` and the arguments, and listed both under `no-pickle`."""
+    released = ROOT / "tests/data/released-509e527/runs"
+    shutil.copytree(released / "m", "m")
+    shutil.copy(released / "picklegate.yaml", POLICY)
+    shutil.copytree(released / "originals", ".git/picklegate/originals")
+    git("add", "-A")
+    commit()
+    (record,) = (released / "originals").glob("*.json")
+    return f"picklegate fix --undo {record.stem}"
+
+
+def test_a_run_of_release_0_3_0_is_undone(run_of_release_0_3_0):
+    assert shell(run_of_release_0_3_0).code == 0
+    assert sorted(os.listdir("m")) == ["config.json", "pytorch_model.bin", "training_args.bin"]
+    assert Path("m/training_args.bin").read_bytes() == ARGUMENTS
+    assert POLICY.read_text() == "# ours\n" and git("diff") == ""
+
+
+def test_later_edits_of_the_policy_stay(run_of_release_0_3_0):
     write(POLICY, POLICY.read_text() + "deny: [pkg.Bad]\n")
-    assert "copies differ" in shell(command).err
+    assert "copies differ" in shell(run_of_release_0_3_0).err
     git("add", POLICY)
-    assert shell(command).code == 0
+    assert shell(run_of_release_0_3_0).code == 0
     assert "pkg.Bad" in git("show", f":{POLICY}") and "training_args" not in POLICY.read_text()
     assert {rule for rule, _ in check("--staged").verdicts} == {"not-allowed"}
+
+
+def test_line_ends_that_a_change_of_branch_brings_are_no_edit(repo):
+    git("config", "core.autocrlf", "true")
+    commit()
+    git("switch", "-qc", "models")
+    stage({"training_args.bin": ARGUMENTS, "own.pkl": torch_zip(naming("pkg.Net"))})
+    before = state()
+    command = convert()
+    commit()
+    git("switch", "-q", "main")
+    git("switch", "-q", "models")
+    assert b"\r\n" in Path("training_args.json").read_bytes()
+    assert shell(command).code == 0 and state() == before
 
 
 def test_each_original_is_kept_once_and_the_space_is_stated(repo):

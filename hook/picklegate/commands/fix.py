@@ -10,16 +10,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from picklegate.commands import editing
-from picklegate.commands.parser import Parser, access_from, say
-from picklegate.commands.progress import progress
+from picklegate.commands.check import print_report
+from picklegate.commands.parser import Parser, access_from, progress, say
 from picklegate.convert import naming
 from picklegate.convert.inputs import Files
 from picklegate.convert.offers import Adviser
 from picklegate.core.errors import Refused, UserError
 from picklegate.core.policy.model import Policies
 from picklegate.gate import scope
+from picklegate.gate.policies import settle
 from picklegate.gate.project import Project
-from picklegate.gate.run import check_by, settle
+from picklegate.gate.run import check_by
 from picklegate.gate.scope import Scope
 from picklegate.policy_editing import edit
 from picklegate.prose import counted, listed, shortened
@@ -300,15 +301,6 @@ class _Fixing:
                 " under one, give `--base-policy` the path of your copy."
             )
         return lines
-
-
-def print_report(project, files, report, access, verbose):  # type: ignore  # FORWARD
-    from picklegate.report import render
-    from picklegate.suggest.fixes import suggest
-
-    fixes = suggest(project, files, report, access) if report.failed else None
-    print(render(report, fixes, verbose=verbose), end="")
-    return 1 if report.failed else 0
 
 
 def _without(report: Report, paths: set[str]) -> Report:

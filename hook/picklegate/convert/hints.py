@@ -82,7 +82,7 @@ def about_saving(verdict: Verdict, library: Library) -> Iterator[str]:
     if not is_own_checkpoint:
         return
     # torch's restricted loader takes neither of these two, whatever the policy allows.
-    unwanted = names if needs_weights_only else refused_names(verdict)
+    unwanted = names if needs_weights_only else names.intersection(refused_names(verdict))
     if "argparse.Namespace" in unwanted:
         yield _NAMESPACE
     if "numpy._core.multiarray.scalar" in unwanted:

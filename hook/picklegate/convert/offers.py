@@ -212,11 +212,17 @@ class Adviser:
             sentences = list(hints.about_the_file(verdict, trial.library, trial.value))
         if trial.is_too_long and trial.could_be_forced:
             sentences.append(_TOO_LONG)
-        # In git, `fix --convert` replaces what is in the way of a conversion that must be made.
-        if offer and offer.in_the_way and not (self.files.repository and leaves_no_choice(verdict)):
+        if offer and offer.in_the_way and not self._is_for_fix_to_replace(verdict, offer):
             sentences.append(_about_file_in_the_way(offer))
         self._tried[key] = _Tried(trial.library, sentences, offer, trial.error)
         return self._tried[key]
+
+    def _is_for_fix_to_replace(self, verdict: Verdict, offer: Offer) -> bool:
+        """In git, `fix --convert` replaces an earlier conversion, and more if it has no choice."""
+        if self.files.repository is None:
+            return False
+        is_marked = any(map(self.files.provenance_of, offer.in_the_way))
+        return is_marked or leaves_no_choice(verdict) or _fails_under(verdict, ["stale-conversion"])
 
     def _is_worth_reading(self, verdict: Verdict, library: Library) -> bool:
         if verdict.contents.problems:

@@ -48,6 +48,8 @@ def _draft(swap: Swap, files: Files, pending: Transaction, on_bytes: OnBytes) ->
         # The line that puts such an output in Git LFS is not in force yet, but its pickle's is.
         stored_like = offer.inputs[0] if path in swap.needs_lfs else path
         written = os.path.join(folder, os.path.basename(path))
+        if path.endswith(".json"):
+            pending.index.match_line_ends(written, path)
         pending.replace(path, written, attributes_from=stored_like)
     for path in swap.deleted:
         pending.delete(path)

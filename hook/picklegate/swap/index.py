@@ -7,7 +7,9 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
+from picklegate import atomic
 from picklegate.core.errors import UserError
+from picklegate.sources.disk import is_inside
 from picklegate.sources.git import SYMLINK, Recorded, Repository, decode, encode
 
 # The entry that each path is to have in the index. None takes the path out.
@@ -17,6 +19,7 @@ ATTRIBUTES_FILE = ".gitattributes"
 
 _REGULAR = "100644"
 _EXECUTABLE = "100755"
+_STORE = ("-c", "core.safecrlf=false", "hash-object", "-w")  # line ends mean nothing in our text
 _PATHS_PER_COMMAND = 100  # few enough for any system's command line
 # One row of `git ls-files --stage -v`: a tag, the mode, the object, the merge stage and the path.
 _INDEX_ROW = re.compile(r"(\S) (\d+) (\w+) \d\t([^\0]+)")
@@ -116,17 +119,26 @@ class Index:
             with open(os.path.join(self.repository.root, folder, ATTRIBUTES_FILE), "ab") as file:
                 file.write(encode(f"/{name} {' '.join(settings)}\n"))
 
-        # Our text has LF line ends, and loses nothing if a checkout gives it others.
-        command = ("-c", "core.safecrlf=false", "hash-object", "-w", "--")
         paths = list(drafts)
         object_ids = []
         for start in range(0, len(paths), _PATHS_PER_COMMAND):
             batch = paths[start : start + _PATHS_PER_COMMAND]
             try:
-                object_ids += self.repository.run(*command, *batch, filters=True).split()
+                object_ids += self.repository.run(*_STORE, "--", *batch, filters=True).split()
             except UserError as error:
                 raise UserError(f"{error}; nothing was changed") from None
         return object_ids
+
+    def match_line_ends(self, location: str, path: str) -> None:
+        """Give a draft of the text file at `path` the line ends that a checkout would.
+
+        Under `core.safecrlf`, the user's next `git add` or `git commit -a` would refuse any others.
+        """
+        if self.repository.is_on("core.safecrlf") and is_inside(path):
+            as_path = f"--path={path}"
+            object_id = self.repository.run(*_STORE, as_path, "--", location).strip()
+            text = self.repository.run("cat-file", "--filters", as_path, object_id)
+            atomic.write_bytes(location, encode(text))
 
     def has_object(self, object_id: str) -> bool:
         return self.repository.ask("cat-file", "-e", object_id) is not None

@@ -102,6 +102,7 @@ class Transaction:
         mode = atomic.permissions_of(location) if os.path.exists(location) else None
         written = self.name_beside(path)
         atomic.write_files({written: lambda file: file.write(data)}, mode=mode)
+        self.index.match_line_ends(written, path)
         self.replace(path, written)
         self.steps = {path: self.steps[path], **self.steps}
 

@@ -21,6 +21,7 @@ from tests.support import (
 ROWS = manifest(WRITTEN)
 PICKLES = [row for row in ROWS if row["kind"] == "pickle"]
 CRAFTED = ROOT / "tests/data/cases/crafted"
+EXCUSED = ROOT / "tests/data/cases/excused/files"
 by_path = {"ids": lambda row: row["path"]}
 
 
@@ -46,6 +47,13 @@ def test_no_crafted_file_gets_through(row):
     policy((CRAFTED / "policy.yaml").read_bytes())
     write(row["path"], (CRAFTED / "files" / row["path"]).read_bytes())
     assert check(row["path"]).failed == [row["path"]]
+
+
+@pytest.mark.parametrize("row", manifest(EXCUSED), **by_path)
+def test_whatever_a_loader_would_import_counts(row):
+    (file,) = check(EXCUSED / row["path"]).json["files"]
+    assert file["status"] == "fail"
+    assert any(name.startswith(("canary_pkg.", "utils.")) for name in file["globals"])
 
 
 @pytest.mark.parametrize(

@@ -66,9 +66,6 @@ class Blob:
             digest.update(chunk)
         return digest.hexdigest()
 
-    def verify(self) -> None:
-        """Prove, where that is possible and due, that what was read is the true content."""
-
     def close(self) -> None:
         """Release files and connections."""
 

@@ -93,10 +93,8 @@ class Contents(NamedTuple):
     sightings: tuple[Sighting, ...] = ()
     problems: tuple[Finding, ...] = ()  # the findings that need no policy
     top: str | None = None  # what made the top-level object: a global, "dict", "list" or "tuple"
-    unopened: str | None = None  # FORWARD
     not_read: str | None = None  # why some or all of it, which could hold pickles, was not read
     is_misnamed: bool = False  # `not_read` is worth a warning: only checkpoints have such a name
-    is_recognised: bool = False  # it is in a known format, so it is no error page or run of zeros
     has_torch_file: bool = False  # it is one, or has one among its members
     has_converted_line_ends: bool = False
     is_torchscript: bool = False  # a TorchScript archive is somewhere in it

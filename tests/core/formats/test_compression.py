@@ -49,7 +49,7 @@ def test_sound_lzma_with_an_unusual_header_is_no_problem():
 @pytest.mark.parametrize("start", [b"\x1f\x8b\x08\xff", b"\x89HDF\r\n\x1a\n", b"\xfd7zXZ"])
 def test_tensor_data_can_start_with_any_magic_number(start):
     contents = read(torch_zip(GOOD, [start + bytes(20)]), path="m.zip")
-    assert (contents.problems, contents.unopened) == ((), None)
+    assert (contents.problems, contents.not_read) == ((), None)
 
 
 def test_old_joblibs_length_can_be_a_byte_wider():

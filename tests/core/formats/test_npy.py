@@ -6,7 +6,7 @@ import pytest
 
 from picklegate.core.blobs import BytesBlob
 from picklegate.core.budget import Budget
-from picklegate.core.formats.containers.npy import read_header
+from picklegate.core.formats.npy import read_header
 from picklegate.core.records import Limits
 from tests.support import CANARY, GOOD, GUARD, names_in, problems_in, read
 

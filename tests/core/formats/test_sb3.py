@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from picklegate.core.formats.containers import sb3
+from picklegate.core.formats import zips
 from tests.support import CANARY, GUARD, names_in, problems_in, read, zipped
 
 SERIALIZED = {":serialized:": base64.b64encode(GUARD).decode()}
@@ -35,9 +35,9 @@ def test_malformed_json_fails(text):
     assert "malformed" in problems_in(model(text))[0]
 
 
-@pytest.mark.parametrize("limit", ["_SIZE_LIMIT", "_VALUE_LIMIT"])
+@pytest.mark.parametrize("limit", ["_SB3_SIZE_LIMIT", "_SB3_VALUE_LIMIT"])
 def test_only_json_that_may_hold_a_pickle_is_limited(monkeypatch, limit):
-    monkeypatch.setattr(sb3, limit, 50)
+    monkeypatch.setattr(zips, limit, 50)
     numbers = list(range(100))
     assert "limit" in problems_in(model(json.dumps({"a": SERIALIZED, "b": numbers})))[0]
     assert problems_in(zipped({"data": json.dumps({"b": numbers})})) == []

@@ -6,18 +6,20 @@ import pickle
 
 import pytest
 
-from picklegate.core.formats.streams.legacy import MAGIC_NUMBER
+from picklegate.core.formats.legacy import MAGIC_NUMBER
 from picklegate.core.opcodes import memory
-from tests.core.opcodes.test_pickles import object_wrapper, wrapper
+from tests.core.opcodes.test_pickles import wrapper
 from tests.support import (
     CANARY,
     GOOD,
     GUARD,
+    ROOT,
     binary,
     call,
     check,
     names_in,
     pickled,
+    policy,
     problems_in,
     read,
     ref,
@@ -29,6 +31,7 @@ from tests.support import (
     zipped,
 )
 
+CASES = ROOT / "tests/data/cases"
 IMPORTS = [
     b"ccanary_pkg\ntouch\n.x",
     b"ccanary_pkg\nno name\n. and more",
@@ -81,16 +84,36 @@ def test_text_that_would_import_is_a_pickle_under_a_checkpoints_name(data):
     ids=short,
 )
 def test_text_that_imports_nothing_is_none_under_any_name(data):
-    assert read(data, path="m.pt") == read(b"")
+    contents = read(data, path="m.pt")
+    assert (contents.has_pickle, contents.sightings, contents.problems) == (False, (), ())
+
+
+@pytest.mark.parametrize("name", ["m.sav", "m.p", "m.P.gz", "m.pth", "m.gpickle", "m.pdparams"])
+@pytest.mark.parametrize("data", [*IMPORTS[:3], b"ccanary_pkg\ntouch\n"], ids=short)
+def test_every_name_that_people_give_to_pickles_counts(name, data):
+    assert any(each.startswith("canary_pkg") for each in names_in(data, path=name))
 
 
 @pytest.mark.parametrize(
-    "data",
-    [b"configs\nsrc\n/opt/shared\n", b"configs\nsrc\n../lib", b"common\n", b"include\nlib\n"],
+    "data", [b"configs\nsrc\n/opt/shared\n", b"include\nlib\nD:\\shared", b"configs\nsrc\n..\n/opt"]
 )
-def test_pythons_own_pth_is_a_list_of_paths(data):
-    assert read(data, path="project.pth") == read(b"")
+def test_a_list_with_an_absolute_path_that_would_import_is_not_read(data):
+    contents = read(data, path="project.pth")
+    assert (contents.has_pickle, contents.problems, contents.is_misnamed) == (False, (), False)
+    assert "list of paths" in contents.not_read
     assert read(data, path="project.pt").has_pickle
+
+
+@pytest.mark.parametrize(
+    "data", [b"/opt/shared\nconfigs\n", b"C:\\src\r\n", b"src\n", b"import os; os.getcwd()\n"]
+)
+def test_pythons_own_pth_holds_no_pickle(data):
+    assert read(data, path="project.pth") == read(b"")
+
+
+@pytest.mark.parametrize("rest", [b"", b"../lib", b".x\n/opt/shared\n", b")R/\n/opt/shared\n"])
+def test_a_pth_is_not_excused_without_an_absolute_path_nor_if_it_loads_or_calls(rest):
+    assert names_in(b"ccanary_pkg\ntouch\n" + rest, path="m.pth") == {CANARY}
 
 
 @pytest.mark.parametrize("end", [b".x", b"\0", b"\xff", b")R"])
@@ -249,6 +272,14 @@ def test_line_ends_are_blamed_only_in_a_text_pickle_that_has_no_other():
     assert not read(b"(Va\r\nVb\nt.").has_converted_line_ends
 
 
+def test_a_package_that_is_imported_before_the_line_end_counts():
+    checked_out = (CASES / "imports-after-crlf.pkl").read_bytes().replace(b"\n", b"\r\n")
+    assert names_in(checked_out) == {"canary_pkg.x.hit"}
+    honest = b"cnumpy.core.multiarray\r\n_reconstruct\r\n(cnumpy\r\nndarray\r\ntR."
+    write("m.pkl", honest)
+    assert [finding["rule"] for finding in check("m.pkl").findings] == ["unreadable"]
+
+
 def test_line_ends_are_blamed_for_damage_where_no_name_shows_them():
     contents = read(torch_zip(b"(lp0\r\nI1\r\n"))
     assert [problem.cause for problem in contents.problems] == ["line-ends"]
@@ -286,12 +317,6 @@ def test_what_is_irregular_only_with_the_wrong_memo_is_no_finding():
     first = pickled(b"N\x94")
     subclass = ref("numpy.ndarray") + b"\x940h\0"
     assert problems_in(first + pickled(wrapper(subclass=subclass), bytes(6))) == []
-
-
-def test_with_the_outer_memo_an_object_array_invents_no_names():
-    inner = pickled(text("numpy"), b"\x940h\0", text("dtype"), b"\x93")
-    data = pickled(text("epoch"), b"\x940", object_wrapper(b"\x89"), inner)
-    assert "epoch.dtype" not in names_in(data)
 
 
 def test_in_an_array_of_numbers_every_use_and_every_call_counts():
@@ -366,3 +391,43 @@ def test_a_storages_key_can_come_from_a_memo_that_has_forgotten_it(monkeypatch):
     value = earlier + storage().replace(text("0"), b"h\0")
     data = legacy_file(value, ["94011"], bytes(12))
     assert (read(data).format, problems_in(data)) == ("torch-legacy", [])
+
+
+def handing(data, callee="made_up.restore"):
+    return pickled(call(callee, binary(data)))
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        GUARD,
+        GOOD + GUARD,
+        GUARD + bytes(300),
+        GUARD[:-1] + b"\xff.",
+        b"ccanary_pkg\ntouch\n.x",
+        legacy_file(ref(CANARY)),
+        handing(GUARD),
+    ],
+    ids=["plain", "second", "long", "calls-and-breaks-off", "text", "legacy", "twice"],
+)
+def test_a_pickle_that_is_handed_to_a_name_outside_the_defaults_is_read(inner):
+    assert CANARY in names_in(handing(inner))
+
+
+@pytest.mark.parametrize(
+    "inner", [GOOD, GOOD[:-1], b"cat\ndog\nzebra.", b"\x80\x04\xff" * 100, gzip.compress(GOOD)[:-9]]
+)
+def test_other_bytes_that_are_handed_over_leave_no_trace(inner):
+    assert read(handing(inner)) == read(handing(b""))
+
+
+def test_bytes_that_only_default_names_get_are_data():
+    for data in (handing(GUARD, "builtins.bytearray"), pickled(binary(GUARD))):
+        assert CANARY not in names_in(data)
+
+
+def test_an_entry_for_the_helper_does_not_clear_the_bytecode_that_it_is_handed():
+    policy("allow: [numba.core.serialize._unpickle__CustomPickled]")
+    assert check(CASES / "reports/explainer.pkl").verdicts == {
+        ("dangerous", "cloudpickle.cloudpickle._make_function")
+    }

@@ -9,7 +9,7 @@ import pytest
 from picklegate.core.blobs import BytesBlob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Irregular
-from picklegate.core.formats.containers import zipdir
+from picklegate.core.formats import zipdir
 from picklegate.core.records import Limits
 from tests.support import CANARY, GOOD, GUARD, names_in, problems_in, read, torch_zip, zipped
 
@@ -103,7 +103,7 @@ def with_listing_changed(data, offset, value):
     [
         (3, b"\3", "directory is corrupt"),
         (8, b"\1", "encrypted"),
-        (10, b"\x09", "method 9"),
+        (10, b"\x0b", "method 11"),
         (20, b"\xff\xff", "not where the zip directory says"),
         (24, b"\xff", "shorter than the zip directory says"),
         (28, b"\0", "directory is corrupt"),
@@ -114,6 +114,12 @@ def with_listing_changed(data, offset, value):
 def test_a_member_that_cannot_be_read_as_listed_fails(offset, value, message):
     data = zipped({"m": GOOD}, zipfile.ZIP_DEFLATED)
     assert message in problems_in(with_listing_changed(data, offset, value))[0]
+
+
+def test_a_member_in_deflate64_is_not_read_and_not_called_damaged():
+    data = with_listing_changed(zipped({"m": GOOD}, zipfile.ZIP_DEFLATED), 10, b"\x09")
+    assert problems_in(data) == []
+    assert read(data).not_read == "zip members in Deflate64 are not opened (member m)"
 
 
 @pytest.mark.parametrize("size", [4, 7])

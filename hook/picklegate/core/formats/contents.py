@@ -1,32 +1,32 @@
 """Find the pickles in a file, wherever they are, and list the globals that they name.
 
 Contract: `read_contents` never raises over a file's bytes. Whatever it could not read is among
-the result's `problems`, beside the globals that it met before that.
+the result's `problems`, or in its `not_read`, beside the globals that it met before that.
 
 A file is read in layers. Each layer is tried as every container whose magic number it has, and as
 pickles too, because the same bytes can be both: a tar starts with a member's name, and that name
-can be a pickle. A container hands each of its parts to `Scan.read`, which comes back here.
+can be a pickle. A reader yields the parts that it finds inside, and each is read in the same way.
 
-    model.tar.gz                  gzip
-      (decompressed)              tar
-        run/model.pt              zip, in torch's layout
-          archive/data.pkl        pickles: names `torch._utils._rebuild_tensor_v2`
+    model.tar.gz                  compression.py
+      (decompressed)              tars.py
+        run/model.pt              zips.py
+          archive/data.pkl        streams.py: names `torch._utils._rebuild_tensor_v2`
           archive/data/0          tensor data, left unread
+
+To add a container format, write a reader like `tars.read_tar`, and add it to `sniff.readers`.
 """
+
+from contextlib import closing
 
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, LimitExceeded
 from picklegate.core.formats import sniff
-from picklegate.core.formats.containers import compression, torchscript, zipdir
-from picklegate.core.formats.containers.zips import read_zip
-from picklegate.core.formats.scan import Expect, Observer, Place, Scan
-from picklegate.core.formats.sequence import read_sequence
+from picklegate.core.formats.scan import OnPickle, OnTorchFile, Part, Place, Scan
 from picklegate.core.records import Contents, Limits
 
 _DEFAULT_LIMITS = Limits()
-# Bytes that decompress this far were compressed on purpose.
-_PROOF_OF_COMPRESSION = 512
+_UNKNOWN = "it is in no format that picklegate knows"
 
 
 def read_contents(
@@ -34,15 +34,13 @@ def read_contents(
     limits: Limits = _DEFAULT_LIMITS,
     *,
     path: str = "",
-    observer: Observer | None = None,
+    observer: OnPickle | None = None,
+    on_torch_file: OnTorchFile | None = None,
 ) -> Contents:
-    """Read a file. Its path can only cause more of it to be read."""
-    scan = Scan(Budget(limits, blob.size()), _read_layer, observer)
-    whole_file = Place(file_name=path)
+    """Read a file. Its path says which loaders it is likely to meet."""
+    scan = Scan(Budget(limits, blob.size()), observer, on_torch_file)
     try:
-        scan.read(blob, whole_file)
-        if sniff.is_named_zip(path) and _has_zip_behind_other_bytes(blob):
-            read_zip(scan, blob, whole_file)
+        _read(scan, Part(blob, Place(file_name=path), is_file=True))
     except Damaged as damage:
         scan.damaged(damage, scan.place)
     except LimitExceeded as error:
@@ -51,75 +49,77 @@ def read_contents(
         scan.unreadable("reading it is past this machine's memory limit", scan.place)
     except ImportError as error:
         scan.unreadable(f"this Python has no `{error.name}` module to read it with", scan.place)
-    if scan.is_torchscript and not torchscript.names_own_class(scan.sightings()):
-        scan.problem("embedded-code", torchscript.NO_CLASS, whole_file)
-    return scan.contents()
+    return scan.finish()
 
 
-def _has_zip_behind_other_bytes(blob: Blob) -> bool:
-    """A self-extracting archive is one: `zipfile` finds it from its end, whatever comes first."""
-    starts_as_zip = blob.read_at(0, 4) in zipdir.MAGIC
-    return not starts_as_zip and zipdir.has_end_record(blob)
-
-
-def _read_layer(scan: Scan, blob: Blob, place: Place, expect: Expect) -> None:
-    """Read a blob as everything that it could be. Damage in one reading does not stop the next."""
-    head = blob.read_at(0, sniff.HEAD_SIZE)
-    if expect != "pickle" and not sniff.may_hold_pickle(head, place.file_name):
+def _read(scan: Scan, part: Part) -> None:
+    """Read some bytes as everything that they could be, and then all that lies inside them."""
+    if len(part.place.layers) > scan.budget.limits.depth:
+        scan.unreadable(scan.budget.too_deep(), part.place)
         return
-    if expect == "anything" and scan.unopened is None:
-        scan.unopened = sniff.unopened_format(head)
+    scan.place = part.place
+    head = part.blob.read_at(0, sniff.HEAD_SIZE)
+    recognised_before = scan.recognised
 
-    if head.startswith(zipdir.MAGIC):
-        with scan.noting_damage(place):
-            read_zip(scan, blob, place)
+    unopened = sniff.unopened_format(head)
+    if unopened and part.expect == "anything":
+        scan.not_read(f"{unopened} files are not opened", part.place)
 
-    if sniff.is_tar(head):
-        from picklegate.core.formats.containers.tars import read_tar
+    for reader in sniff.readers(head, part.place.file_name, must_load=part.expect == "pickle"):
+        # Damage in one reading does not stop the next.
+        with scan.noting_damage(part.place), closing(reader(scan, part)) as inner_parts:
+            for inner in inner_parts:
+                _read(scan, inner)
 
-        with scan.noting_damage(place):
-            read_tar(scan, blob, place)
-
-    codec = compression.codec_of(head)
-    if codec:
-        with scan.noting_damage(place):
-            _read_compressed(scan, blob, codec, place, expect)
-    elif expect != "raw" and _may_be_unusual_lzma(blob, head):
-        with scan.noting_damage(place):
-            _read_unusual_lzma(scan, blob, place)
-
-    if expect == "anything" and sniff.is_safetensors(head, blob.known_size):
-        expect = "raw"
-    with scan.noting_damage(place):
-        read_sequence(scan, blob, head, place, expect)
+    if not part.is_file or part.expect != "anything":
+        return
+    if not head.startswith(sniff.ZIP_MAGIC):
+        _read_zip_at_the_end(scan, part, is_recognised=scan.recognised > recognised_before)
+    if scan.recognised == recognised_before:
+        _note_unknown_format(scan, part, head)
 
 
-def _read_compressed(scan: Scan, blob: Blob, codec: str, place: Place, expect: Expect) -> None:
-    """Read what a stream decompresses to. Its damage counts unless the magic number was chance."""
-    magic_is_proof = expect != "raw" and codec not in compression.WEAK_MAGIC
-    pickles_before = scan.pickles_found
-    with compression.inflate(blob, codec, scan.budget) as inflated:
-        is_compressed = magic_is_proof or inflated.reaches(_PROOF_OF_COMPRESSION)
-        if is_compressed:
-            scan.found_container(codec)
-        scan.read(inflated, place.inside(codec))
-        holds_pickle = scan.pickles_found > pickles_before
-        if inflated.damage and (is_compressed or holds_pickle):
-            raise Damaged(inflated.damage)
+def _read_zip_at_the_end(scan: Scan, file: Part, *, is_recognised: bool) -> None:
+    """`zipfile` finds a zip from its end, whatever comes first, as in a self-extracting archive."""
+    if not sniff.may_end_in_zip(file.place.file_name):
+        return
+    if is_recognised and file.place.layers:
+        return  # the end of each array in an npz would cost decompressing all of them
+
+    from picklegate.core.formats import zipdir, zips
+
+    # A pickle can hold a zip's bytes as a value, and then its STOP follows them.
+    if zipdir.has_directory(file.blob, must_end_the_blob=is_recognised):
+        with scan.noting_damage(file.place), closing(zips.read_zip(scan, file)) as members:
+            for member in members:
+                _read(scan, member)
 
 
-def _may_be_unusual_lzma(blob: Blob, head: bytes) -> bool:
-    if not compression.ANY_LZMA.match(head) or head.startswith(zipdir.MAGIC):
-        return False
-    # Zeros are empty lzma streams, and in decompressed bytes there may be no end to them.
-    starts_with_zeros = not any(head[: compression.EMPTY_LZMA_STREAM])
-    return bool(blob.known_size) or not starts_with_zeros
+def _note_unknown_format(scan: Scan, file: Part, head: bytes) -> None:
+    """Nothing was found in a file. That clears it, unless it should have held something."""
+    name = file.place.file_name
+    must_be_checkpoint = sniff.is_name_of_checkpoints_only(name)
+    is_member = bool(file.place.layers)
+    if is_member and not must_be_checkpoint:
+        return  # every spreadsheet has a member that ends in `.bin`
+    if sniff.is_other_format(head, name):
+        return
 
+    damage = None
+    codec = sniff.codec_of(head)
+    if codec and not sniff.is_text(head):
+        from picklegate.core.formats.compression import damage_in
 
-def _read_unusual_lzma(scan: Scan, blob: Blob, place: Place) -> None:
-    """Many files of numbers start as lzma could, so only a pickle inside makes this one lzma."""
-    pickles_before = scan.pickles_found
-    with compression.inflate(blob, "lzma", scan.budget) as inflated:
-        scan.read(inflated, place.inside("lzma"), "raw")
-        if inflated.damage and scan.pickles_found > pickles_before:
-            raise Damaged(inflated.damage)
+        damage = damage_in(file.blob, codec, scan.budget, to_the_end=must_be_checkpoint)
+
+    if damage and must_be_checkpoint:
+        scan.unreadable(damage, file.place)
+    elif damage:
+        scan.not_read(damage, file.place)
+    elif sniff.has_checkpoint_suffix(name):
+        what = sniff.mishap(head)
+        if what is None and must_be_checkpoint and codec is None:
+            what = f"{_UNKNOWN}; if it should be one, get it again"
+        if what and not is_member:
+            scan.is_misnamed = True
+        scan.not_read(f"it is named like a checkpoint, but {what or _UNKNOWN}", file.place)

@@ -1,111 +1,194 @@
 """What some bytes could be, going by their first kilobyte and their file's name.
 
-Every file in a commit comes through `may_hold_pickle`, and most get no further. So it must be
-quick, and must say yes to anything that some loader would unpickle.
+Every file in a commit comes through here, and most get no further. So these tests must be quick,
+and must say yes to anything that some loader would unpickle.
 """
 
-import re
+from __future__ import annotations
 
-from picklegate.core.formats.containers import compression, zipdir
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
 from picklegate.core.opcodes.table import FIRST_BYTES, OPCODES
 
+if TYPE_CHECKING:
+    from picklegate.core.formats.scan import Part, Parts, Scan
+
+    Reader = Callable[[Scan, Part], Parts]
+
 HEAD_SIZE = 1024
-NPY_MAGIC = b"\x93NUMPY"
-IMPORTING_OPCODES = (b"c", b"i")  # GLOBAL and INST, which a module's name follows as a line of text
+LONGEST_MAGIC = 16  # of a zip, an array or a compressed stream
 
-_CHECKPOINT_SUFFIXES = (
-    *(".pt", ".pth", ".ckpt", ".bin"),
-    *(".pkl", ".pickle", ".pck", ".pk", ".dill", ".joblib"),
-    *(".npy", ".npz"),
+
+def readers(head: bytes, path: str, *, must_load: bool = False) -> Iterator[Reader]:
+    """The reader of each format that some bytes could be in. It is imported only when needed."""
+    if head.startswith(ZIP_MAGIC):
+        from picklegate.core.formats.zips import read_zip
+
+        yield read_zip
+    if is_tar(head):
+        from picklegate.core.formats.tars import read_tar
+
+        yield read_tar
+    if codec_of(head) or may_be_lzma(head):
+        from picklegate.core.formats.compression import read_compressed
+
+        yield read_compressed
+    if must_load or _may_start_stream(head, path):
+        from picklegate.core.formats.streams import read_stream
+
+        yield read_stream
+
+
+def may_hold_pickle(head: bytes, path: str) -> bool:
+    """Whether reading a file could find anything to say. Its path can only turn a no into a yes."""
+    return bool(
+        may_end_in_zip(path)  # as every file with a checkpoint's name may
+        or unopened_format(head)
+        or any(readers(head, path))
+    )
+
+
+# Names
+
+_SUFFIXES_OF_CHECKPOINTS_ONLY = (
+    *(".pt", ".pth", ".ckpt", ".pdparams", ".pdopt", ".npy", ".npz"),
+    *(".pkl", ".pickle", ".pickled", ".cpickle", ".gpickle", ".pck", ".pk"),
+    *(".dill", ".cloudpickle", ".joblib", ".jbl"),
 )
+# Firmware, SPSS tables, Pascal and printer jobs have these too.
+_SHARED_SUFFIXES = (".bin", ".sav", ".p", ".pcl")
+_CHECKPOINT_SUFFIXES = (*_SUFFIXES_OF_CHECKPOINTS_ONLY, *_SHARED_SUFFIXES)
 _WRAPPING_SUFFIXES = (".gz", ".z", ".bz2", ".xz", ".lzma", ".lz4", ".zst", ".tar")
+_TORCH_BIN_NAMES = ("pytorch_model", "adapter_model", "training_args")
 
-_CONTAINER_MAGICS = (NPY_MAGIC, *zipdir.MAGIC)
-_UNOPENED_FORMATS = {
-    b"7z\xbc\xaf\x27\x1c": "7z",
-    b"Rar!\x1a\x07": "RAR",
-    b"\x89HDF\r\n\x1a\n": "HDF5",
-}
-_UNOPENED_MAGICS = tuple(_UNOPENED_FORMATS)
-_MATLAB_HEADER = 512
-_LARGEST_SAFETENSORS_HEADER = 1 << 27
 
-# Text that opens like GLOBAL, UNICODE or PERSID and has no opcode after that, such as three lines
-# of which the first starts with "class".
-_TEXT_OPENING = re.compile(rb"(c.*\n|[VP]).*\n[^%s]" % re.escape(bytes(OPCODES)))
-# A byte that is no text, or a line such as `.x`, which is how a STOP with more after it looks.
-_NOT_IN_PATH_LISTS = re.compile(rb"[\0-\x08\x0e-\x1f\xf8-\xff]|\n\.\w")
-
-_TAR_BLOCK = 512
-_TAR_CHECKSUM = slice(148, 156)
-_TAR_MAGIC = slice(257, 265)
-# A character that `int(text, 8)` takes nowhere, before any NUL. This rules out most text at once.
-_NO_OCTAL_NUMBER = re.compile(rb"[^\0]{0,7}?[!-*,./8-NP-^`-np-~]")
+def bare_name(path: str) -> str:
+    """A path in lower case, without a suffix such as `.gz`."""
+    name = path.lower()
+    if name.endswith(_WRAPPING_SUFFIXES):
+        return name.rpartition(".")[0]
+    return name
 
 
 def has_checkpoint_suffix(path: str) -> bool:
     """Whether people hand files of this name to an unpickler: `model.PT`, `data.pkl.gz`."""
-    name = path.lower()
-    if name.endswith(_WRAPPING_SUFFIXES):
-        name = name.rpartition(".")[0]
-    return name.endswith(_CHECKPOINT_SUFFIXES)
+    return bare_name(path).endswith(_CHECKPOINT_SUFFIXES)
 
 
-def is_meant_for_loading(head: bytes, path: str) -> bool:
-    """Whether a file's name says that someone will unpickle it, whatever it holds.
-
-    `.pth` is also the suffix of Python's own lists of paths. One that starts with `configs` and
-    `src` spells a global, and is an ordinary file all the same.
-    """
-    is_path_list = path.endswith(".pth") and not _NOT_IN_PATH_LISTS.search(head)
-    return has_checkpoint_suffix(path) and not is_path_list
+def is_name_of_checkpoints_only(path: str) -> bool:
+    """Whether a file of this name that is no checkpoint is most likely a mistake."""
+    name = bare_name(path).rpartition("/")[2]
+    if name.endswith(".bin"):
+        return any(torch_name in name for torch_name in _TORCH_BIN_NAMES)
+    return name.endswith(_SUFFIXES_OF_CHECKPOINTS_ONLY)
 
 
-def is_named_zip(path: str) -> bool:
-    """Whether to look for a zip at the end of a file that does not start as one.
-
-    Looking at the end of every file would double the cost of a run.
-    """
-    return path[-4:].lower() == ".zip"
+def may_end_in_zip(path: str) -> bool:
+    """Whether to look for a zip at the end of a file. Looking in all would double a run's cost."""
+    return has_checkpoint_suffix(path) or path[-4:].lower() == ".zip"
 
 
-def may_hold_pickle(head: bytes, path: str) -> bool:
-    """Whether a file is worth reading. Its path can only turn a no into a yes."""
+# Pickles and arrays
+
+NPY_MAGIC = b"\x93NUMPY"
+IMPORTING_OPCODES = (b"c", b"i")  # GLOBAL and INST, which a module's name follows as a line of text
+# How many lines of text GLOBAL, UNICODE and PERSID take.
+_LINES_OF_OPCODE = {ord("c"): 2, ord("V"): 1, ord("P"): 1}
+
+
+def _may_start_stream(head: bytes, path: str) -> bool:
+    """Whether a pickle or an npy array could start here."""
     if not head:
         return False
-    return bool(
-        _may_start_pickle(head, path)
-        or head.startswith(_CONTAINER_MAGICS)
-        or compression.MAGIC.match(head)
-        or compression.ANY_LZMA.match(head)
-        or unopened_format(head)
-        or is_tar(head)
-        or is_named_zip(path)
-    )
-
-
-def _may_start_pickle(head: bytes, path: str) -> bool:
-    if head[0] in FIRST_BYTES and not _TEXT_OPENING.match(head):
+    if head[0] in FIRST_BYTES and not _opens_as_text(head):
         return True
-    # Text that imports a module and then fails counts only where someone will load it.
-    return head.startswith(IMPORTING_OPCODES) and is_meant_for_loading(head, path)
+    if head.startswith(IMPORTING_OPCODES):
+        # Text that imports a module and then fails counts only where someone will load it.
+        return has_checkpoint_suffix(path)
+    return head.startswith(NPY_MAGIC)
 
 
-def unopened_format(head: bytes) -> str | None:
-    """The name of a container that can hold pickles, and that we do not look into."""
-    if head.startswith(_UNOPENED_MAGICS):
-        return next(name for magic, name in _UNOPENED_FORMATS.items() if head.startswith(magic))
-    if head.startswith(b"\x89HDF\r\n", _MATLAB_HEADER):
-        return "HDF5"
+def _opens_as_text(head: bytes) -> bool:
+    """Whether no opcode follows the first one's lines, as in a source file that starts `class`."""
+    count = _LINES_OF_OPCODE.get(head[0])
+    if count is None:
+        return False
+    *lines, rest = head.split(b"\n", count)
+    return len(lines) == count and bool(rest) and rest[0] not in OPCODES
+
+
+# Zip
+
+ZIP_MEMBER_MAGIC = b"PK\x03\x04"
+ZIP_END_MAGIC = b"PK\x05\x06"
+ZIP_MAGIC = (ZIP_MEMBER_MAGIC, ZIP_END_MAGIC)  # a zip starts with a member, unless it is empty
+
+# Compressed streams
+
+UNKNOWN_LZMA_SIZE = b"\xff" * 8
+_LZMA_SIZE = slice(5, 13)
+_LARGEST_LZMA_SIZE = 1 << 38
+HIGHEST_LZMA_PROPERTIES = 0xE0
+
+
+def _zlib_headers() -> Iterator[bytes]:
+    """Deflate with any size of window and any level, made up to a multiple of 31."""
+    for method in range(0x08, 0x80, 0x10):
+        for level in range(4):
+            header = method << 8 | level << 6
+            for check in range(-header % 31, 32, 31):
+                yield (header + check).to_bytes(2, "big")
+
+
+# Zips have two more codecs, which have no magic number: "deflate" and "zip-lzma".
+CODECS = {
+    "gzip": (b"\x1f\x8b\x08",),
+    "bz2": tuple(
+        b"BZh%d%s" % (level, then)
+        for level in range(1, 10)
+        for then in (b"1AY&SY", b"\x17rE8P\x90")  # a first block, or the end at once
+    ),
+    "xz": (b"\xfd7zXZ",),
+    "lz4": (b"\x04\x22\x4d\x18",),
+    # A frame, or one that is to be skipped.
+    "zstd": (b"\x28\xb5\x2f\xfd", *(b"%c\x2a\x4d\x18" % first for first in range(0x50, 0x60))),
+    "zlib": tuple(_zlib_headers()),
+    "lzma": (b"\x5d\x00",),  # the usual properties
+    "zfile": (b"ZF",),  # old joblib
+}
+_MAGIC_STARTS = {magic[:2] for magics in CODECS.values() for magic in magics}
+
+
+def codec_of(head: bytes) -> str | None:
+    if head[:2] in _MAGIC_STARTS:
+        for codec, magics in CODECS.items():
+            if head.startswith(magics):
+                return codec
+    # Whatever its properties, this is how Python writes an .lzma header.
+    if head[_LZMA_SIZE] == UNKNOWN_LZMA_SIZE and head[1] == 0 and may_be_lzma(head):
+        return "lzma"
     return None
 
 
-def is_safetensors(head: bytes, size: int | None) -> bool:
-    """It starts with its JSON header's length, and that can spell a pickle's first two bytes."""
-    header_size = int.from_bytes(head[:8], "little")
-    if size and header_size > size:
+def may_be_lzma(head: bytes) -> bool:
+    """Whether liblzma would take these bytes: for lzip, or for properties, a size and a zero."""
+    if head.startswith(b"LZIP"):
+        return True
+    if not head.startswith(b"\0", _LZMA_SIZE.stop) or head[0] > HIGHEST_LZMA_PROPERTIES:
         return False
-    return head[8:9] == b"{" and header_size <= _LARGEST_SAFETENSORS_HEADER
+    size = head[_LZMA_SIZE]
+    is_size = size == UNKNOWN_LZMA_SIZE or int.from_bytes(size, "little") < _LARGEST_LZMA_SIZE
+    return is_size and not head.startswith(ZIP_MAGIC)
+
+
+# Tar
+
+_TAR_BLOCK = 512
+_TAR_CHECKSUM = slice(148, 156)
+_TAR_MAGIC = slice(257, 265)
+_OCTAL_CHARACTERS = b"01234567+-_oO \t\n\v\f\r\x1c\x1d\x1e\x1f"  # all that `int(text, 8)` takes
 
 
 def has_tar_magic(head: bytes) -> bool:
@@ -136,10 +219,87 @@ def _tar_number(field: bytes) -> int | None:
         return int.from_bytes(field[1:], "big")
     if field[0] == 0xFF:
         return int.from_bytes(field, "big", signed=True)
-    if _NO_OCTAL_NUMBER.match(field):
-        return None
+    text = field.partition(b"\0")[0]
+    if text.strip(_OCTAL_CHARACTERS):
+        return None  # which rules out most files without the cost of an exception
     try:
-        text = field.partition(b"\0")[0].decode("ascii")
-        return int(text.strip() or "0", 8)
+        return int(text.decode("ascii").strip() or "0", 8)
     except ValueError:
         return None
+
+
+# Other formats
+
+_UNOPENED_FORMATS = {
+    b"7z\xbc\xaf\x27\x1c": "7z",
+    b"Rar!\x1a\x07": "RAR",
+    b"\x89HDF\r\n\x1a\n": "HDF5",
+}
+_UNOPENED_MAGICS = tuple(_UNOPENED_FORMATS)
+_MATLAB_HEADER = 512
+_LARGEST_SAFETENSORS_HEADER = 1 << 27
+_GGUF_MAGIC = b"GGUF"
+_APPLE_DOUBLE_MAGIC = b"\0\x05\x16\x07"  # `._model.pt`, in which macOS keeps a file's attributes
+
+# Few files get as far as these patterns, so they are compiled only then.
+_WEB_PAGE = rb"(?is)(\xef\xbb\xbf)?\s*(<!--.*-->\s*)?<(!doctype\s+html|html|head|body)\b"
+# A pickle's first byte, 0x80, after a trip through UTF-8 from Latin-1, from Windows-1252, or with
+# the replacement character. Its protocol follows.
+_PICKLE_AS_TEXT = rb"(\xef\xbb\xbf)?(\xc2\x80|\xe2\x82\xac|\xef\xbf\xbd)[\x02-\x05]"
+# A line of site-packages' .pth files: nothing, a comment, an import, or a folder.
+_PTH_LINE = rb"|#.*|import[ \t].*|[\w.-]+|[^\0-\x1f<{\"]*[/\\][^\0-\x1f<{\"]*"
+_ABSOLUTE_PATH_LINE = rb"(?m)^(/|\\\\|[A-Za-z]:[/\\])"
+_STOP_LINE = rb"\n\.\w"  # how a STOP with more after it looks
+
+
+def unopened_format(head: bytes) -> str | None:
+    """The name of a container that can hold pickles, and that we do not look into."""
+    if head.startswith(_UNOPENED_MAGICS):
+        return next(name for magic, name in _UNOPENED_FORMATS.items() if head.startswith(magic))
+    if head.startswith(b"\x89HDF\r\n", _MATLAB_HEADER):
+        return "HDF5"
+    return None
+
+
+def is_safetensors(head: bytes, size: int | None) -> bool:
+    """It starts with its JSON header's length, and that can spell a pickle's first two bytes."""
+    header_size = int.from_bytes(head[:8], "little")
+    if size and header_size > size:
+        return False
+    return head[8:9] == b"{" and header_size <= _LARGEST_SAFETENSORS_HEADER
+
+
+def is_other_format(head: bytes, path: str) -> bool:
+    """Whether a file is one of the ordinary things that share a checkpoint's suffix."""
+    if is_safetensors(head, None) or head.startswith((_GGUF_MAGIC, _APPLE_DOUBLE_MAGIC)):
+        return True
+    return _is_pythons_pth(head, path)
+
+
+def is_list_of_paths(head: bytes, path: str) -> bool:
+    """Whether a `.pth` is surely Python's own, although its first lines may spell a global."""
+    if not _is_pythons_pth(head, path):
+        return False
+    return bool(re.search(_ABSOLUTE_PATH_LINE, head)) and not re.search(_STOP_LINE, head)
+
+
+def _is_pythons_pth(head: bytes, path: str) -> bool:
+    if not head or not path.lower().endswith(".pth"):
+        return False
+    return all(re.fullmatch(_PTH_LINE, line.strip()) for line in head.splitlines())
+
+
+def is_text(head: bytes) -> bool:
+    text = head.decode("utf-8", "replace")[:-1]  # the last character may be cut in two
+    return not re.search("[\0-\x08\x0e-\x1f\N{REPLACEMENT CHARACTER}]", text)
+
+
+def mishap(head: bytes) -> str | None:
+    """What went wrong with a file that should be a checkpoint, where its bytes show that."""
+    if not head:
+        return "it is empty"
+    if re.match(_WEB_PAGE, head):
+        return "it is a web page; download the file itself"
+    if re.match(_PICKLE_AS_TEXT, head):
+        return "it looks like a pickle that was re-encoded as text; get the original"
+    return None

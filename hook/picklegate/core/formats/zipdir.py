@@ -25,14 +25,11 @@ from typing import NamedTuple
 from picklegate.core.blobs import CHUNK, Blob, Window
 from picklegate.core.budget import MEMBER, Budget
 from picklegate.core.errors import Damaged, Irregular
-from picklegate.core.formats.containers.compression import inflate
+from picklegate.core.formats.sniff import ZIP_END_MAGIC, ZIP_MAGIC, ZIP_MEMBER_MAGIC
 
-LOCAL_MAGIC = b"PK\x03\x04"
 _LISTING_MAGIC = b"PK\x01\x02"
-_END_MAGIC = b"PK\x05\x06"
 _END64_MAGIC = b"PK\x06\x06"
 _LOCATOR_MAGIC = b"PK\x06\x07"
-MAGIC = (LOCAL_MAGIC, _END_MAGIC)  # a zip starts with a member, unless it is empty
 
 # The fixed part of each record, with the fields that matter here.
 _LOCAL = struct.Struct("<4s22xHH")  # magic, sizes of the name and the extra fields
@@ -49,6 +46,7 @@ _UNICODE_NAME_FIELD = 0x7075
 _IN_ZIP64_FIELD = 0xFFFFFFFF  # stands for a value that is too large for its place
 _ENCRYPTED = 0x1
 _STORED = 0
+DEFLATE64 = 9  # Windows Explorer's method for large files, which neither Python nor torch reads
 _CODECS = {8: "deflate", 12: "bz2", 14: "zip-lzma", 93: "zstd"}
 
 
@@ -108,13 +106,26 @@ def open_zip(blob: Blob, budget: Budget) -> Iterator[Archive]:
         )
     if locations:
         _require_one_directory(blob, locations[0], locations[-1], budget)
-    starts_as_zip = blob.read_at(0, 4) in MAGIC
+    starts_as_zip = blob.read_at(0, 4) in ZIP_MAGIC
     if not locations or (starts_as_zip and locations[0].start > 0):
         raise Damaged("the zip archive has no directory: it was probably cut off")
 
 
-def has_end_record(blob: Blob) -> bool:
-    return _find_end_record(blob, blob.size()) is not None
+def has_directory(blob: Blob, *, must_end_the_blob: bool) -> bool:
+    """Whether a blob ends in an end record that leads some loader to a directory."""
+    end_record = _find_end_record(blob, blob.size())
+    if end_record is None:
+        return False
+    size, offset, comment_size = _END.unpack(blob.read_exactly(end_record, _END.size))
+    if must_end_the_blob and end_record + _END.size + comment_size < blob.size():
+        return False
+
+    def magic_at(position: int) -> bytes:
+        return blob.read_at(max(position, 0), 4)
+
+    if magic_at(end_record - _LOCATOR.size) == _LOCATOR_MAGIC:
+        return True
+    return _LISTING_MAGIC in (magic_at(end_record - size), magic_at(offset))
 
 
 def open_member(blob: Blob, member: Member, budget: Budget) -> Blob:
@@ -124,7 +135,10 @@ def open_member(blob: Blob, member: Member, budget: Budget) -> Blob:
     header = blob.read_exactly(member.header_offset, _LOCAL.size)
     magic, name_size, extra_size = _LOCAL.unpack(header)
     start = member.header_offset + _LOCAL.size + name_size + extra_size
-    if magic != LOCAL_MAGIC or start + member.stored_size > blob.size():
+    # Some programs write a tag of their own over a file's first two bytes, in place of `PK`.
+    is_tagged = member.header_offset == 0 and magic[2:] == ZIP_MEMBER_MAGIC[2:]
+    is_header = magic == ZIP_MEMBER_MAGIC or is_tagged
+    if not is_header or start + member.stored_size > blob.size():
         raise Damaged("the member is not where the zip directory says")
     stored = Window(blob, start, member.stored_size)
     if member.method == _STORED:
@@ -133,6 +147,9 @@ def open_member(blob: Blob, member: Member, budget: Budget) -> Blob:
         return stored
     if member.method not in _CODECS:
         raise Damaged(f"the member uses zip compression method {member.method}, which is unknown")
+
+    from picklegate.core.formats.compression import inflate  # torch compresses nothing
+
     return inflate(stored, _CODECS[member.method], budget)
 
 
@@ -156,8 +173,8 @@ def _find_end_record(blob: Blob, before: int) -> int | None:
     for reach in (_END.size, _END.size + _LONGEST_COMMENT):
         tail_start = max(before - reach, 0)
         tail = blob.read_at(tail_start, before - tail_start)
-        end_of_last_magic = max(len(tail) - _END.size + len(_END_MAGIC), 0)
-        index = tail.rfind(_END_MAGIC, 0, end_of_last_magic)
+        end_of_last_magic = max(len(tail) - _END.size + len(ZIP_END_MAGIC), 0)
+        index = tail.rfind(ZIP_END_MAGIC, 0, end_of_last_magic)
         if index >= 0:
             return tail_start + index
     return None

@@ -9,7 +9,7 @@ from typing import Any
 from picklegate.core.blobs import CHUNK, Blob, Sequential, Window
 from picklegate.core.budget import MEMBER, Budget
 from picklegate.core.errors import Damaged, LimitExceeded
-from picklegate.core.formats.scan import Place, Scan
+from picklegate.core.formats.scan import Part, Parts, Scan
 from picklegate.core.formats.sniff import is_tar
 
 _TORCH_TAR = (
@@ -22,25 +22,26 @@ _LONGEST_HEADER = 4 << 20
 _TARFILE_ERRORS = (tarfile.TarError, ValueError, IndexError, RecursionError, OverflowError)
 
 
-def read_tar(scan: Scan, blob: Blob, place: Place) -> None:
-    """Read each member of the archives that lie end to end in a blob."""
+def read_tar(scan: Scan, part: Part) -> Parts:
+    """Yield each member of the archives that lie end to end in a blob."""
     scan.found_container("tar")
     names_the_format = scan.pickles_found == 0
-    for member, content in _members(blob, scan.budget):
+    is_torchs = False
+    for member, content in _members(part.blob, scan.budget):
         scan.budget.spend_member(MEMBER)
         with content:
             if member.size:
-                scan.read(content, place.inside("tar", member.name))
-        if _is_torch_storages(member):
-            scan.found_pickle(place, "torch-tar", top=None)
+                yield Part(content, part.place.inside("tar", member.name), is_file=True)
+
+        # `torch.load` unpickles this member of any tar, before it looks for `tensors` and `pickle`.
+        if member.name.rstrip("/") == "storages" and not member.isdir():
+            is_torchs = True
+            scan.found_pickle(part.place, "torch-tar", top=None)
             if names_the_format:
-                scan.name_format(place, "torch-tar")  # the members before it said "tar>pickle"
-            scan.problem("unreadable", _TORCH_TAR, place, cause="torch-tar")
-
-
-def _is_torch_storages(member: tarfile.TarInfo) -> bool:
-    """`torch.load` unpickles this member of any tar, before it looks for `tensors` and `pickle`."""
-    return member.name.rstrip("/") == "storages" and not member.isdir()
+                scan.name_format(part.place, "torch-tar")  # the members before it said "tar>pickle"
+            scan.unreadable(_TORCH_TAR, part.place, cause="torch-tar")
+    if is_torchs:
+        scan.found_torch_file(part)
 
 
 def _members(blob: Blob, budget: Budget) -> Iterator[tuple[tarfile.TarInfo, Blob]]:

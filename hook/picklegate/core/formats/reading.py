@@ -1,8 +1,8 @@
 """One reading of the pickles that lie end to end in a blob, in one way of unpickling them.
 
-Contract: after `read`, the reading's `record` holds every global that this way of unpickling would
-look up in a pickle, even one that breaks off. It costs one pass, or two if the first drops a value
-that turns out to matter.
+Contract: after `read_run`, the reading's `record` holds every global that this way of unpickling
+would look up in a pickle, even one that breaks off. It costs one pass, or two if the first drops a
+value that turns out to matter.
 
 We cannot know where the pickles stop, since anything may follow the last one. So after each STOP we
 try for another, and each attempt ends in one of three ways:
@@ -22,25 +22,31 @@ Invariant: `_is_certain` only ever turns true. It says that the run holds a pick
 next. A run without it, in which every attempt loaded or was chance, is left to `is_pickle`.
 """
 
+import re
+from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
 from picklegate.core.blobs import Blob
-from picklegate.core.budget import Budget
+from picklegate.core.budget import MAX_NAME_LENGTH, Budget
 from picklegate.core.errors import Damaged, Irregular, LimitExceeded
+from picklegate.core.formats import legacy
 from picklegate.core.formats.scan import Expect
-from picklegate.core.formats.streams import legacy, text
+from picklegate.core.formats.sniff import IMPORTING_OPCODES
+from picklegate.core.names import is_identifier_path, is_listable
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.record import Bookmark
 from picklegate.core.opcodes.table import FIRST_BYTES
-from picklegate.core.opcodes.values import Node, NotKept
+from picklegate.core.opcodes.values import Global, Node, NotKept
+from picklegate.core.policy.danger import known_danger
 
-# A way of unpickling. pickles.py says why there are three.
+# A way of unpickling. streams.py says why there are three.
 Way = Literal["fresh-memo", "kept-memo", "arrays-as-opcodes"]
 
 _PROTOCOL_MARKS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _MEMO_GETS = b"ghj"
 _INST = b"i"
 _MAX_EXTENTS = 100
+_MOST_TRAILING_SPACE = 63
 
 
 class Run(NamedTuple):
@@ -52,7 +58,7 @@ class Run(NamedTuple):
     is_meant_for_loading: bool  # by its name, so even text that only imports is a pickle
 
 
-def read(run: Run, way: Way, budget: Budget) -> "Reading":
+def read_run(run: Run, way: Way, budget: Budget) -> "Reading":
     try:
         return Reading(run, way, budget, keep_values=False).to_the_end()
     except NotKept:
@@ -79,10 +85,10 @@ class Reading:
         self.memo_matters = False  # a later pickle could mean something else with a kept memo
         self.damage: Damaged | None = None
         self.limit: LimitExceeded | None = None
+        self.is_legacy = False
 
         self._run = run
         self._is_certain = False
-        self._is_legacy = False
 
     def to_the_end(self) -> "Reading":
         while self._read_next():
@@ -98,19 +104,21 @@ class Reading:
     def is_pickle(self) -> bool:
         if self._is_certain:
             return True
-        if not self._has_loaded_any():
+        if not self.has_loaded_any():
             return False
         named = self.record.globals.values()
-        if self._run.is_meant_for_loading and any(map(text.would_import, named)):
+        if self._run.is_meant_for_loading and any(map(would_import, named)):
             return True
-        if not text.is_at_end(self._run.blob, self.end):
-            return text.is_pickle_before_other_bytes(self._run.blob, self.end, named)
+        # An editor may have added white space.
+        rest = self._run.blob.read_at(self.end, _MOST_TRAILING_SPACE + 1)
+        if len(rest) > _MOST_TRAILING_SPACE or rest.strip():
+            return _is_pickle_before_other_bytes(self._run.blob, self.end, named)
         # A few bytes of tensor data can spell a whole pickle, but not one with a name in it.
         return self._run.expect != "raw" or bool(named)
 
     def kind(self) -> str:
         """The last part of the format's name."""
-        if self._is_legacy:
+        if self.is_legacy:
             return "torch-legacy"
         if self.machine.first_array:
             return "joblib"
@@ -123,7 +131,7 @@ class Reading:
         # With the wrong memo, an ordinary file is irregular by chance.
         return isinstance(self.damage, Irregular) and self.way != "kept-memo"
 
-    def _has_loaded_any(self) -> bool:
+    def has_loaded_any(self) -> bool:
         return self.end > self._run.start
 
     def _read_next(self) -> bool:
@@ -133,7 +141,7 @@ class Reading:
         if not is_due and not self._could_start_pickle(head):
             return False
 
-        follows_a_pickle = self._has_loaded_any()
+        follows_a_pickle = self.has_loaded_any()
         bookmark = self.record.bookmark()
         try:
             value = self.machine.load(fresh_memo=self.way != "kept-memo")
@@ -155,7 +163,7 @@ class Reading:
 
     def _is_pickle_due(self, head: bytes) -> bool:
         """Whether the container or the bytes themselves say that a pickle starts here."""
-        if self._run.expect == "pickle" and not self._has_loaded_any():
+        if self._run.expect == "pickle" and not self.has_loaded_any():
             return True
         may_be_tensor_data = self._run.expect == "raw" and not self._is_certain
         return head in _PROTOCOL_MARKS and not may_be_tensor_data
@@ -164,7 +172,7 @@ class Reading:
         if not head:
             return False
         if head[0] in _MEMO_GETS:
-            return self._has_loaded_any()
+            return self.has_loaded_any()
         if head.startswith(_INST):
             # Without a mark it fails, but Python's own unpickler imports its module first.
             return self._run.is_meant_for_loading
@@ -172,7 +180,7 @@ class Reading:
 
     def _read_legacy_file(self) -> bool:
         """Read on after torch's magic number. Says whether it is known where the file ends."""
-        self._is_legacy = True
+        self.is_legacy = True
         file = legacy.read_after_magic(self.machine)
         self._note_sound_pickle(file.value)
         if file.end != self.end:
@@ -184,7 +192,7 @@ class Reading:
         return True
 
     def _note_sound_pickle(self, value: Any) -> None:
-        if not self._has_loaded_any():
+        if not self.has_loaded_any():
             self.top = self._maker_of(value)
         end = self.machine.cursor.position
         if len(self.extents) < _MAX_EXTENTS:
@@ -221,18 +229,67 @@ class Reading:
     def _has_shown_a_pickle(self) -> bool:
         """Whether the failed attempt did something with a global that chance does not."""
         named = self.record.recently_named
-        if any(map(text.is_call, named)):
+        if any(map(_is_call, named)):
             return True
         # An import alone is enough wherever there is no ordinary text to be mistaken for one.
         is_no_place_for_text = (
             self._is_certain or self._run.is_meant_for_loading or self._run.expect == "raw"
         )
-        return is_no_place_for_text and any(map(text.would_import, named))
+        return is_no_place_for_text and any(map(would_import, named))
 
     def _package_imported_at_the_cut(self) -> str | None:
-        if not self._run.is_meant_for_loading:
+        """The package that is imported by an opcode which the end of the blob cuts off, if any.
+
+        Python's own unpickler, which joblib uses, takes the end of the file for the end of each
+        line. So it imports `this` for `cthis\\n`, and for `cthis!`, where it drops the `!`.
+        """
+        blob = self._run.blob
+        if not self._run.is_meant_for_loading or blob.reaches(self.machine.cursor.position + 1):
             return None
-        stopped_before_the_end = self._run.blob.reaches(self.machine.cursor.position + 1)
-        if stopped_before_the_end:
+        if blob.read_at(self.machine.offset, 1) not in IMPORTING_OPCODES:
             return None
-        return text.package_in_last_line(self._run.blob, self.machine.offset)
+        line, line_end, _ = blob.read_at(self.machine.offset + 1, MAX_NAME_LENGTH).partition(b"\n")
+        if not line_end:
+            line = line[:-1]
+        package = line.partition(b".")[0].decode("utf-8", "replace")
+        if _could_be_package(package):
+            return package
+        return None
+
+
+# Telling a pickle from text or numbers that read as one by chance
+#
+# Protocols 0 and 1 have no mark at their start, and most of their opcodes are letters. To a loader,
+# a .gitignore of `coverage`, `dist` and `.env` is a whole pickle:
+#
+#     c overage\n dist\n     GLOBAL: import `overage`, and fetch `dist` from it
+#     .                      STOP
+#
+# Failing every such file would make the check useless, and passing every one would let a real
+# pickle through. So we ask what the bytes do. Chance can spell a global, but hardly a call of one.
+
+
+def _is_call(found: Global) -> bool:
+    """Whether a global is called, and its module is computed or could be a real one."""
+    if not found.uses:
+        return False
+    return not found.resolved or is_listable(f"{found.module}.name")
+
+
+def would_import(found: Global) -> bool:
+    """Whether looking a global up could run a module, even if the lookup then fails."""
+    return found.resolved and _could_be_package(found.module.partition(".")[0])
+
+
+def _could_be_package(name: str) -> bool:
+    return name.isidentifier() or re.fullmatch(r"[\w-]+", name) is not None
+
+
+def _is_pickle_before_other_bytes(blob: Blob, end: int, named: Collection[Global]) -> bool:
+    """Whether bytes that load, up to a STOP just before `end`, were meant to."""
+    if any(found.uses or known_danger(found.canonical) for found in named):
+        return True
+    stop_starts_a_dotfile = re.match(rb"\n\.[\w./*]", blob.read_at(end - 2, 3))
+    if stop_starts_a_dotfile:
+        return False
+    return any(found.resolved and is_identifier_path(found.dotted) for found in named)

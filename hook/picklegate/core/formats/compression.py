@@ -17,7 +17,6 @@ at its very end. `_decompress` yields the first stream, finds the second, and ra
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,28 +24,22 @@ from typing import Any
 from picklegate.core.blobs import CHUNK, Blob, Sequential
 from picklegate.core.budget import PICKLE, Budget
 from picklegate.core.errors import Damaged, LimitExceeded
-
-# Each group is named for its codec. Zips have two more, which have no magic number: "deflate" and
-# "zip-lzma".
-MAGIC = re.compile(
-    rb"(?P<gzip>\x1f\x8b\x08)"
-    rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"  # then a first block, or the end at once
-    rb"|(?P<xz>\xfd7zXZ)"
-    rb"|(?P<lz4>\x04\x22\x4d\x18)"
-    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # a frame, or one to be skipped
-    rb"|(?P<zlib>\x78[\x01\x5e\x9c\xda])"
-    rb"|(?P<lzma>\x5d\x00|[\0-\xe0]\0...\xff{8}\0)"  # the usual properties, or an unknown size
-    rb"|(?P<zfile>ZF)",  # old joblib
-    re.DOTALL,
+from picklegate.core.formats.scan import Part, Parts, Scan
+from picklegate.core.formats.sniff import (
+    HIGHEST_LZMA_PROPERTIES,
+    LONGEST_MAGIC,
+    UNKNOWN_LZMA_SIZE,
+    codec_of,
+    may_be_lzma,
 )
-# All else that liblzma takes: lzip, and any properties with a size under 256 GiB.
-ANY_LZMA = re.compile(rb"LZIP|[\0-\xe0]....(\xff{8}|....[\0-\x3f]\0\0\0)\0", re.DOTALL)
-# Other files start with these codecs' magic numbers too, so failing to decompress proves nothing.
-WEAK_MAGIC = ("zlib", "lzma", "zfile")
-# To Python's lzma module, this many zeros are a whole stream with nothing in it.
-EMPTY_LZMA_STREAM = 18
 
-_LONGEST_MAGIC = 16
+# Other files start with these codecs' magic numbers too, so failing to decompress proves nothing.
+_WEAK_MAGIC = ("zlib", "lzma", "zfile")
+# To Python's lzma module, this many zeros are a whole stream with nothing in it.
+_EMPTY_LZMA_STREAM = 18
+# Bytes that decompress this far were compressed on purpose.
+_PROOF_OF_COMPRESSION = 512
+
 _ZLIB_WINDOW_BITS = {"gzip": 31, "zlib": 15, "zfile": 15, "deflate": -15}
 _NEVER_JOINED = ("deflate", "zip-lzma")
 _LZMA_FAMILY = ("xz", "lzma")  # one decompressor takes either
@@ -55,8 +48,6 @@ _FRAME_FAMILY = ("lz4", "zstd")  # they share the frames that are skipped
 _ZFILE_HEADER = 21
 _ZIP_LZMA_HEADER = 9
 _ZIP_LZMA_PROPERTIES = slice(4, 9)
-_UNKNOWN_LZMA_SIZE = b"\xff" * 8
-_HIGHEST_LZMA_PROPERTIES = 0xE0
 _DICTIONARY_LIMIT = 1 << 28
 _SALVAGE_LIMIT = 1 << 16
 
@@ -65,11 +56,49 @@ class _Corrupt(Damaged):
     """The decompressor raised, and dropped what that call had decoded."""
 
 
-def codec_of(head: bytes) -> str | None:
-    match = MAGIC.match(head)
-    if match is None:
-        return None
-    return match.lastgroup
+def read_compressed(scan: Scan, part: Part) -> Parts:
+    """Yield what a stream decompresses to. Its damage counts unless the magic number was chance."""
+    head = part.blob.read_at(0, _EMPTY_LZMA_STREAM)
+    codec = codec_of(head)
+    if codec is None:
+        yield from _read_unusual_lzma(scan, part, head)
+        return
+
+    magic_is_proof = part.expect != "raw" and codec not in _WEAK_MAGIC
+    pickles_before = scan.pickles_found
+    with inflate(part.blob, codec, scan.budget) as inflated:
+        is_compressed = magic_is_proof or inflated.reaches(_PROOF_OF_COMPRESSION)
+        if is_compressed:
+            scan.name_unless_named(codec)
+        yield Part(inflated, part.place.inside(codec))
+        holds_pickle = scan.pickles_found > pickles_before
+        if holds_pickle:
+            inflated.size()  # the checksum is at the end
+        if inflated.damage and (is_compressed or holds_pickle):
+            raise Damaged(inflated.damage)
+
+
+def _read_unusual_lzma(scan: Scan, part: Part, head: bytes) -> Parts:
+    """Many files of numbers start as lzma could, so only a pickle inside makes this one lzma."""
+    # Zeros are empty lzma streams, and in decompressed bytes there may be no end to them.
+    may_be_endless = not any(head) and not part.blob.known_size
+    if part.expect == "raw" or may_be_endless:
+        return
+    pickles_before = scan.pickles_found
+    with inflate(part.blob, "lzma", scan.budget) as inflated:
+        yield Part(inflated, part.place.inside("lzma"), "raw")
+        if inflated.damage and scan.pickles_found > pickles_before:
+            raise Damaged(inflated.damage)
+
+
+def damage_in(blob: Blob, codec: str, budget: Budget, *, to_the_end: bool) -> str | None:
+    """What is wrong with a stream in which nothing was found: anywhere, or near its start."""
+    with inflate(blob, codec, budget) as inflated:
+        if to_the_end:
+            inflated.size()
+        else:
+            inflated.reaches(_PROOF_OF_COMPRESSION)
+        return inflated.damage
 
 
 def inflate(blob: Blob, codec: str, budget: Budget) -> Sequential:
@@ -150,7 +179,7 @@ def _next_stream(blob: Blob, position: int, codec: str) -> int | None:
     start = blob.skip_zeros(position)
     if start is None:
         return None
-    following = codec_of(blob.read_at(start, _LONGEST_MAGIC))
+    following = codec_of(blob.read_at(start, LONGEST_MAGIC))
     if codec not in _LZMA_FAMILY:
         share_frames = codec in _FRAME_FAMILY and following in _FRAME_FAMILY
         if following == codec or share_frames:
@@ -160,9 +189,9 @@ def _next_stream(blob: Blob, position: int, codec: str) -> int | None:
         return start
     # An .lzma header can itself begin with zeros. Of 20 zeros, say, the first 18 are an empty
     # stream, and the last 2 belong to the next header, so step back over those.
-    start -= (start - position) % EMPTY_LZMA_STREAM
-    head = blob.read_at(start, _LONGEST_MAGIC)
-    if codec_of(head) == "lzma" or ANY_LZMA.match(head):
+    start -= (start - position) % _EMPTY_LZMA_STREAM
+    head = blob.read_at(start, LONGEST_MAGIC)
+    if codec_of(head) == "lzma" or may_be_lzma(head):
         return start
     return None
 
@@ -182,7 +211,7 @@ class _Stream:
         if codec == "zip-lzma":
             # A zip keeps the properties of an .lzma header, and leaves out its size.
             properties = blob.read_at(0, _ZIP_LZMA_HEADER)[_ZIP_LZMA_PROPERTIES]
-            self._header = _with_small_dictionary(properties + _UNKNOWN_LZMA_SIZE)
+            self._header = _with_small_dictionary(properties + UNKNOWN_LZMA_SIZE)
 
     def has_ended(self) -> bool:
         return self._decompressor.eof or self._is_out_of_input
@@ -231,7 +260,7 @@ class _Stream:
 
 def _is_lzma_header(data: bytes) -> bool:
     """Whether liblzma takes these bytes for the .lzma format, and not for xz or lzip."""
-    return bool(data) and data[0] <= _HIGHEST_LZMA_PROPERTIES and not data.startswith(b"LZIP")
+    return bool(data) and data[0] <= HIGHEST_LZMA_PROPERTIES and not data.startswith(b"LZIP")
 
 
 def _with_small_dictionary(data: bytes) -> bytes:

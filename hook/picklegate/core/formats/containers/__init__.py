@@ -1,1 +1,0 @@
-"""The archives, compressed streams and array files that can hold pickles."""

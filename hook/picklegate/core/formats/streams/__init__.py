@@ -1,1 +1,0 @@
-"""Runs of pickles, and the ways in which loaders go through them."""

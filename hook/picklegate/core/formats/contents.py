@@ -119,7 +119,7 @@ def _note_unknown_format(scan: Scan, file: Part, head: bytes) -> None:
     elif sniff.has_checkpoint_suffix(name):
         what = sniff.mishap(head)
         if what is None and must_be_checkpoint and codec is None:
-            what = f"{_UNKNOWN}; if it should be one, get it again"
+            what = f"{_UNKNOWN}; if it should be one, get it again" if head else "it is empty"
         if what and not is_member:
             scan.is_misnamed = True
         scan.not_read(f"it is named like a checkpoint, but {what or _UNKNOWN}", file.place)

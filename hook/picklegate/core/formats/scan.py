@@ -15,10 +15,6 @@ from picklegate.core.records import Cause, Contents, Finding, Rule, Sighting
 #   "raw":       they are probably tensor data, which can start like a pickle by chance.
 Expect = Literal["pickle", "anything", "raw"]
 
-LINE_ENDS = (
-    "it is a text pickle (protocol 0) whose line ends were converted to CRLF, so it does not load"
-    " as it was saved"
-)
 TORCHSCRIPT_NAMESPACE = "__torch__"  # see `_check_torchscript` in zips.py
 
 _NO_CLASS = "it ships TorchScript code, but names no `__torch__` class for an entry to vouch for"

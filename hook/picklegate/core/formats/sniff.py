@@ -296,8 +296,6 @@ def is_text(head: bytes) -> bool:
 
 def mishap(head: bytes) -> str | None:
     """What went wrong with a file that should be a checkpoint, where its bytes show that."""
-    if not head:
-        return "it is empty"
     if re.match(_WEB_PAGE, head):
         return "it is a web page; download the file itself"
     if re.match(_PICKLE_AS_TEXT, head):

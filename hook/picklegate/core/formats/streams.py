@@ -38,15 +38,7 @@ from picklegate.core.budget import MAX_NAME_LENGTH
 from picklegate.core.errors import Damaged, Irregular
 from picklegate.core.formats import legacy, sniff
 from picklegate.core.formats.reading import Reading, Run, read_run, would_import
-from picklegate.core.formats.scan import (
-    LINE_ENDS,
-    Part,
-    Parts,
-    Place,
-    Scan,
-    needs_preset_or_entry,
-    odd_use,
-)
+from picklegate.core.formats.scan import Part, Parts, Place, Scan, needs_preset_or_entry, odd_use
 from picklegate.core.names import canonical
 from picklegate.core.opcodes.calls import CALLS_AN_OBJECT
 from picklegate.core.opcodes.record import FirstArray
@@ -56,6 +48,10 @@ from picklegate.core.records import Finding, Sighting
 
 _SHELVE_BLOCK = 512
 _LINE_END_SAMPLE = 512
+_LINE_ENDS = (
+    "it is a text pickle (protocol 0) whose line ends were converted to CRLF, so it does not load"
+    " as it was saved"
+)
 _PATHS_THAT_IMPORT = "it is a list of paths, though an unpickler would import a module from it"
 _MISPLACED_WRAPPER = "it holds one of joblib's array wrappers, where joblib never writes one"
 _NOT_FOR_PICKLE_LOAD = (
@@ -222,7 +218,7 @@ def _report_line_ends(scan: Scan, main: Reading, place: Place) -> list[Sighting]
                 Sighting(module, name, spelling, place.member, found.offset, uses=frozenset())
             )
     if is_broken:
-        scan.unreadable(LINE_ENDS, place, cause="line-ends")
+        scan.unreadable(_LINE_ENDS, place, cause="line-ends")
     return sightings
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from picklegate import load
-from picklegate.convert.torch import write as pickling
+from picklegate.convert import torch_file as pickling
 from tests.convert.making import CASES
 from tests.interop.comparing import add_project_code, bits, flatten, random_view
 from tests.support import ROOT, WRITTEN, manifest, picklegate, write

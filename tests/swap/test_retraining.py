@@ -121,17 +121,20 @@ def test_either_way_out_takes_the_whole_model_and_can_be_undone(repo, way, how, 
 
 
 @needs_lfs
-@pytest.mark.parametrize(("way", "length"), [("--convert", 2), ("--set-aside", 1)])
+@pytest.mark.parametrize(("way", "length"), [("--convert", 3), ("--set-aside", 1)])
 def test_either_way_out_works_in_lfs(repo, way, length):
     git("lfs", "install", "--local")
     git("lfs", "track", "*.bin")
     convert_a_model()
     save_model(2)
     git("add", "-A")
+    only_staged = Path(PICKLE).read_bytes()
+    save_model(3)
     retrained = Path(PICKLE).read_bytes()
     assert check("--staged").verdicts == {("stale-conversion", None)}
     assert picklegate("fix", way, PICKLE).code == check("--staged").code == 0
-    assert converted_lengths() == [length] and retrained in kept() and git("diff") == ""
+    assert converted_lengths() == [length] and git("diff") == ""
+    assert {only_staged, retrained} <= set(kept())
     assert git("show", ":m/model.safetensors").startswith("version https://git-lfs")
 
 

@@ -11,7 +11,7 @@ from picklegate.convert.routes import KERAS_MODEL, is_keras_model
 from picklegate.convert.walk import mask
 from picklegate.core import graph
 from picklegate.core.budget import Budget
-from picklegate.core.formats.containers import zipdir
+from picklegate.core.formats import zipdir
 from picklegate.core.names import canonical
 from picklegate.core.opcodes.values import Node
 from picklegate.core.records import Contents, Limits

@@ -380,8 +380,8 @@ class _Trial:
     def _is_name_taken(self, conversion: Conversion) -> bool:
         """Whether an output would overwrite a file that has nothing to do with this pickle."""
         made_from = self._files.provenance_of(conversion.first_output)
-        if made_from:
-            return not made_from.is_about(os.path.basename(self._path))
+        if made_from and not made_from.is_about(os.path.basename(self._path)):
+            return True
         # `model.json` beside `model.pt` is often the model's own config.
         path = conversion.last_output
         if conversion.is_settings or not path.endswith(".json"):

@@ -10,12 +10,13 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from picklegate import atomic
-from picklegate.core.errors import Refused, UserError
+from picklegate.core.errors import ContentMissing, Refused, UserError
 from picklegate.policy_editing.file import PolicyFile, items_of
-from picklegate.sources import disk
+from picklegate.sources import disk, pointers
 from picklegate.sources.git import Recorded, Repository
 from picklegate.swap.index import ATTRIBUTES_FILE, Index
 from picklegate.swap.transaction import Step, Transaction, copier
@@ -114,7 +115,12 @@ class Originals:
 
     def _keep_staged(self, pending: Transaction, path: str, entry: Recorded) -> None:
         """Keep content that only the index has, since git prunes it once it leaves there."""
-        with pending.index.repository.objects.open(entry.id, path) as blob:
+        repository = pending.index.repository
+        with (
+            suppress(ContentMissing),
+            repository.objects.open(entry.id, path) as stored,
+            pointers.open_content(stored, pending.location(path), repository) as blob,
+        ):
             sha256 = blob.sha256()
             if _sha256_of(self.location_of(sha256)) != sha256:
                 pending.keep(self.location_of(sha256), lambda file: file.writelines(blob.chunks()))

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple
 from picklegate.core.blobs import Blob, Window
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Refused
-from picklegate.core.formats import sniff
-from picklegate.core.formats.containers import compression, layouts, npy, zipdir
+from picklegate.core.formats import compression, legacy, npy, sniff, zipdir, zips
 from picklegate.core.formats.contents import read_contents
-from picklegate.core.formats.streams import legacy
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.values import Node, Span, is_kind
 from picklegate.core.records import Limits
@@ -85,7 +83,7 @@ class Checkpoint(NamedTuple):
 
 def open_checkpoint(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
     """Read a torch, pickle, joblib or numpy file. Its data can be read until `resources` closes."""
-    codec = compression.codec_of(blob.read_at(0, sniff.HEAD_SIZE))
+    codec = sniff.codec_of(blob.read_at(0, sniff.HEAD_SIZE))
     if codec is None:
         return _open_uncompressed(blob, budget, resources)
     inflated = resources.enter_context(compression.inflate(blob, codec, budget))
@@ -98,7 +96,7 @@ def open_checkpoint(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpo
 
 def _open_uncompressed(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
     head = blob.read_at(0, sniff.HEAD_SIZE)
-    if head.startswith(zipdir.MAGIC):
+    if head.startswith(sniff.ZIP_MAGIC):
         return _open_zip(blob, budget, resources)
     if head.startswith(sniff.NPY_MAGIC):
         return _open_npy(blob, budget)
@@ -176,14 +174,14 @@ def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
     def open_member(name: str) -> Blob:
         return resources.enter_context(zipdir.open_member(blob, members[name], budget))
 
-    layout = layouts.recognise(list(members)).name
+    layout = zips.layout_of(list(members)).name
     if layout == "npz":
         files = ((member.name, open_member(name)) for name, member in members.items())
         return _open_npz(files, budget)
     if layout != "torch-zip":
         raise Refused(f"it is {_OTHER_ZIPS.get(layout, _ANY_ZIP)}")
 
-    root = layouts.torch_root(list(members))
+    root = zips.torch_root(list(members))
     byte_order = f"{root}byteorder"
     big_endian = byte_order in members and open_member(byte_order).read_at(0, 8) == b"big"
     pickle = open_member(f"{root}data.pkl")

@@ -1,2 +1,0 @@
-# FORWARD
-from picklegate.convert.walk import mask as mask

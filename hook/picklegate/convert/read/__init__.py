@@ -1,1 +1,0 @@
-"""Reading a checkpoint's values and tensors, without torch or numpy."""

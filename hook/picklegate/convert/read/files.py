@@ -1,2 +1,0 @@
-# FORWARD
-from picklegate.convert.inputs import Files as Files

@@ -1,2 +1,0 @@
-# FORWARD
-from picklegate.convert.restore import load_pair as load_pair

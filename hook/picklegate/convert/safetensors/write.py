@@ -1,2 +1,0 @@
-# FORWARD
-from picklegate.convert.strided import OnBytes as OnBytes

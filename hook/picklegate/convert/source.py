@@ -1,3 +1,0 @@
-# FORWARD
-from picklegate.convert.inputs import Source as Source
-from picklegate.convert.inputs import TooLong as TooLong

@@ -1,1 +1,0 @@
-"""A checkpoint as a torch file that loads with `weights_only=True`."""

@@ -1,2 +1,0 @@
-# FORWARD
-from picklegate.convert.to_torch import Change as Change

@@ -1,2 +1,0 @@
-# FORWARD
-from picklegate.convert.walk import holds_weights as holds_weights

@@ -1,6 +1,6 @@
 """The records in which `suggest` tells `report` how to clear the findings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from picklegate.core.records import Finding
@@ -24,14 +24,10 @@ class Failure(NamedTuple):
     """A failing file, with what there is to do about it."""
 
     path: str
-    # Its findings, with remarks added to their details. Each one's fixes come best first.
-    fixes: Mapping[Finding, tuple[Fix, ...]]
+    findings: Sequence[Finding]  # the worst first, and with remarks added to their details
+    fixes: Mapping[Finding, tuple[Fix, ...]]  # in the verdict's order. Each one's come best first.
     ordinary: frozenset[Finding]  # those about names that a library's preset has
     hints: tuple[str, ...]
-
-    @property
-    def findings(self) -> list[Finding]:
-        return list(self.fixes)
 
     @property
     def all_fixes(self) -> list[Fix]:
@@ -47,11 +43,6 @@ class Fixes(NamedTuple):
 
 
 NO_FIXES = Fixes()
-
-
-class Paste(NamedTuple):  # FORWARD
-    where: str
-    lines: tuple[str, ...]
 
 
 Remedy = Swaps = Fixes  # FORWARD

@@ -22,11 +22,11 @@ def test_a_sarif_file_that_cannot_be_written_is_an_error_and_the_findings_are_st
 
 @pytest.mark.parametrize("error", [KeyError("bug"), OSError(28, "full"), KeyboardInterrupt()])
 def test_any_other_failure_sets_the_result_too(repo, monkeypatch, error):
-    def fail(*arguments):
+    def fail(*arguments, **options):
         raise error
 
     monkeypatch.delenv("PICKLEGATE_DEBUG")
-    monkeypatch.setattr(action, "check_with_fixes", fail)
+    monkeypatch.setattr(action.run, "check", fail)
     step = act(commit({"m.pkl": GOOD}))
     assert step.code in (2, 130) and step.outputs["result"] == "error"
 

@@ -1,7 +1,7 @@
 import pytest
 
-from picklegate.core.policy import patterns
-from picklegate.policy_editing.patterns import lasting_pattern
+from picklegate.core.policy.paths import parse_pattern, permits
+from picklegate.policy_editing.patterns import folder_patterns, lasting_pattern, lasting_patterns
 
 
 @pytest.mark.parametrize(
@@ -37,9 +37,9 @@ from picklegate.policy_editing.patterns import lasting_pattern
 )
 def test_a_suggested_pattern_is_valid_and_matches_later_runs_only(path, later):
     pattern = lasting_pattern(path)
-    assert patterns.fault(pattern) is None
-    assert patterns.matches((pattern,), path) and patterns.matches((pattern,), later)
-    assert not patterns.matches((pattern,), "elsewhere/" + path)
+    assert parse_pattern(pattern) == pattern
+    assert permits((pattern,), path) and permits((pattern,), later)
+    assert not permits((pattern,), "elsewhere/" + path)
 
 
 def test_an_id_becomes_one_star():
@@ -50,5 +50,31 @@ def test_an_id_becomes_one_star():
 @pytest.mark.parametrize("path", ["1000", "1/2", "2026-01-02", "3bf0a", "../1000", "0.5"])
 def test_a_pattern_never_widens_to_everything(path):
     pattern = lasting_pattern(path)
-    assert patterns.matches((pattern,), path)
-    assert not any(patterns.matches((pattern,), other) for other in ("m.pkl", "src/m.pkl", "a-b-c"))
+    assert permits((pattern,), path)
+    assert not any(permits((pattern,), other) for other in ("m.pkl", "src/m.pkl", "a-b-c"))
+
+
+@pytest.mark.parametrize(
+    ("path", "later", "stranger"),
+    [
+        ("20240101/1.pkl", "20251231/22.pkl", "downloads/x.pkl"),
+        ("v1/m2.pkl", "v10/m3.pkl", "vendor/mine.pkl"),
+        ("3bf0a1c2/model.pkl", "aa01ffe9/model.pkl", "downloads/model.pkl"),
+        ("k3xv9zqa/model.pkl", "a1b2c3d4/model.pkl", "downloads/model.pkl"),
+        ("1/3bf0a1c2/model.pkl", "2/aa01ffe9/model.pkl", "1/downloads/model.pkl"),
+        ("Dec25_10-30-00/m.pt", "Jan02_11-00-00/m.pt", "Downloads/m.pt"),
+    ],
+)
+def test_what_varies_is_not_widened_to_a_strangers_folder(path, later, stranger):
+    pattern = (lasting_pattern(path),)
+    assert permits(pattern, path) and permits(pattern, later) and not permits(pattern, stranger)
+
+
+def test_a_pattern_that_another_covers_is_left_out():
+    paths = ["run/1/m.pkl", "run/1-final/m.pkl", "run/2-best/m.pkl", "other/m.pkl"]
+    assert lasting_patterns(paths) == ("other/m.pkl", "run/[0-9]*/m.pkl")
+
+
+def test_wider_patterns_stay_below_their_top_folder():
+    paths = [f"{top}/{name}.pkl" for top in ("a", "b") for name in "wxyz"] + ["c/x.pkl"]
+    assert folder_patterns(paths) == ("a/*.pkl", "b/*.pkl", "c/x.pkl")

@@ -14,6 +14,7 @@ from tests.support import (
     pickled,
     picklegate,
     policy,
+    ref,
     sample,
     stage,
     write,
@@ -166,3 +167,27 @@ def test_a_weights_only_finding_is_offered_conversion_and_no_entry(repo):
     assert [fix["kind"] for fix in fixes] == ["convert", "remove"]
     assert fixes[0]["command"] == "picklegate fix --convert model.pth.tar"
     assert picklegate("fix", "model.pth.tar").code == 1
+
+
+def test_the_worst_finding_is_the_one_that_is_shown():
+    write("cut.pkl", naming("pkg.Net")[:-1])
+    lesser = [ref(f"asyncio.thing{number}") for number in range(8)]
+    bytecode = call("dill._dill._create_code")
+    write("code.pkl", pickled(*lesser, ref("builtins.__dict__"), bytecode))
+    assert "error[unreadable]: cut.pkl" in said("check", "cut.pkl")
+    report = said("check", "code.pkl")
+    assert (
+        "code.pkl dill._dill._create_code" in report and "more, which `--verbose` lists" in report
+    )
+
+
+def test_a_file_that_was_not_read_is_named_with_its_cause_in_every_format():
+    write("partly.zip", (ROOT / "tests/data/cases/partly-read.zip").read_bytes())
+    write("firmware.bin", bytes(range(1, 200)))
+    outcome = check(".")
+    assert outcome.json["summary"].items() >= {"not_read": 2, "passed": 0, "skipped": 0}.items()
+    for name in ("text", "github", "sarif"):
+        report = said("check", ".", "--format", name)
+        assert "no pickles" not in report and "passed" not in report
+        for path, file in outcome.files.items():
+            assert path in report and file["reason"].removeprefix("not read: ") in report

@@ -102,10 +102,7 @@ def test_fix_convert_alone_does_too_and_again_after_retraining(hooked):
     assert "picklegate fix --convert run/checkpoint-1000/training_args.bin run/" in hooked().err
     assert picklegate("fix", "--convert").code == hooked().code == hooked().code == 0
     tracked = git("ls-files", "run/checkpoint-500").split()
-    assert (
-        "presets" not in POLICY.read_text()
-        and "run/checkpoint-500/training_args.bin" not in tracked
-    )
+    assert not POLICY.exists() and "run/checkpoint-500/training_args.bin" not in tracked
     assert "model.safetensors" in git("lfs", "ls-files") and ".json" not in git("lfs", "ls-files")
     before = git("show", "HEAD:run/checkpoint-500/training_args.json")
 
@@ -170,9 +167,9 @@ def test_it_refuses_when_staged_and_working_copies_differ(repo, options, edited)
     assert (outcome.code, everything()) == (1, before) and "copies differ" in outcome.err
 
 
-def swap():
+def swap(*paths):
     """Run the command, and return the length of each tensor that the commit then holds."""
-    outcome = picklegate("fix", "--convert")
+    outcome = picklegate("fix", "--convert", *paths)
     assert outcome.code == 0 and "warning" not in outcome.out
     commit()
     assert git("status", "--short") == "" and not list(Path("m").glob("*.bin*"))
@@ -200,7 +197,8 @@ def test_an_ignored_pickle_is_converted_only_to_keep_an_earlier_output_fresh(rep
     git("add", "-f", "m")
     assert swap() == [1]
     save_model(2)
-    assert swap() == [2]
+    assert picklegate("fix", "--convert").code == 1
+    assert swap("m/pytorch_model.bin") == [2]
 
 
 def test_someones_own_single_file_stands_in_the_way_of_shards(repo):
@@ -233,7 +231,7 @@ def test_it_converts_what_the_policy_leaves_no_other_way(repo):
     assert {"m.pt", "release/m.safetensors"} <= set(staged()) and "release/m.pt" not in staged()
 
 
-def test_it_finds_a_retrained_model_that_is_not_staged_yet(repo):
+def test_it_takes_a_retrained_model_that_is_named_by_its_index(repo):
     shutil.copytree(WRITTEN.parent.parent / "cases/reports/diffusers-fp16", "unet")
     git("add", "-A")
     assert picklegate("fix", "--convert").code == 0
@@ -241,7 +239,8 @@ def test_it_finds_a_retrained_model_that_is_not_staged_yet(repo):
     shutil.copytree(
         WRITTEN.parent.parent / "cases/reports/diffusers-fp16", "unet", dirs_exist_ok=True
     )
-    assert picklegate("fix", "--convert").code == 0
+    index = "unet/diffusion_pytorch_model.bin.index.fp16.json"
+    assert picklegate("fix", "--convert", index).code == 0
     assert git("status", "--short") == "" and not list(Path("unet").glob("*.bin"))
 
 
@@ -251,8 +250,8 @@ def test_the_command_in_the_report_works_after_commit_all_and_outside_git(repo, 
     write("m.pkl", naming("pkg.Net"))
     write(".git/hooks/pre-commit", "#!/bin/sh\nexec picklegate hook m.pkl")
     os.chmod(".git/hooks/pre-commit", 0o755)
-    assert "picklegate fix --all\n" in run("git", "commit", "-am", "x").err
-    assert picklegate("fix", "--all").code == run("git", "commit", "-am", "x").code == 0
+    assert "picklegate fix m.pkl\n" in run("git", "commit", "-am", "x").err
+    assert picklegate("fix", "m.pkl").code == run("git", "commit", "-am", "x").code == 0
 
     write("../download/m.pkl", BAD)
     write("../download/training_args.bin", ARGUMENTS)

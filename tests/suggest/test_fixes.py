@@ -5,10 +5,13 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.suggest.test_following import commands_in, follow
 from tests.support import (
     BAD,
     ROOT,
+    bare,
     check,
+    commit,
     git,
     naming,
     pickled,
@@ -19,6 +22,8 @@ from tests.support import (
     sample,
     shell,
     stage,
+    text,
+    torch_zip,
     write,
 )
 
@@ -152,3 +157,34 @@ def test_a_link_is_not_sent_to_fix_convert_which_would_refuse_it(repo):
     assert "fix --convert" not in printed and "picklegate convert best.pt" in printed
     swap = picklegate("convert", "best.pt").out.split("To swap the files in git:")[1]
     assert shell(swap).code == 0 and check("--staged").code == 0
+
+
+@pytest.mark.parametrize("name", ["text", "json", "sarif", "github"])
+def test_a_token_is_cleared_by_converting_and_is_never_printed(repo, name):
+    token = "hf_" + "aB" * 17
+    arguments = bare("transformers.training_args.TrainingArguments")
+    fields = ("hub_token", token, "output_dir", "out", "per_device_train_batch_size", "8")
+    content = torch_zip(pickled(arguments, b"}(", *map(text, fields), b"ub"))
+    stage({"training_args.bin": content})
+    assert token not in picklegate("check", "--staged", "--verbose", "--format", name).out
+
+    report = picklegate("check", "--staged").out
+    assert "revoke" in " ".join(report.split())
+    (command,) = commands_in(report)
+    assert command == "picklegate fix --convert training_args.bin"
+    converted = follow(command)
+    assert converted.code == check("--staged").code == 0
+    assert token not in converted.out + git("diff", "--cached")
+
+
+def test_a_stale_conversion_has_just_two_ways_out(repo):
+    stage({"training_args.bin": sample("hub/sft/training_args.bin")})
+    assert picklegate("fix", "--convert").code == 0
+    commit()
+    stage({"training_args.bin": sample("hub/custom-args/training_args.bin")})
+    report = picklegate("check", "--staged").out
+    assert commands_in(report) == [
+        "picklegate fix --convert training_args.bin",
+        "picklegate fix --set-aside training_args.bin",
+    ]
+    assert "error[stale-conversion]" in report and "replaces the committed" in report

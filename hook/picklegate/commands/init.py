@@ -2,12 +2,12 @@
 
 import json
 import re
-import sys
 from collections.abc import Sequence
 from datetime import date, timedelta
 from importlib.metadata import distributions
 
 from picklegate.commands import editing
+from picklegate.commands.check import print_report
 from picklegate.commands.parser import Parser, access_from, say
 from picklegate.core.errors import UserError
 from picklegate.core.policy import catalog, load
@@ -18,11 +18,9 @@ from picklegate.gate.project import Project
 from picklegate.gate.run import check_by
 from picklegate.policy_editing import edit
 from picklegate.policy_editing.patterns import literal_pattern
-from picklegate.report import render
 from picklegate.results import Report
 from picklegate.shell import Shell
 from picklegate.suggest import entries
-from picklegate.suggest.fixes import suggest
 
 _BASELINE_DAYS = 90
 _WEIGHTS_ONLY_OFFER = (
@@ -84,8 +82,7 @@ def init(parser: Parser, arguments: list[str]) -> int:
 
         remaining = check_by(project, files, Policies(file.policy, project.base), access)
         if remaining.failed:
-            fixes = suggest(project, files, remaining, access)
-            sys.stdout.write(render(remaining._replace(notices=()), fixes))
+            print_report(project, files, remaining._replace(notices=()), access)
             say("")
         shell = Shell(project)
         if staging := shell.git("add", path=path):

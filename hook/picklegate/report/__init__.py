@@ -25,7 +25,9 @@ def render(
     report: Report, fixes: Fixes | None, format_name: str = "text", *, verbose: bool = False
 ) -> str:
     """The whole of a report. `fixes` may be None if no file failed."""
-    has_news = report.notices or any(file.findings or file.changes for file in report.files)
+    has_news = report.notices or any(
+        file.outcome in ("failed", "not_read") or file.changes for file in report.files
+    )
     if format_name == "text" and not has_news and not verbose:
         return printable(totals.summary_line(report)) + "\n"
 

@@ -8,12 +8,14 @@ import json
 from picklegate import __version__
 from picklegate.core.records import Finding
 from picklegate.escape import printable
+from picklegate.prose import listed
 from picklegate.remedies import NO_FIXES, Fix, Fixes
 from picklegate.report import totals, wording
 from picklegate.results import Report, Verdict
 
 _SARIF_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 _MOST_RESULTS = 25_000  # Code scanning refuses a run with more.
+_MOST_PATHS = 50  # in one message
 # Code scanning needs a line even for a binary file.
 _START_OF_FILE = {"startLine": 1, "startColumn": 1, "endLine": 1, "endColumn": 2}
 # In a SARIF message, brackets make a link and braces a placeholder.
@@ -33,12 +35,15 @@ def document(report: Report, files: list[Record]) -> Record:
         {"kind": each.kind, "message": each.message, "path": each.path, "line": each.line}
         for each in report.notices
     ]
+    summary = totals.counts(report)
+    if report.set_aside:
+        summary["set_aside"] = report.set_aside
     return {
         "version": 1,
         "ok": not report.failed,
         "files": files,
         "warnings": warnings,
-        "summary": totals.counts(report),
+        "summary": summary,
     }
 
 
@@ -95,14 +100,21 @@ def as_sarif(report: Report, fixes: Fixes = NO_FIXES) -> str:
         }
         for rule, words in wording.RULES.items()
     ]
+    notes = [
+        f"not read: {listed(paths, _MOST_PATHS)} ({cause})"
+        for cause, paths in totals.not_read(report).items()
+    ]
+    if report.set_aside:
+        notes.append(totals.about_set_aside(report))
     notifications = [
         {"level": "warning", "message": _sarif_message(wording.notice_text(notice))}
         for notice in report.notices
     ]
+    notifications += [{"level": "note", "message": _sarif_message(note)} for note in notes]
     results = [
         _sarif_result(failure.path, finding)
         for failure in fixes.failures.values()
-        for finding in failure.findings
+        for finding in failure.fixes
     ]
     run = {
         "tool": {"driver": {"name": "picklegate", "version": __version__, "rules": rules}},

@@ -31,17 +31,12 @@ _MOST_PATHS = 50  # in one cell
 _MOST_NAMES = 20  # in one cell
 
 
-def render(report: Report) -> str:  # FORWARD
-    return log(report, report.remedy or NO_FIXES)
-
-
 def log(report: Report, fixes: Fixes = NO_FIXES) -> str:
     """The annotations, and then the text report, since GitHub shows only ten of them."""
     lines = []
     for failure in fixes.failures.values():
-        findings = sorted(failure.findings, key=wording.rank)
-        rules = ", ".join(dict.fromkeys(finding.rule for finding in findings))
-        messages = map(wording.message, findings)
+        rules = ", ".join(dict.fromkeys(finding.rule for finding in failure.findings))
+        messages = map(wording.message, failure.findings)
         lines.append(annotation("error", messages, title=rules, path=failure.path))
     for each in report.notices:
         level = "notice" if each.kind == "scope" else "warning"
@@ -90,6 +85,7 @@ def step_summary(report: Report, fixes: Fixes = NO_FIXES) -> str:
         *_section("What fails", _findings(groups)),
         *_section("How to fix it", how_to_fix),
         *_section("Warnings", _bullets(others)),
+        *_section("Not read", _not_read(report)),
         *_section(f"Changed globals, besides {not_repeated}", _changed_globals(report)),
     ]
     return "\n\n".join(blocks) + "\n"
@@ -131,7 +127,7 @@ def _findings(groups: Sequence[text.Group]) -> list[str]:
     rows = []
     for group in groups:
         names_by_reason: dict[tuple[str, str], list[str]] = {}
-        for finding in sorted(group[0].findings, key=wording.rank):
+        for finding in group[0].findings:
             why = finding.detail or wording.heading(finding)
             names = names_by_reason.setdefault((finding.rule, why), [])
             if finding.name:
@@ -183,6 +179,14 @@ def _shared_fixes(fixes: Fixes) -> Iterator[str]:
             yield markdown_block("yaml", _within_share(fix.paste, comment))
         elif fix.preview:
             yield markdown_block("text", _within_share(fix.preview, comment))
+
+
+def _not_read(report: Report) -> list[str]:
+    rows = [
+        [_stacked(paths, _MOST_PATHS), markdown_prose(cause)]
+        for cause, paths in totals.not_read(report).items()
+    ]
+    return _table(["File", "Why"], rows)
 
 
 def _changed_globals(report: Report) -> list[str]:

@@ -49,6 +49,7 @@ _MOST_COMMANDS = 3
 _MOST_PACKAGES = 3
 _MOST_CHANGED_NAMES = 6
 _MOST_PREVIEW_LINES = 7
+_MOST_UNREAD = 3
 _THE_REST = "and {} more, which `--verbose` lists"
 
 Group = list[Failure]  # files that fail alike
@@ -88,9 +89,6 @@ class Style(NamedTuple):
                 lines.append(" " * (indent + hang) + word)
         return [self.paint(line, role) for line in lines]
 
-    def labelled(self, level: str, kind: str, text: str) -> list[str]:  # FORWARD
-        return self.prose(f"{level}[{kind}]: {text}", hang=4)
-
 
 COMPLETE = Style()
 
@@ -115,13 +113,13 @@ def style_for_stdout(*, verbose: bool) -> Style:
 
 
 def render(report: Report, fixes: Fixes, style: Style = COMPLETE) -> str:
-    if isinstance(fixes, Style):  # FORWARD
-        fixes, style = report.remedy or Fixes(), fixes
     lines = _notices(report, style)
     if style.is_verbose:
         for file in report.files:
             if file.outcome not in ("failed", "passed"):
                 lines.append(style.paint(f"skipped: {file.path} ({file.reason})", "quiet"))
+    else:
+        lines += _not_read(report, style)
     if report.failed:
         if lines:
             lines.append("")
@@ -154,10 +152,6 @@ def failures_and_fixes(
     return [*_cut_to_fit(groups, style, room - len(closing)), *closing]
 
 
-def findings_and_fixes(report: Report, style: Style) -> list[str]:  # FORWARD
-    return failures_and_fixes(report.remedy or Fixes(), style)
-
-
 # Warnings
 
 
@@ -184,6 +178,16 @@ def notice_lines(notice: Notice, style: Style = COMPLETE) -> list[str]:
     label = f"{level}[{notice.kind}]:"
     first, *rest = style.prose(f"{label} {wording.notice_text(notice)}", hang=4)
     return [style.paint(label, level) + first.removeprefix(label), *rest]
+
+
+def _not_read(report: Report, style: Style) -> Iterator[str]:
+    """Name the files by cause. They can be thousands of images, so only `--verbose` lists all."""
+    lines = [
+        f"not read: {listed(paths, _MOST_UNREAD)} ({cause})"
+        for cause, paths in totals.not_read(report).items()
+    ]
+    for line in shortened(lines, style.most(_MOST_UNREAD), "not read: " + _THE_REST):
+        yield from style.prose(line, hang=4, role="quiet")
 
 
 def _changes(report: Report, style: Style) -> Iterator[Notice]:
@@ -228,23 +232,18 @@ def _fold_by(key: Callable[[Failure], Hashable], failures: Iterable[Failure]) ->
 
     def rank(group: Group) -> tuple[tuple[int, bool], bool]:
         """Of errors that are equally grave, those with names for a person to look at go first."""
-        return wording.rank(_worst(group[0])), not _unusual(group[0])
+        return wording.rank(group[0].findings[0]), not _unusual(group[0])
 
     return sorted(groups.values(), key=rank)
 
 
-def _worst(failure: Failure) -> Finding:
-    return min(failure.findings, key=wording.rank)
-
-
 def _unusual(failure: Failure) -> list[Finding]:
     """The findings that are listed one by one even in a short report, the worst first."""
-    unusual = [
+    return [
         finding
         for finding in failure.findings
         if finding not in failure.ordinary and not _is_torchscript_class(finding)
     ]
-    return sorted(unusual, key=wording.rank)
 
 
 def _is_torchscript_class(finding: Finding) -> bool:
@@ -262,7 +261,7 @@ def _in_full(groups: Sequence[Group], style: Style) -> Iterator[str]:
         yield _heading([first], style)
         for failure in others:
             yield style.paint(f"  and {failure.path}")
-        yield from _findings(sorted(first.findings, key=wording.rank), first, style)
+        yield from _findings(first.findings, first, style)
         yield from _hints_and_steps(group, hints_given, style)
         hints_given.update(first.hints)
 
@@ -343,13 +342,13 @@ def _heading(group: Group, style: Style) -> str:
     paths = first.path
     if others:
         paths += f", and {len(others)} more like it"
-    label = style.paint(f"error[{_worst(first).rule}]:", "error")
+    label = style.paint(f"error[{first.findings[0].rule}]:", "error")
     return f"{label} {style.paint(paths)}"
 
 
 def _findings(findings: Iterable[Finding], failure: Failure, style: Style) -> Iterator[str]:
     """Each name with remarks in brackets, or the remarks alone for a finding that has no name."""
-    worst = _worst(failure)
+    worst = failure.findings[0]
     for finding in findings:
         remarks: list[str] = []
         if finding.rule != worst.rule:
@@ -396,7 +395,7 @@ def steps(group: Group) -> dict[str, list[str]]:
     """The description of each step for some files, with its commands for all of them."""
     commands: dict[str, list[str]] = {}
     for failure in group:
-        for finding in sorted(failure.findings, key=wording.rank):
+        for finding in failure.findings:
             for fix in failure.fixes[finding]:
                 if not fix.is_covered:
                     commands.setdefault(fix.description, []).extend(fix.commands)
@@ -415,7 +414,7 @@ def _shared_fixes(fixes: Fixes, style: Style) -> Iterator[str]:
         yield ""
     for fix in fixes.shared:
         if fix.commands and fix.paste and style.is_complete:
-            yield "Or paste this into the policy by hand:"
+            yield "What `fix` adds can also be pasted into the policy by hand:"
             yield from _paste(fix, style)
             yield ""
 
@@ -427,8 +426,12 @@ def _shared_fix(fix: Fix, style: Style) -> Iterator[str]:
     else:
         yield from style.prose(fix.description)
         yield from (style.paint(f"      {command}", "command") for command in commands)
-    ending = "and {} more lines, which `--verbose` shows"
-    for line in shortened(fix.preview, style.most(_MOST_PREVIEW_LINES), ending):
+    preview = shortened(
+        fix.preview, style.most(_MOST_PREVIEW_LINES), "and {} more lines, which `--verbose` shows"
+    )
+    if fix.paste and len(preview) > _MOST_PREVIEW_LINES + 1:
+        preview = ["It adds the lines at the end of this report."]
+    for line in preview:
         yield style.paint(f"    {line}")
     if not commands:
         yield from _paste(fix, style)

@@ -14,6 +14,7 @@ _LABELS: dict[Outcome, str] = {
     "excluded": "excluded",
     "not_read": "not read",
 }
+_ABOUT_UNREAD_FILES = ("content-missing", "unknown-format")  # kinds of warning
 _SHORTEST_COMMIT_ID = 40
 
 
@@ -31,6 +32,21 @@ def counts(report: Report) -> dict[str, int]:
     }
 
 
+def not_read(report: Report) -> dict[str, list[str]]:
+    """By cause, the paths of the files that were not read and that no warning names already."""
+    warned_of = {notice.path for notice in report.notices if notice.kind in _ABOUT_UNREAD_FILES}
+    paths_by_cause: dict[str, list[str]] = {}
+    for file in report.files:
+        if file.outcome == "not_read" and file.path not in warned_of:
+            cause = (file.reason or "").removeprefix("not read: ")
+            paths_by_cause.setdefault(cause, []).append(file.path)
+    return paths_by_cause
+
+
+def about_set_aside(report: Report) -> str:
+    return f"{counted(report.set_aside, 'other file')} set aside by pre-commit, and not checked"
+
+
 def summary_line(report: Report) -> str:
     """A report's last line."""
     outcomes = Counter(file.outcome for file in report.files)
@@ -43,8 +59,7 @@ def summary_line(report: Report) -> str:
         tally = [f"{outcomes[each]} {label}" for each, label in _LABELS.items() if outcomes[each]]
         parts = [f"{files}: {', '.join(tally)}"]
     if report.set_aside:
-        others = counted(report.set_aside, "other file")
-        parts.append(f"{others} set aside by pre-commit, and not checked")
+        parts.append(about_set_aside(report))
     parts.append(policy_in_force(report))
     return "picklegate: " + "; ".join(parts)
 

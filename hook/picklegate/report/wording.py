@@ -6,14 +6,8 @@ In a message, code and any name that came from a file stand between backquotes.
 from typing import NamedTuple
 
 from picklegate.core.records import Finding, Rule
-from picklegate.prose import counted as counted  # FORWARD
-from picklegate.prose import listed as listed  # FORWARD
-from picklegate.report.totals import counts as counts  # FORWARD
 from picklegate.report.totals import policy_in_force as policy_in_force  # FORWARD
-from picklegate.report.totals import summary_line
 from picklegate.results import Notice
-
-summary = summary_line  # FORWARD
 
 ABOUT_PRESETS = (
     "A preset allows one library's names, and trusts that library with whatever state a file"

@@ -20,7 +20,7 @@ from picklegate.policy_editing import edit
 from picklegate.policy_editing.patterns import anchored, literal_pattern
 from picklegate.prose import counted
 from picklegate.remedies import NO_FIXES, Failure, Fix, Fixes
-from picklegate.report.wording import ABOUT_PRESETS
+from picklegate.report.wording import ABOUT_PRESETS, rank
 from picklegate.results import OFFLINE, Access, Report, Verdict
 from picklegate.shell import Shell
 from picklegate.sources import disk
@@ -39,6 +39,7 @@ from picklegate.suggest.entries import (
 )
 from picklegate.suggest.fetching import fetches
 from picklegate.suggest.places import Place, may_edit_policy, outside_the_cache, place_of
+from picklegate.swap.plan import Swap, plan_swaps
 
 _LONGEST_LIST_OF_PATHS = 7000  # cmd.exe takes a line of 8,191 characters
 # Under these rules the file has to change, so a conversion is the way if there is one.
@@ -71,14 +72,10 @@ class _Suggester:
         ]
         self._with_functions = for_one_command(with_functions, self._permissions)
 
-        # A stale pickle has its own two ways out, and the choice between them is a person's.
-        to_try = [file for file in report.failed if not _fails_under(file, "stale-conversion")]
-        adviser = Adviser(Files(project.repository, project.root, scope.view))
-        self._advice = {
-            file.path: adviser.advise(file, is_own=self._places[file.path].is_own)
-            for file in to_try
-        }
-        self._swaps = self._planned_swaps(adviser, to_try)
+        self._hints: dict[str, list[str]] = {path: [] for path in self._failed}
+        self._offers: dict[str, Offer | None] = {}  # each file's best conversion
+        self._swaps: dict[str, Swap] = {}  # what `fix --convert` would do, by each pickle's path
+        self._try_conversions()
 
         missing = [file for file in report.failed if _fails_under(file, "content-missing")]
         self._fetches, self._shared_fetches = fetches(project, scope.view, missing)
@@ -93,67 +90,92 @@ class _Suggester:
         notes = self._notes(offered, runs_fix=bool(edits or conversions))
         return Fixes(failures, shared, tuple(notes))
 
-    def _planned_swaps(self, adviser: Adviser, files: Sequence[Verdict]) -> dict[str, Offer]:
-        """By each pickle's path, the conversion that `fix --convert` would put in its place."""
-        if self._project.repository is None or not self._may_edit_policy:
-            return {}
-        swaps = {}
-        links = self._scope.view.links()
+    def _try_conversions(self) -> None:
+        project = self._project
+        adviser = Adviser(Files(project.repository, project.root, self._scope.view))
+        # A stale pickle has its own two ways out, and the choice between them is a person's.
+        files = [each for each in self._report.failed if not _fails_under(each, "stale-conversion")]
         for file in files:
-            offer = self._places[file.path].kind == "own" and adviser.replacement(file)
-            if offer and file.path not in links and self._shell.is_addable(file.path):
-                swaps[file.path] = offer
-        return swaps
+            hints, offer = adviser.advise(file, is_own=self._places[file.path].is_own)
+            self._hints[file.path] += hints
+            self._offers[file.path] = offer
+
+        convertible = [
+            file
+            for file in files
+            if self._offers[file.path] and self._places[file.path].kind == "own"
+        ]
+        if not convertible or project.repository is None:
+            return
+        plan = plan_swaps(project, convertible, adviser)
+        self._swaps = {path: swap for swap in plan.swaps for path in swap.offer.inputs}
+        for obstacle in plan.obstacles:
+            for path in self._failed.keys() & obstacle.inputs:
+                self._hints[path].append(f"It cannot be replaced here: {obstacle.cause}.")
+                # A link can still make way for a copy that `convert` writes beside it.
+                if not disk.is_link(project.location(path)):
+                    self._offers[path] = None
 
     # The fixes for one file
 
     def _failure(self, file: Verdict) -> Failure:
         permitted = self._permissions[file.path]
-        place = self._places[file.path]
-        hints, offer = self._advice.get(file.path, ([], None))
-        conversion = self._conversion(file, offer, place) if offer else None
-        whole_file = self._allow_whole_file(file)
         sha256 = hash_to_trust(file)
-        trust = self._trust(file, sha256) if sha256 else None
-
-        def fixes_for(finding: Finding) -> Iterator[Fix | None]:
-            permission = permitted.get(finding)
-            if finding.rule == "content-missing":
-                yield self._fetches[file.path]
-            elif _fails_under(file, "stale-conversion"):
-                yield from self._ways_out_of_stale_conversion(file.path)
-            elif place.kind == "venv" and not finding.from_base:
-                policy = _as_data({"exclude": [_folder_pattern(place)]})
-                yield Fix("exclude", sentences.EXCLUDE, policy=policy, is_covered=True)
-            else:
-                allow = permission and self._allow(finding, permission, whole_file)
-                if permission and permission.preset:
-                    yield self._preset(permission.preset)
-                yield conversion
-                yield allow
-                if allow is None or finding.rule == "dangerous":
-                    yield self._removal(file, finding, place)
-                if calls_for_trust(finding):
-                    yield trust
-
+        may_edit_policy = self._may_edit_policy and not file.awaits_policy
         fixes = {}
         ordinary = set()
+        for finding, found in self._fixes_by_finding(file, sha256):
+            permission = permitted.get(finding)
+            remarked = self._with_remarks(finding, permission)
+            fixes[remarked] = tuple(fix for fix in found if may_edit_policy or not fix.policy)
+            if permission and permission.preset:
+                ordinary.add(remarked)
+
+        called = {each.dotted for each in file.contents.sightings if "called" in each.uses}
+        worst_first = sorted(fixes, key=lambda each: (rank(each), each.name not in called))
+        hints = (*sentences.hints(file, self._report.policies, sha256), *self._hints[file.path])
+        return Failure(file.path, worst_first, fixes, frozenset(ordinary), hints)
+
+    def _with_remarks(self, finding: Finding, permission: Permission | None) -> Finding:
+        details = [finding.detail]
+        if permission:
+            details += permission.remarks
+        elif finding.rule == "not-allowed" and finding.name:
+            imitated = imitated_package(finding.name, self._report.policies)
+            if imitated:
+                details.append(sentences.looks_like(imitated))
+        return finding._replace(detail="; ".join(filter(None, details)))
+
+    def _fixes_by_finding(
+        self, file: Verdict, sha256: str | None
+    ) -> Iterator[tuple[Finding, list[Fix]]]:
+        place = self._places[file.path]
+        # These are the same for each of the file's findings.
+        is_stale = _fails_under(file, "stale-conversion")
+        conversion = self._conversion(file, place)
+        whole_file = self._allow_whole_file(file)
+        trust = self._trust(file, sha256) if sha256 else None
+
         for finding in file.findings:
-            found = [fix for fix in fixes_for(finding) if fix]
-            if not self._may_edit_policy or file.awaits_policy:
-                found = [fix for fix in found if not fix.policy]
-            if permission := permitted.get(finding):
-                details = filter(None, (finding.detail, *permission.remarks))
-                finding = finding._replace(detail="; ".join(details))
-                if permission.preset:
-                    ordinary.add(finding)
-            elif finding.rule == "not-allowed":
-                imitated = imitated_package(finding.name or "", self._report.policies)
-                if imitated:
-                    finding = finding._replace(detail=sentences.looks_like(imitated))
-            fixes[finding] = tuple(found)
-        all_hints = (*sentences.hints(file, self._report.policies, sha256), *hints)
-        return Failure(file.path, fixes, frozenset(ordinary), all_hints)
+            permission = self._permissions[file.path].get(finding)
+            found: list[Fix | None] = []
+            if finding.rule == "content-missing":
+                found.append(self._fetches[file.path])
+            elif is_stale:
+                found += self._ways_out_of_stale_conversion(file.path)
+            elif place.kind == "venv" and not finding.from_base:
+                policy = _as_data({"exclude": [_folder_pattern(place)]})
+                found.append(Fix("exclude", sentences.EXCLUDE, policy=policy, is_covered=True))
+            else:
+                allow = self._allow(finding, permission, whole_file) if permission else None
+                if permission and permission.preset:
+                    found.append(self._preset(permission.preset))
+                found += [conversion, allow]
+                if allow is None or finding.rule == "dangerous":
+                    found.append(self._removal(file, finding, place))
+                if calls_for_trust(finding):
+                    found.append(trust)
+            yield finding, [fix for fix in found if fix]
 
     def _ways_out_of_stale_conversion(self, path: str) -> Iterator[Fix]:
         pickle = self._shell.argument(path)
@@ -222,7 +244,10 @@ class _Suggester:
         command = self._shell.edit_policy("trust", *words)
         return Fix("trust", sentences.TRUST, (command,), _as_data({"trust": [entry]}))
 
-    def _conversion(self, file: Verdict, offer: Offer, place: Place) -> Fix | None:
+    def _conversion(self, file: Verdict, place: Place) -> Fix | None:
+        offer = self._offers.get(file.path)
+        if offer is None:
+            return None
         description = f"Convert it: {offer.why}."
         if offer.covers != "everything":
             description += " Keep the original too."
@@ -304,16 +329,20 @@ class _Suggester:
         )
 
     def _shared_conversion(self) -> Iterator[Fix]:
-        offers = {offer.path: offer for offer in self._swaps.values()}  # shards share one
-        if not offers:
+        # The shards of a model share a swap, and any of them stands for all.
+        swaps = {swap.offer.inputs[0]: swap for swap in self._swaps.values()}
+        if not swaps:
             return
-        kinds = Counter((offer.summary, offer.why) for offer in offers.values())
-        preview = [
-            f"{summary} ({counted(count, 'file')}; {why})"
-            for (summary, why), count in kinds.most_common()
-        ]
+        kinds = Counter(
+            (swap.summary, swap.offer.why, bool(swap.outdated)) for swap in swaps.values()
+        )
+        preview = []
+        for (summary, why, replaces_earlier), count in kinds.most_common():
+            if replaces_earlier:
+                summary += ", in place of an earlier one"
+            preview.append(f"{summary} ({counted(count, 'file')}; {why})")
         # The files are named, since the bare command also converts those that pass.
-        commands = self._fix_naming(list(offers), ["--convert"])
+        commands = self._fix_naming(list(swaps), ["--convert"])
         yield Fix("convert", sentences.CONVERT_ALL, tuple(commands), preview=tuple(preview))
 
     def _fix_naming(self, paths: Sequence[str], options: Sequence[str]) -> list[str]:

@@ -23,8 +23,8 @@ STORED_FUNCTION = f"this may be a function, which the file can have called, so {
 ALLOW = "If you know this name and what it does, allow it."
 ALLOW_TORCHSCRIPT = "If you made this archive or trust its source, allow it for these paths."
 ALLOW_FUNCTIONS = (
-    "`picklegate fix` allows no function from outside this repository. If you know what these names"
-    " do, allow them yourself:"
+    "A function that this repository does not define is never allowed unasked. If you know what"
+    " these names do, allow them yourself:"
 )
 ALLOW_DANGEROUS = (
     "If you saved these objects yourself, allow these names for this path. That survives"
@@ -37,8 +37,8 @@ RENEW = (
 TRUST = "Only if you have reviewed this exact file, accept it as it is."
 EXCLUDE = "It came with an installed package, so leave that folder unchecked."
 EXPORT = "Make a converted copy of its folder, and leave the cache as it is."
-REPLACE_CONVERSION = "To commit this pickle's weights, which replaces the committed ones:"
-SET_ASIDE = "To keep the committed weights, move the pickle aside. It is kept, not deleted:"
+REPLACE_CONVERSION = "If you want this pickle, convert it. That replaces the committed weights."
+SET_ASIDE = "If you want the committed weights, move the pickle aside. It is kept, not deleted."
 FETCH = "Fetch the content."
 DOWNLOAD_AGAIN = (
     "This is only a pointer, as in a zip download. Get the file itself, or clone its repository"
@@ -125,8 +125,6 @@ def hints(file: Verdict, policies: Policies, sha256: str | None) -> Iterator[str
     """What is worth knowing about a failing file, beyond its findings and their fixes."""
     rules = {finding.rule for finding in file.findings}
     causes = {finding.cause for finding in file.findings}
-    if "secret" in rules:
-        yield "If this file was ever pushed or shared, revoke the token in your Hub settings."
     if file.awaits_policy:
         yield (
             f"The change's own {policies.own.source} would pass this, but the base's is in force."

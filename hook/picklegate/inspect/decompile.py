@@ -12,7 +12,7 @@ import sys
 from typing import NamedTuple
 
 from picklegate.core.blobs import Blob
-from picklegate.core.hub_tokens import TOKEN_IN_TEXT
+from picklegate.core.secrets import TOKEN_IN_TEXT
 
 SECONDS = 10
 _LARGEST_PICKLE = 500_000  # far past this, fickling silently stops listing

@@ -26,10 +26,9 @@ from picklegate.core import graph
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, LimitExceeded, Unreadable
-from picklegate.core.formats.containers import zipdir
+from picklegate.core.formats import legacy, zipdir
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.formats.scan import Place
-from picklegate.core.formats.streams import legacy
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.values import Global, Node
 from picklegate.core.policy.model import Demands
@@ -37,7 +36,7 @@ from picklegate.core.records import Contents, Finding, Limits, Sighting
 from picklegate.core.weights_only import torch_rules
 from picklegate.core.weights_only.survey import Survey
 
-TORCH_FORMATS = ("torch-zip", "torch-legacy", *torch_rules.OTHER_LAYOUTS)
+_TORCH_FORMATS = ("torch-zip", "torch-legacy", *torch_rules.OTHER_LAYOUTS)
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt")
 _DEFAULT_PROTOCOL = 2
 _MOST_FINDINGS = 10
@@ -108,7 +107,7 @@ def weights_only_findings(
     ]
     if damage and not from_base:
         return []  # It fails the repository's policy by that finding.
-    if damage and contents.format not in ("pickle", *TORCH_FORMATS):
+    if damage and contents.format not in ("pickle", *_TORCH_FORMATS):
         found = [_refused(f"cannot be checked: {damage[0]}")]  # It could hide a torch file.
     else:
         found = torch_files(blob, contents, path, limits)
@@ -127,11 +126,12 @@ def weights_only_findings(
 
 def torch_files(blob: Blob, contents: Contents, path: str, limits: Limits) -> list[TorchFile]:
     """The torch files in an open file, given what `read_contents` found in it."""
-    if contents.format in TORCH_FORMATS:
+    if contents.format in _TORCH_FORMATS:
         return [_examine(blob, contents, path, limits)]
     if path.lower().endswith(_TORCH_SUFFIXES):
         return [TorchFile([_NO_TORCH_FILE])]
-    if not contents.has_torch_file:
+    is_archive = contents.format != "pickle" or contents.has_torch_file
+    if not (contents.has_pickle and is_archive):
         return []
 
     # A member can be opened only while the reader is at it, so an archive is read again.

@@ -1,6 +1,8 @@
 """The rule `secret`, through `check`."""
 
 import gzip
+import io
+import re
 import zipfile
 
 import pytest
@@ -71,8 +73,15 @@ def test_the_token_is_never_printed(command):
 
 
 def test_converting_clears_it(repo):
-    stage({".picklegate.yaml": LENIENT, "run/training_args.bin": arguments(TOKEN)})
-    assert check("--staged").code == 1
+    def with_token(key):
+        return key[1] + text(TOKEN)
+
+    with zipfile.ZipFile(io.BytesIO(sample("hub/sft/training_args.bin"))) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    (name,) = [each for each in members if each.endswith("data.pkl")]
+    members[name] = re.sub(rb"(?s)(\0hub_token(?:q.|r....))N", with_token, members[name])
+    stage({".picklegate.yaml": LENIENT, "run/training_args.bin": zipped(members)})
+    assert check("--staged").verdicts == {("secret", None)}
     assert picklegate("fix", "--convert").code == 0
     assert check("--staged").code == 0
     assert TOKEN not in (repo / "run" / "training_args.json").read_text()

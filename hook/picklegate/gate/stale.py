@@ -7,8 +7,6 @@ Every commit comes through here. Names say which files are worth a look, which c
 each folder. Only content decides: the pickle's hash against the one that its conversion records.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress

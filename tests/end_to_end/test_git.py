@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import shutil
 import sys
 
@@ -94,6 +95,14 @@ def test_any_name_from_any_folder(repo, monkeypatch):
     assert check("in.pkl").failed == ["sub/in.pkl"]
 
 
+@posix_only
+@pytest.mark.parametrize("count", [0, 30])
+def test_a_name_with_a_tab_does_not_stand_in_for_another(repo, count):
+    stage({f"{number}.txt": "text" for number in range(count)} | {"m.pkl": BAD, "z\tm.pkl": GOOD})
+    stage({f"z\t{POLICY}": "exclude: [m.pkl]"})
+    assert check("--staged").failed == ["m.pkl"]
+
+
 def test_linked_worktrees_and_sparse_checkouts(repo, monkeypatch):
     commit({"far/bad.pkl": BAD, "near/net.pkl": naming("a.Net"), POLICY: "allow: [a.Net]"})
     git("worktree", "add", "-q", "../linked")
@@ -149,8 +158,9 @@ def test_a_partial_clone_stays_off_the_network_unless_asked(repo, monkeypatch):
         ("allow: [{global: a.Net, expires: 2099-01-01}]\nexclude: [x]", True),
         *(
             (f"allow: [a.Net]\nexclude: [x]\n{more}", True)
-            for more in ("deny: [q.R]", "defaults: false", "no-pickle: [z]", "limits: {depth: 2}")
+            for more in ("deny: [q.R]", "defaults: false", "no-pickle: [n*]", "limits: {depth: 2}")
         ),
+        ("allow: [a.Net]\nexclude: [x]\nno-pickle: [z]", False),
         (None, True),
     ],
 )
@@ -184,6 +194,17 @@ def test_the_number_of_git_processes_does_not_grow_with_the_files(repo, tmp_path
         return trace.read_text().count("built-in: git")
 
     assert processes(1) == processes(60) < 12
+
+
+def test_a_commit_without_a_checkpoint_starts_four_git_processes(repo, tmp_path):
+    attributes = "* text=auto eol=lf\n*.pt filter=lfs diff=lfs merge=lfs -text\n"
+    commit({POLICY: "allow: [a.Net]", ".gitattributes": attributes})
+    stage({"train.py": "x = 1"})
+    trace = tmp_path / "trace"
+    variables = {"GIT_TRACE": str(trace), "GIT_INDEX_FILE": ".git/index", "PRE_COMMIT": "1"}
+    assert run(*COMMAND, "hook", "train.py", env=variables).code == 0
+    commands = re.findall(r"built-in: git (\S+)", trace.read_text())
+    assert sorted(commands) == ["cat-file", "config", "diff", "ls-files"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
@@ -222,6 +243,12 @@ def test_attributes_cannot_turn_a_clean_blob_into_a_bad_checkout(repo, attribute
     commit()
     git("rm", "-q", ".gitattributes")
     assert check("--from-ref", "HEAD~").verdicts == {("dangerous", "os.system")}
+
+
+def test_a_macro_in_one_attributes_file_rewrites_by_another(repo):
+    commit({".gitattributes": "[attr]dos text eol=crlf\n", "a/.gitattributes": "*.pkl dos\n"})
+    stage({"a/m.pkl": REWRITES["text eol=crlf"]})
+    assert check("--staged").failed == ["a/m.pkl"]
 
 
 def test_attributes_apply_outside_a_sparse_checkout(repo):

@@ -12,8 +12,6 @@ Promises:
 - A blob's bytes are those with the given id, read in bounded memory.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess
@@ -67,6 +65,9 @@ _PROGRAM_SETTINGS = {
 }
 
 _RAW_DIFF = ("--raw", "-z", "--no-abbrev", "--no-renames")
+_LIST_STAGED = ("diff", "--cached", *_RAW_DIFF)
+LIST_INDEX = ("ls-files", "--stage", "-z")
+
 _LARGEST_IN_MEMORY = 4 * CHUNK
 _SHA1_ID_LENGTH = 40
 
@@ -101,6 +102,7 @@ class Git:
     def __init__(self, root: str, variables: Variables | None = None) -> None:
         self.root = root
         self.environment = _changed(os.environ, {**_VARIABLES, **(variables or {})})
+        self._started_early: dict[tuple[str, ...], subprocess.Popen[bytes]] = {}  # by arguments
 
     def start(
         self,
@@ -135,7 +137,10 @@ class Git:
         timeout: float | None = None,
     ) -> subprocess.CompletedProcess[bytes]:
         """Run a command, and leave it to the caller whether a failure matters."""
-        with self.start(*arguments, environment=environment, filters=filters) as process:
+        process = self._started_early.pop(arguments, None)
+        if process is None:
+            process = self.start(*arguments, environment=environment, filters=filters)
+        with process:
             try:
                 output, errors = process.communicate(stdin, timeout)
             except subprocess.TimeoutExpired:
@@ -176,13 +181,7 @@ class Git:
 
     @cached_property
     def config(self) -> dict[str, str]:
-        return parse_config(setting for _, _, setting in self._settings)
-
-    @property
-    def users_config(self) -> dict[str, str]:
-        """The settings that do not come with the repository."""
-        own_scopes = ("local", "worktree")
-        return parse_config(each for scope, _, each in self._settings if scope not in own_scopes)
+        return parse_config(setting for _, setting in self._settings)
 
     def is_on(self, key: str, *, default: bool = False) -> bool:
         if key not in self.config:
@@ -196,13 +195,13 @@ class Git:
         return self.run("config", "--null", "--type=path", "--get", key).removesuffix("\0")
 
     @cached_property
-    def _settings(self) -> list[tuple[str, str, str]]:
-        """The scope, the file and the text of each setting. Listing them runs no program."""
+    def _settings(self) -> list[tuple[str, str]]:
+        """The file and the text of each setting. Listing them runs no program."""
         if _find_program() is None:
             return []
-        output = self.run("config", "--list", "-z", "--show-scope", "--show-origin", filters=True)
+        output = self.run("config", "--list", "-z", "--show-origin", filters=True)
         fields = output.split("\0")[:-1]
-        return list(zip(fields[0::3], fields[1::3], fields[2::3], strict=True))
+        return list(zip(fields[0::2], fields[1::2], strict=True))
 
     @cached_property
     def _without_programs(self) -> list[str]:
@@ -243,6 +242,12 @@ def _find_program() -> str | None:
     return None
 
 
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    with suppress(OSError), process:
+        pass  # leaving the block closes its pipes and waits for it
+
+
 def _changed(environment: Mapping[str, str], changes: Variables) -> dict[str, str]:
     merged = {**environment, **changes}
     return {name: value for name, value in merged.items() if value is not None}
@@ -265,7 +270,7 @@ class Repository(Git):
         super().__init__(root, {name: resolved[name] for name in resolved if name in os.environ})
 
     @staticmethod
-    def find() -> Repository | None:
+    def find() -> "Repository | None":
         """The repository around the current folder, if there is one and git is installed."""
         here = os.path.realpath(os.getcwd())
         folders = disk.with_parents(here)
@@ -278,7 +283,7 @@ class Repository(Git):
         return repository
 
     @staticmethod
-    def _if_ordinary(here: str, root: str | None) -> Repository | None:
+    def _if_ordinary(here: str, root: str | None) -> "Repository | None":
         """The repository, if it is simply `root` with its `.git` folder.
 
         Git's settings are needed anyway, and where they come from shows that. It saves a process.
@@ -286,7 +291,7 @@ class Repository(Git):
         if root is None or "GIT_WORK_TREE" in os.environ or "GIT_CEILING_DIRECTORIES" in os.environ:
             return None
         git = Git(here, {"GIT_CEILING_DIRECTORIES": os.path.dirname(root)})
-        reads_git_folder = any(origin == "file:.git/config" for _, origin, _ in git._settings)
+        reads_git_folder = any(origin == "file:.git/config" for origin, _ in git._settings)
         if not reads_git_folder or "core.worktree" in git.config or git.is_on("core.bare"):
             return None
         git_dir = os.path.join(root, ".git")
@@ -295,7 +300,7 @@ class Repository(Git):
         return repository
 
     @staticmethod
-    def _as_git_finds_it(here: str) -> Repository | None:
+    def _as_git_finds_it(here: str) -> "Repository | None":
         question = ("rev-parse", "--show-toplevel", "--git-dir", "--git-common-dir")
         done = Git(here, {"LC_ALL": "C"}).attempt(*question, filters=True)  # it reads no file
         if b"not a git repository" in done.stderr.lower():
@@ -317,12 +322,20 @@ class Repository(Git):
                 " correct or unset that variable"
             )
 
+    def start_reading_index(self) -> None:
+        """Start the processes that checking a commit will wait for, so that they run together."""
+        for arguments in (LIST_INDEX, _LIST_STAGED):
+            self._started_early[arguments] = self.start(*arguments)
+        self.objects.start()
+
     def close(self) -> None:
         self.objects.close()
+        while self._started_early:
+            _stop(self._started_early.popitem()[1])
 
     # Remotes
 
-    def go_online(self, token: str | None) -> Network:
+    def go_online(self, token: str | None) -> "Network":
         """Allow the network. From now on, listing a commit fetches the trees that it lacks."""
         if self._network is None:
             from picklegate.sources.network import Network
@@ -393,7 +406,7 @@ class Repository(Git):
 
     def staged_changes(self) -> Listing:
         """The same for the index against HEAD."""
-        return _parse_changes(self.read_trees("diff", "--cached", *_RAW_DIFF))
+        return _parse_changes(self.read_trees(*_LIST_STAGED))
 
     def is_staged(self, path: str) -> bool:
         return bool(self.run("diff", "--cached", "--raw", "--", path))
@@ -460,7 +473,7 @@ class Objects:
             self._request(object_id)
         return self._receive(size)
 
-    def fetch_absent(self, object_ids: Iterable[str], network: Network) -> None:
+    def fetch_absent(self, object_ids: Iterable[str], network: "Network") -> None:
         """In a partial clone, get blobs in one request."""
         remote = self._repository.promisor
         absent = [each for each in object_ids if self._is_absent(each)]
@@ -468,11 +481,13 @@ class Objects:
             network.fetch_blobs(remote, absent)
             del self._present  # it is listed anew when it is next needed
 
+    def start(self) -> None:
+        if self._process is None:
+            self._process = self._repository.start("cat-file", "--batch", stderr=subprocess.DEVNULL)
+
     def close(self) -> None:
         if self._process:
-            self._process.kill()
-            with suppress(OSError), self._process:
-                pass  # leaving the block closes its pipes and waits for it
+            _stop(self._process)
             self._process = None
 
     def _is_absent(self, object_id: str) -> bool:
@@ -488,9 +503,8 @@ class Objects:
 
     def _request(self, name: str) -> tuple[str, int]:
         """An object's id and size. Its content and a line end then wait in the pipe."""
-        if self._process is None:
-            self._process = self._repository.start("cat-file", "--batch", stderr=subprocess.DEVNULL)
-        assert self._process.stdin and self._process.stdout
+        self.start()
+        assert self._process and self._process.stdin and self._process.stdout
         with suppress(OSError):  # if git has ended, the missing header tells
             self._process.stdin.write(encode(name) + b"\n")
             self._process.stdin.flush()

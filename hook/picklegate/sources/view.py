@@ -10,6 +10,7 @@ file in place of one that it could not get. The bytes may be a Git LFS or git-an
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -19,15 +20,27 @@ from picklegate.core.blobs import Blob
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
 from picklegate.results import Access
 from picklegate.sources import disk, pointers
-from picklegate.sources.git import SUBMODULE, SYMLINK, Git, Recorded, Repository, decode, encode
+from picklegate.sources.git import (
+    LIST_INDEX,
+    SUBMODULE,
+    SYMLINK,
+    Git,
+    Recorded,
+    Repository,
+    decode,
+    encode,
+)
 
 NOT_OPENED = (OSError, Unreadable, NotAFile, ContentMissing)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_SEARCHES_BEFORE_SPLITTING = 20
+_ATTRIBUTES_FILE = r"\.(?i:gitattributes)"
 _LONGEST_LINK = 4096
 _REWRITING_ATTRIBUTES = ("working-tree-encoding", "ident", "eol", "text")
+_REWRITING_WORDS = (b"working-tree-encoding", b"ident", b"eol=crlf")
 
 
 class View:
@@ -48,6 +61,10 @@ class View:
     def tracked(self) -> list[str]:
         """Every path that git records."""
         return []
+
+    def tracked_with(self, endings: tuple[str, ...]) -> list[str]:
+        """The tracked paths that have one of these endings."""
+        return [path for path in self.tracked() if path.endswith(endings)]
 
     def find_tracked(self, paths: Iterable[str]) -> list[str]:
         """Those of the paths that git records."""
@@ -92,6 +109,50 @@ class View:
         return None
 
 
+class _Listing:
+    """What `ls-files --stage` or `ls-tree` prints: for each file a record, a tab, its path and NUL.
+
+    The hook lists every file on every commit, and then asks about a handful. Splitting 50,000 lines
+    would take longer than all else that it does, so the first questions are answered by searching.
+    """
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._searches_left = _SEARCHES_BEFORE_SPLITTING
+
+    @cached_property
+    def records(self) -> dict[str, str]:
+        """By path, `MODE ID STAGE` of the index or `MODE TYPE ID` of a commit."""
+        records = {}
+        for line in self.text.split("\0")[:-1]:
+            record, _, path = line.partition("\t")
+            records[path] = record
+        return records
+
+    def record(self, path: str) -> str | None:
+        if not self._searches_left:
+            return self.records.get(path)
+        self._searches_left -= 1
+        end = self.text.rfind(f"\t{path}\0")
+        if end < 0:
+            return None
+        record, whole_path = self._line_around(end)
+        if whole_path != path:  # another path has a tab in it
+            return self.records.get(path)
+        return record
+
+    def paths_with(self, ending: str) -> list[str]:
+        """The paths that end in a match of this regular expression."""
+        matches = re.finditer(ending + "\0", self.text)
+        return list(dict.fromkeys(self._line_around(each.start())[1] for each in matches))
+
+    def _line_around(self, position: int) -> tuple[str, str]:
+        start = self.text.rfind("\0", 0, position) + 1
+        end = self.text.index("\0", position)
+        record, _, path = self.text[start:end].partition("\t")
+        return record, path
+
+
 class GitView(View):
     """A commit, or without one the index: the blobs' own bytes, whatever is on disk.
 
@@ -105,51 +166,56 @@ class GitView(View):
         self.commit = commit
 
     @cached_property
-    def _records(self) -> dict[str, str]:
-        """By path, `MODE TYPE ID` of a commit or `MODE ID STAGE` of the index.
-
-        They stay text until they are needed, since the hook lists every file on every commit.
-        """
-        if self.commit:
-            listing = self.repository.read_trees("ls-tree", "-r", "-z", "--full-tree", self.commit)
-        else:
-            listing = self.repository.run("ls-files", "--stage", "-z")
-        records = {}
-        for line in listing.split("\0")[:-1]:
-            record, _, path = line.partition("\t")
-            records[path] = record
-        return records
+    def _listing(self) -> _Listing:
+        if self.commit is None:
+            return _Listing(self.repository.run(*LIST_INDEX))
+        command = ("ls-tree", "-r", "-z", "--full-tree", self.commit)
+        return _Listing(self.repository.read_trees(*command))
 
     def recorded(self, path: str) -> Recorded | None:
-        if path not in self._records:
+        record = self._listing.record(path)
+        if record is None:
             return None
-        fields = self._records[path].split()
+        fields = record.split()
         return Recorded(mode=fields[0], id=fields[2 if self.commit else 1])
 
     def find(self, paths: Sequence[str]) -> list[str]:
         return self.find_tracked(paths)
 
     def find_tracked(self, paths: Iterable[str]) -> list[str]:
-        return [path for path in paths if path in self._records]
+        return [path for path in paths if self._listing.record(path)]
 
     def tracked(self) -> list[str]:
-        return list(self._records)
+        return list(self._listing.records)
+
+    def tracked_with(self, endings: tuple[str, ...]) -> list[str]:
+        return [path for each in endings for path in self._listing.paths_with(re.escape(each))]
 
     def open(self, path: str) -> Blob:
-        if self._records[path].startswith(SUBMODULE):
+        recorded = self.recorded(path)
+        assert recorded is not None
+        if recorded.mode == SUBMODULE:
             raise NotAFile("a submodule")
-        blob = self._blob(path)
-        if self.is_link(path):
+        blob = self.repository.objects.open(recorded.id, path)
+        if recorded.mode == SYMLINK:
             return _as_link(blob)
         return blob
 
     def _blob(self, path: str) -> Blob:
+        """What git records, even for a link."""
         recorded = self.recorded(path)
         assert recorded is not None
         return self.repository.objects.open(recorded.id, path)
 
     def is_link(self, path: str) -> bool:
-        return self._records.get(path, "").startswith(SYMLINK)
+        return (self._listing.record(path) or "").startswith(SYMLINK)
+
+    def _link_paths(self) -> list[str]:
+        if SYMLINK + " " not in self._listing.text:
+            return []
+        return [
+            path for path, record in self._listing.records.items() if record.startswith(SYMLINK)
+        ]
 
     def links(self) -> dict[str, str]:
         return self._links
@@ -157,7 +223,7 @@ class GitView(View):
     @cached_property
     def _links(self) -> dict[str, str]:
         links = {}
-        for path in filter(self.is_link, self._records):
+        for path in self._link_paths():
             with suppress(*NOT_OPENED), self._blob(path) as blob:
                 links[path] = decode(blob.read_at(0, _LONGEST_LINK))
         return links
@@ -167,7 +233,7 @@ class GitView(View):
             return
         network = self.repository.go_online(access.token)
         # Any link may lead to one of the files, so all of them come along.
-        wanted = map(self.recorded, [*paths, *filter(self.is_link, self._records)])
+        wanted = map(self.recorded, [*paths, *self._link_paths()])
         blobs = [each.id for each in wanted if each and each.mode != SUBMODULE]
         self.repository.objects.fetch_absent(blobs, network)
 
@@ -177,8 +243,7 @@ class GitView(View):
 
         Git itself does the rewriting, in a temporary folder and by this view's own attributes.
         """
-        self.prefetch(filter(is_attributes_file, self._records), access)
-        if not self._may_rewrite_any(paths):
+        if not self._may_rewrite_any(paths, access):
             yield self, []
             return
         import tempfile
@@ -195,20 +260,30 @@ class GitView(View):
             }
             git = Git(folder, variables)
             options = ("-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false")
-            entries = (f"{record}\t{path}" for path, record in self._records.items())
-            git.run(*options, "update-index", "-z", "--index-info", stdin=_nul_ended(entries))
+            entries = encode(self._listing.text)
+            git.run(*options, "update-index", "-z", "--index-info", stdin=entries)
 
             rewritten = self._rewritten(git, paths, options)
             if rewritten:
                 git.run(*options, "checkout-index", "--stdin", "-z", stdin=_nul_ended(rewritten))
             yield _Checkout(folder, self), rewritten
 
-    def _may_rewrite_any(self, paths: Sequence[str]) -> bool:
-        """Most runs can rule it out without the cost of a temporary index."""
+    def _may_rewrite_any(self, paths: Sequence[str], access: Access) -> bool:
+        """Most runs can rule it out without a process, and most others without a new index."""
+        files = list(filter(is_attributes_file, self._listing.paths_with(_ATTRIBUTES_FILE)))
+        self.prefetch(files, access)
         clones_own = os.path.join(self.repository.common_dir, "info", "attributes")
-        if not any(map(is_attributes_file, self._records)) and not os.path.exists(clones_own):
+        if not any(map(self._may_ask_for_rewriting, files)) and not os.path.exists(clones_own):
             return False
         return self.commit is not None or bool(self._rewritten(self.repository, paths))
+
+    def _may_ask_for_rewriting(self, attributes_file: str) -> bool:
+        try:
+            with self._blob(attributes_file) as blob:
+                text = blob.read_at(0, blob.size())
+        except NOT_OPENED:
+            return True
+        return any(word in text for word in _REWRITING_WORDS)
 
     def _rewritten(self, git: Git, paths: Sequence[str], options: Sequence[str] = ()) -> list[str]:
         """Those of the paths that a checkout may change, by the attributes in `git`'s index."""

@@ -225,9 +225,7 @@ def test_a_strangers_policy_has_no_say(monkeypatch):
 
 def test_converting_clears_a_secret():
     token = "hf_" + "aB3" * 12
-    fields = mapping(
-        output_dir=text("o"), per_device_train_batch_size=b"K\x08", hub_token=text(token)
-    )
+    fields = mapping(hub_token=text(token))
     arguments = bare("transformers.training_args.TrainingArguments") + fields + b"b"
     write("m/training_args.bin", checkpoint(arguments))
     assert ("secret", None) in check("m").verdicts
@@ -319,7 +317,6 @@ def test_a_damaged_file_is_named_and_the_rest_are_converted():
         ("store.h5", b"\x89HDF\r\n\x1a\n" + bytes(600)),
         ("partly-read.zip", (CASES.parent / "partly-read.zip").read_bytes()),
         ("faces.pth", (CASES / "faces.pth").read_bytes()),
-        ("notes.gz", gzip.compress(b"\0 no pickle " * 50)[:12]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -334,10 +331,11 @@ def test_what_was_not_read_is_named_and_not_said_to_hold_no_pickle(name, content
     assert "No pickle remains" not in outcome.out
 
 
-def test_a_damaged_stream_under_a_checkpoints_name_is_left_out():
-    write("m/model.pkl.gz", gzip.compress(GOOD)[:12])
+@pytest.mark.parametrize("name", ["model.pkl.gz", "notes.gz"])
+def test_a_stream_that_breaks_off_is_left_out(name):
+    write(f"m/{name}", gzip.compress(GOOD)[:12])
     outcome = export_model()
-    assert outcome.code == 1 and "model.pkl.gz: it cannot be read" in outcome.out
+    assert outcome.code == 1 and f"{name}: it cannot be read" in outcome.out
     assert os.listdir("out") == []
 
 

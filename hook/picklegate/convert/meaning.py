@@ -101,6 +101,8 @@ def is_module(value: Any) -> bool:
 
 
 def is_training_arguments(value: Any) -> bool:
+    if isinstance(value, Node) and value.kind.endswith("TrainingArguments"):
+        return True
     return _has_attributes(value, {"output_dir", "per_device_train_batch_size"})
 
 

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Generator, Iterator
-from typing import IO, TypeVar
+from typing import IO, TYPE_CHECKING
 
 from picklegate.core.errors import Damaged
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 CHUNK = 1 << 20
-AnyBlob = TypeVar("AnyBlob", bound="Blob")
 
 
 class Blob:
@@ -69,7 +71,7 @@ class Blob:
     def close(self) -> None:
         """Release files and connections."""
 
-    def __enter__(self: AnyBlob) -> AnyBlob:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -92,6 +92,7 @@ class Contents(NamedTuple):
     has_pickle: bool = False
     sightings: tuple[Sighting, ...] = ()
     problems: tuple[Finding, ...] = ()  # the findings that need no policy
+    secret: Finding | None = None  # apart from `problems`, since it is no bar to converting
     top: str | None = None  # what made the top-level object: a global, "dict", "list" or "tuple"
     not_read: str | None = None  # why some or all of it, which could hold pickles, was not read
     is_misnamed: bool = False  # `not_read` is worth a warning: only checkpoints have such a name

@@ -18,6 +18,7 @@ from tests.support import (
     read,
     sample,
     tarred,
+    text,
     torch_zip,
     zipped,
 )
@@ -153,3 +154,10 @@ def test_each_torch_file_is_shown_at_any_depth():
 def test_what_torch_load_is_never_given_is_no_torch_file():
     assert torch_files_in(handing(legacy_file(b"N"), "torch.storage._load_from_bytes")) == []
     assert torch_files_in(zipped({"project/data.pkl": GOOD})) == []
+
+
+def test_a_token_is_noted_in_training_arguments_only():
+    with_token = pickled(text("hf_" + "a" * 34))
+    assert read(tarred({"training_args.bin": with_token})).secret.member == "training_args.bin"
+    assert read(with_token, path="corpus.pkl").secret is None
+    assert read(GOOD, path="training_args.bin").secret is None

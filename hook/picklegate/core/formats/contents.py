@@ -81,7 +81,7 @@ def _read(scan: Scan, part: Part) -> None:
 
 def _read_zip_at_the_end(scan: Scan, file: Part, *, is_recognised: bool) -> None:
     """`zipfile` finds a zip from its end, whatever comes first, as in a self-extracting archive."""
-    if not sniff.may_end_in_zip(file.place.file_name):
+    if sniff.suffix_of(file.place.file_name) not in sniff.SUFFIXES_THAT_MAY_END_IN_ZIP:
         return
     if is_recognised and file.place.layers:
         return  # the end of each array in an npz would cost decompressing all of them

@@ -89,6 +89,7 @@ class Scan:
         self.excused_sightings: list[Sighting] = []
         self.excused_problems: list[Finding] = []
 
+        self.secret: Finding | None = None
         self.has_converted_line_ends = False
         self.is_torchscript = False
         self.is_misnamed = False
@@ -204,6 +205,7 @@ class Scan:
             has_pickle=self.pickles_found > 0,
             sightings=tuple(self._sightings.values()),
             problems=tuple(problems),
+            secret=self.secret,
             top=self._top,
             not_read=self._not_read,
             is_misnamed=self.is_misnamed,

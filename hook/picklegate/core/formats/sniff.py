@@ -44,7 +44,7 @@ def readers(head: bytes, path: str, *, must_load: bool = False) -> Iterator[Read
 def may_hold_pickle(head: bytes, path: str) -> bool:
     """Whether reading a file could find anything to say. Its path can only turn a no into a yes."""
     return bool(
-        may_end_in_zip(path)  # as every file with a checkpoint's name may
+        suffix_of(path) in SUFFIXES_THAT_MAY_END_IN_ZIP  # every checkpoint's is among them
         or unopened_format(head)
         or any(readers(head, path))
     )
@@ -52,42 +52,43 @@ def may_hold_pickle(head: bytes, path: str) -> bool:
 
 # Names
 
-_SUFFIXES_OF_CHECKPOINTS_ONLY = (
-    *(".pt", ".pth", ".ckpt", ".pdparams", ".pdopt", ".npy", ".npz"),
-    *(".pkl", ".pickle", ".pickled", ".cpickle", ".gpickle", ".pck", ".pk"),
-    *(".dill", ".cloudpickle", ".joblib", ".jbl"),
-)
-# Firmware, SPSS tables, Pascal and printer jobs have these too.
-_SHARED_SUFFIXES = (".bin", ".sav", ".p", ".pcl")
-_CHECKPOINT_SUFFIXES = (*_SUFFIXES_OF_CHECKPOINTS_ONLY, *_SHARED_SUFFIXES)
-_WRAPPING_SUFFIXES = (".gz", ".z", ".bz2", ".xz", ".lzma", ".lz4", ".zst", ".tar")
+_SUFFIXES_OF_CHECKPOINTS_ONLY = {
+    *("pt", "pth", "ckpt", "pdparams", "pdopt", "npy", "npz"),
+    *("pkl", "pickle", "pickled", "cpickle", "gpickle", "pck", "pk"),
+    *("dill", "cloudpickle", "joblib", "jbl"),
+}
+# Firmware, SPSS tables, Pascal and printer jobs have the other four too.
+_CHECKPOINT_SUFFIXES = {*_SUFFIXES_OF_CHECKPOINTS_ONLY, "bin", "sav", "p", "pcl"}
+# Looking for a zip at the end of every file would double the cost of a run.
+SUFFIXES_THAT_MAY_END_IN_ZIP = {*_CHECKPOINT_SUFFIXES, "zip"}
+_WRAPPING_SUFFIXES = {"gz", "z", "bz2", "xz", "lzma", "lz4", "zst", "tar"}
 _TORCH_BIN_NAMES = ("pytorch_model", "adapter_model", "training_args")
 
 
-def bare_name(path: str) -> str:
-    """A path in lower case, without a suffix such as `.gz`."""
-    name = path.lower()
-    if name.endswith(_WRAPPING_SUFFIXES):
-        return name.rpartition(".")[0]
-    return name
+def suffix_of(path: str) -> str:
+    """The suffix that says what a file holds: `pkl` for `data.PKL` and for `data.pkl.gz`."""
+    stem, dot, suffix = path.lower().rpartition(".")
+    if suffix in _WRAPPING_SUFFIXES:
+        _, dot, suffix = stem.rpartition(".")
+    return suffix if dot else ""
+
+
+def has_wrapping_suffix(path: str) -> bool:
+    return path.lower().rpartition(".")[2] in _WRAPPING_SUFFIXES
 
 
 def has_checkpoint_suffix(path: str) -> bool:
-    """Whether people hand files of this name to an unpickler: `model.PT`, `data.pkl.gz`."""
-    return bare_name(path).endswith(_CHECKPOINT_SUFFIXES)
+    """Whether people hand files of this name to an unpickler."""
+    return suffix_of(path) in _CHECKPOINT_SUFFIXES
 
 
 def is_name_of_checkpoints_only(path: str) -> bool:
     """Whether a file of this name that is no checkpoint is most likely a mistake."""
-    name = bare_name(path).rpartition("/")[2]
-    if name.endswith(".bin"):
+    suffix = suffix_of(path)
+    if suffix == "bin":
+        name = path.lower().rpartition("/")[2]
         return any(torch_name in name for torch_name in _TORCH_BIN_NAMES)
-    return name.endswith(_SUFFIXES_OF_CHECKPOINTS_ONLY)
-
-
-def may_end_in_zip(path: str) -> bool:
-    """Whether to look for a zip at the end of a file. Looking in all would double a run's cost."""
-    return has_checkpoint_suffix(path) or path[-4:].lower() == ".zip"
+    return suffix in _SUFFIXES_OF_CHECKPOINTS_ONLY
 
 
 # Pickles and arrays
@@ -129,6 +130,7 @@ ZIP_MAGIC = (ZIP_MEMBER_MAGIC, ZIP_END_MAGIC)  # a zip starts with a member, unl
 
 UNKNOWN_LZMA_SIZE = b"\xff" * 8
 _LZMA_SIZE = slice(5, 13)
+_AFTER_LZMA_SIZE = slice(13, 14)
 _LARGEST_LZMA_SIZE = 1 << 38
 HIGHEST_LZMA_PROPERTIES = 0xE0
 
@@ -174,9 +176,9 @@ def codec_of(head: bytes) -> str | None:
 
 def may_be_lzma(head: bytes) -> bool:
     """Whether liblzma would take these bytes: for lzip, or for properties, a size and a zero."""
-    if head.startswith(b"LZIP"):
+    if head[:4] == b"LZIP":
         return True
-    if not head.startswith(b"\0", _LZMA_SIZE.stop) or head[0] > HIGHEST_LZMA_PROPERTIES:
+    if head[_AFTER_LZMA_SIZE] != b"\0" or head[0] > HIGHEST_LZMA_PROPERTIES:
         return False
     size = head[_LZMA_SIZE]
     is_size = size == UNKNOWN_LZMA_SIZE or int.from_bytes(size, "little") < _LARGEST_LZMA_SIZE
@@ -236,7 +238,7 @@ _UNOPENED_FORMATS = {
     b"\x89HDF\r\n\x1a\n": "HDF5",
 }
 _UNOPENED_MAGICS = tuple(_UNOPENED_FORMATS)
-_MATLAB_HEADER = 512
+_AFTER_MATLAB_HEADER = slice(512, 518)
 _LARGEST_SAFETENSORS_HEADER = 1 << 27
 _GGUF_MAGIC = b"GGUF"
 _APPLE_DOUBLE_MAGIC = b"\0\x05\x16\x07"  # `._model.pt`, in which macOS keeps a file's attributes
@@ -256,7 +258,7 @@ def unopened_format(head: bytes) -> str | None:
     """The name of a container that can hold pickles, and that we do not look into."""
     if head.startswith(_UNOPENED_MAGICS):
         return next(name for magic, name in _UNOPENED_FORMATS.items() if head.startswith(magic))
-    if head.startswith(b"\x89HDF\r\n", _MATLAB_HEADER):
+    if head[_AFTER_MATLAB_HEADER] == b"\x89HDF\r\n":
         return "HDF5"
     return None
 

@@ -33,6 +33,7 @@ at the end of this file.
 
 from collections.abc import Generator
 
+from picklegate.core import secrets
 from picklegate.core.blobs import Window
 from picklegate.core.budget import MAX_NAME_LENGTH
 from picklegate.core.errors import Damaged, Irregular
@@ -179,6 +180,10 @@ def _report_main_reading(scan: Scan, run: Run, main: Reading, place: Place) -> l
         scan.add(sighting)
     for offset, oddity in record.oddities.items():
         scan.problem(odd_use(oddity, place, offset))
+
+    is_arguments = secrets.are_training_arguments(sightings, main.top, place.file_name)
+    if is_arguments and any(secrets.has_token(run.blob, *extent) for extent in main.extents):
+        scan.secret = Finding("secret", "it holds a Hugging Face token", member=place.member)
     return sightings
 
 
@@ -350,8 +355,8 @@ def _is_dangerous_even_so(found: Global, main_globals: set[str]) -> bool:
 
 def _only_joblib_would_open(place: Place) -> bool:
     """Whether a file is named for joblib, or is compressed under a name that does not say so."""
-    name = sniff.bare_name(place.file_name)
-    if name.endswith((".joblib", ".jbl")):
+    suffix = sniff.suffix_of(place.file_name)
+    if suffix in ("joblib", "jbl"):
         return True
     is_compressed = bool(place.layers) and place.layers[-1] in sniff.CODECS
-    return is_compressed and name == place.file_name.lower()
+    return is_compressed and not sniff.has_wrapping_suffix(place.file_name)

@@ -18,7 +18,7 @@ _NATIVE_CODE = r"\.(so(\.\d+)*|dll|dylib|pyd|cubin)$"
 _RUNS_MEMBER = "its loader runs this member"
 _TORCH_LAYOUTS = ("torch-zip", "torchscript", "torch-package", "pt2")
 # Under these names a zip is opened by numpy or `zipfile`, to which a storage is like any member.
-_SUFFIXES_OF_OTHER_LOADERS = (".npy", ".npz", ".zip")
+_SUFFIXES_OF_OTHER_LOADERS = ("npy", "npz", "zip")
 
 
 class Layout(NamedTuple):
@@ -88,7 +88,7 @@ def _read_archive(scan: Scan, part: Part, archive: zipdir.Archive) -> Parts:
     # `torch.load` demands both a member at the first byte and a version record.
     starts_with_member = part.blob.read_at(0, 4) == sniff.ZIP_MEMBER_MAGIC
     torch_opens_it = starts_with_member and _has_torch_version(names)
-    others_open_it = sniff.bare_name(part.place.file_name).endswith(_SUFFIXES_OF_OTHER_LOADERS)
+    others_open_it = sniff.suffix_of(part.place.file_name) in _SUFFIXES_OF_OTHER_LOADERS
     wanted = _members_to_read(
         archive.members, names, layout, with_storages=others_open_it or not torch_opens_it
     )

@@ -64,8 +64,9 @@ def test_no_snippet_is_offered_for_a_dangerous_or_crafted_name():
 def test_a_damaged_or_plain_file_is_explained_too():
     assert "cut off" in picklegate("inspect", WRITTEN / "torch/cut_short.pt").out
     assert "not here" in picklegate("inspect", WRITTEN / "nopickle/lfs_pointer.bin").out
-    outcome = picklegate("inspect", WRITTEN / "nopickle/model.onnx", "--format", "json")
-    assert (outcome.code, outcome.json["files"][0]["weights_only"]) == (0, None)
+    for name in ("model.onnx", "paths.pth"):
+        outcome = picklegate("inspect", WRITTEN / "nopickle" / name, "--format", "json")
+        assert (outcome.code, outcome.json["files"][0]["weights_only"]) == (0, None)
 
 
 @posix_only

@@ -94,8 +94,15 @@ def test_a_stream_that_is_damaged_from_its_start_is_never_without_a_pickle(heade
         assert (contents.problems, "stream" in contents.not_read) == ((), True)
 
 
+def test_compressed_text_that_is_cut_off_is_not_read():
+    whole = gzip.compress(b"log " + os.urandom(9000).hex().encode())
+    assert read(whole, path="log.gz").not_read is None
+    cut = read(whole[:5000], path="log.gz")
+    assert (cut.problems, cut.not_read) == ((), "the gzip stream breaks off before its end")
+
+
 def test_damage_far_from_the_start_counts_under_a_checkpoints_name_or_behind_a_pickle():
-    rest = b"\xff" + os.urandom(100_000)
+    rest = b"\xff" + os.urandom(2_000_000)
     for start, name in ((b"", "m.pkl.gz"), (GOOD, "m.gz")):
         assert "breaks off" in problems_in(gzip.compress(start + rest)[:-20], path=name)[0]
 

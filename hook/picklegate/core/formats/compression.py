@@ -39,6 +39,8 @@ _WEAK_MAGIC = ("zlib", "lzma", "zfile")
 _EMPTY_LZMA_STREAM = 18
 # Bytes that decompress this far were compressed on purpose.
 _PROOF_OF_COMPRESSION = 512
+# Decompressing all of every data set and log would cost minutes, and find no pickle.
+_SEARCHED_FOR_DAMAGE = 1 << 18
 
 _ZLIB_WINDOW_BITS = {"gzip": 31, "zlib": 15, "zfile": 15, "deflate": -15}
 _NEVER_JOINED = ("deflate", "zip-lzma")
@@ -97,7 +99,7 @@ def damage_in(blob: Blob, codec: str, budget: Budget, *, to_the_end: bool) -> st
         if to_the_end:
             inflated.size()
         else:
-            inflated.reaches(_PROOF_OF_COMPRESSION)
+            inflated.reaches(_SEARCHED_FOR_DAMAGE)
         return inflated.damage
 
 

@@ -1,13 +1,12 @@
 """The records that say what a run of the gate is asked to do, and what comes of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, NamedTuple
 
 from picklegate.core.blobs import Blob
-from picklegate.core.policy.model import Entry, Policies, Policy, Trust
-from picklegate.core.records import Contents, Finding, Sighting
-from picklegate.remedies import Fix, Remedy, Swaps
+from picklegate.core.policy.model import Entry, Policies, Trust
+from picklegate.core.records import Contents, Finding
 
 # Which LFS content to read from the server. "missing" leaves out images and the like.
 Fetch = Literal["none", "missing", "all"]
@@ -53,16 +52,6 @@ class Access(NamedTuple):
 OFFLINE = Access()
 
 
-class Options(NamedTuple):  # FORWARD
-    """How to judge the files in scope."""
-
-    policy_ref: str | None = None  # take the repository's policy from this commit
-    base: Policy | None = None  # an organisation's policy; see gate/base_policy.py
-    access: Access = Access()
-    no_policy: bool = False  # ignore the repository's policy
-    with_changes: bool = False  # say, for a reviewer, what the change does
-
-
 class Changes(NamedTuple):
     """A file's globals, against those of the version that the change starts from."""
 
@@ -90,18 +79,6 @@ class Verdict(NamedTuple):
     # The repository's `trust` entry for this very file, where the base policy fails it anyway.
     overridden_trust: Trust | None = None
 
-    ordinary: frozenset[Finding] = frozenset()  # FORWARD
-    fixes: Mapping[Finding, tuple[Fix, ...]] = {}  # FORWARD
-    advice: tuple[str, ...] = ()  # FORWARD
-
-    @property
-    def format(self) -> str | None:  # FORWARD
-        return self.contents.format
-
-    @property
-    def sightings(self) -> tuple[Sighting, ...]:  # FORWARD
-        return self.contents.sightings
-
     @property
     def globals(self) -> tuple[str, ...]:
         """The names that loading imports. What `getattr` fetches has an owner, and is not one."""
@@ -118,9 +95,6 @@ class Verdict(NamedTuple):
         if self.outcome in ("passed", "trusted"):
             return "pass"
         return "skipped"
-
-
-FileResult = Verdict  # FORWARD
 
 
 class Notice(NamedTuple):
@@ -142,8 +116,6 @@ class Report(NamedTuple):
     files: tuple[Verdict, ...]
     policies: Policies
     notices: tuple[Notice, ...] = ()
-    remedy: Remedy | None = None  # FORWARD
-    swaps: Swaps | None = None  # FORWARD
     policy_ref: str | None = None  # the commit that the policy was taken from
     ignores_policy: bool = False  # `--no-policy` was given
     set_aside: int = 0  # the changed files that pre-commit's own `files` and `exclude` left out

@@ -230,6 +230,19 @@ def test_the_change_is_judged_even_when_it_is_not_the_checkout(job):
     assert (outcome.code, outcome.outputs["result"]) == (2, "error")
 
 
+def test_a_pull_request_is_not_blamed_for_what_its_base_has_since_deleted(job):
+    git("checkout", "-q", "--detach")
+    commit({"README.md": "one"})
+    head = commit({"README.md": "two"})
+    git("checkout", "-q", "main")
+    git("rm", "-q", "old.pkl")
+    for _ in range(12):
+        base = commit()
+    payload = {"pull_request": {"head": {"sha": head}, "base": {"sha": base}}}
+    outcome = job("pull_request_target", payload, checkout="main")
+    assert outcome.code == 0 and "1 file: no pickles" in outcome.log, outcome.log
+
+
 def test_pushes_merge_groups_and_manual_runs(job):
     before = git("rev-parse", "HEAD")
     commit({"new.pkl": BAD})

@@ -121,6 +121,35 @@ def test_commands_work_from_the_folder_that_the_commit_was_made_in(install, monk
     assert shell(removal).code == 0 and git("ls-files") == ""
 
 
+def test_files_that_pre_commit_sets_aside_are_counted(install):
+    install(settings="exclude: ^fixtures/, verbose: true")
+    stage({"fixtures/bad.pkl": BAD, "mod\u00e8le.pkl": GOOD})
+    outcome = attempt()
+    assert outcome.code == 0 and "1 passed; 1 other file set aside" in outcome.out
+
+
+@posix_only
+def test_a_plain_git_hook_judges_all_that_is_staged(repo):
+    write(".git/hooks/pre-commit", "#!/bin/sh\nexec picklegate hook\n")
+    os.chmod(".git/hooks/pre-commit", 0o755)
+    commit({"m.pkl": GOOD})
+    write("m.pkl", BAD)
+    assert "]: m.pkl" in refused("commit", "-qam", "all")
+    stage({"notes.txt": ""})
+    accepted()
+
+
+@posix_only
+def test_the_command_printed_for_commit_all_leaves_older_files_alone(install):
+    install()
+    commit({"old.pkl": naming("old.Net"), "m.pkl": GOOD})
+    write("m.pkl", naming("new.Net"))
+    (line,) = [each for each in refused("commit", "-qam", "all").splitlines() if " fix" in each]
+    assert shell(line.split(":", 1)[1]).code == 0
+    accepted("commit", "-qam", "all")
+    assert "old.Net" not in git("show", "HEAD:.picklegate.yaml")
+
+
 def test_deleting_the_policy_rechecks_everything(install):
     install()
     commit({"net.pkl": naming("a.Net"), ".picklegate.yaml": "allow: [a.Net]"})

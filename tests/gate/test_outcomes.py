@@ -1,7 +1,10 @@
 """What becomes of a file that is exempt, or whose content cannot be had."""
 
+import gzip
 import hashlib
 import json
+import pickle
+from collections import OrderedDict
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import pytest
 from tests.support import (
     BAD,
     GOOD,
+    ROOT,
     call,
     check,
     commit,
@@ -24,6 +28,7 @@ from tests.support import (
     zipped,
 )
 
+CASES = ROOT / "tests/data/cases"
 BASE = ("--base-policy", "../org.yaml")
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'1' * 64}\nsize 9\n"
 EXCLUDE = "exclude: ['m.*']"
@@ -142,6 +147,38 @@ def test_a_pickle_beside_data_that_is_not_opened_counts_as_not_read():
     summary = outcome.json["summary"]
     assert (outcome.code, summary["passed"], summary["not_read"]) == (0, 0, 1)
     assert "HDF5" in outcome.json["warnings"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "content", "is_quiet"),
+    [
+        ("m.zip", (CASES / "partly-read.zip").read_bytes(), False),
+        ("m.pkl", b"Entry not found", False),
+        ("firmware.bin", bytes(range(1, 256)) * 8, True),
+    ],
+    ids=["in part", "unknown", "firmware"],
+)
+def test_what_was_not_read_is_counted_as_such_and_does_not_fail(path, content, is_quiet):
+    write(path, content)
+    outcome = check(path)
+    assert (outcome.code, outcome.json["summary"]["not_read"]) == (0, 1)
+    assert outcome.files[path]["reason"].startswith("not read: ")
+    assert (outcome.json["warnings"] == []) == is_quiet
+
+
+def test_a_damaged_stream_is_unreadable_under_a_checkpoints_name():
+    write("m.pkl.gz", gzip.compress(b"1 2 3\n" * 9000)[:-40])
+    assert check("m.pkl.gz").verdicts == {("unreadable", None)}
+
+
+def test_a_file_that_imports_only_with_crlf_fails_where_git_would_write_that(repo):
+    honest = pickle.dumps(OrderedDict(a=1), 0)
+    stage({"m.pkl": (CASES / "imports-after-crlf.pkl").read_bytes(), "honest.pkl": honest})
+    assert check("--staged").code == 0
+    stage({".gitattributes": "*.pkl eol=crlf"})
+    outcome = check("--staged")
+    assert outcome.failed == ["m.pkl"]
+    assert all("once checked out" in finding["message"] for finding in outcome.findings)
 
 
 def test_the_listed_globals_are_those_that_the_file_imports_by_name():

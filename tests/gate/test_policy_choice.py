@@ -1,5 +1,6 @@
 """Which policy a run uses, what it says about that, and which other paths it follows."""
 
+import hashlib
 import json
 import os
 from datetime import date, timedelta
@@ -13,6 +14,7 @@ from tests.support import (
     commit,
     git,
     naming,
+    picklegate,
     policy,
     posix_only,
     sample,
@@ -101,3 +103,52 @@ def test_each_restriction_of_a_base_policy_holds_through_a_link(repo, base, cont
     stage({"m.pt": content, POLICY: "exclude: [m.pt]"})
     write("../org.yaml", base)
     assert check("--staged", "--base-policy", "../org.yaml").failed == ["release"]
+
+
+@pytest.mark.parametrize("autocrlf", ["false", "true"])
+def test_right_after_fix_the_policy_counts_as_staged(repo, autocrlf):
+    git("config", "core.autocrlf", autocrlf)
+    commit({POLICY: "version: 1\r\n"})
+    stage({"m.pkl": NET})
+    assert picklegate("fix").code == 0
+    outcome = check("--staged")
+    assert outcome.code == 0 and not any("staged" in each for each in messages(outcome))
+
+
+@pytest.mark.parametrize("key", ["no-pickle", "weights-only"])
+def test_a_new_guarded_path_rechecks_only_the_files_that_it_matches(repo, key):
+    others = {"theirs.bin": sample("nopickle/lfs_pointer.bin"), "release/old.pt": BAD}
+    commit({**others, "Release/m.pt": GOOD, "vendor/m.pt": BAD, POLICY: f"{key}: [vendor/]"})
+    stage({POLICY: f"{key}: [vendor/, release/, '!/release/old.pt']\n{ALLOW}"})
+    outcome = check("--staged")
+    assert sorted(outcome.files) == [POLICY, "Release/m.pt"]
+    assert outcome.failed == ["Release/m.pt"]
+    stage({POLICY: f"{key}: [vendor/, release/]\ndeny: [a.Net]"})
+    assert "theirs.bin" in check("--staged").failed
+
+
+@posix_only
+def test_a_new_guarded_path_rechecks_what_links_and_dvc_put_there(repo):
+    for name in ("release", "elsewhere"):
+        os.symlink("runs", name)
+        write(f"data/{name}/m.pkl", BAD)
+        output = f"md5: {hashlib.md5(BAD).hexdigest()}, hash: md5, path: data/{name}/m.pkl"
+        stage({f"{name}.dvc": f"outs: [{{{output}}}]"})
+        git("add", name)
+    commit({"runs/m.pkl": GOOD, POLICY: "no-pickle: [/elsewhere/]"})
+    stage({POLICY: "no-pickle: [/elsewhere/, release/]"})
+    assert check("--staged").failed == ["data/release/m.pkl", "release/m.pkl"]
+
+
+@posix_only
+@pytest.mark.parametrize(
+    "links", [{"release": "release"}, {"release": "a", "a": "release"}, {"release": "."}]
+)
+def test_a_link_that_goes_in_a_circle_fails_where_paths_are_guarded(repo, links):
+    for link, target in links.items():
+        os.symlink(target, link)
+    git("add", *links)
+    assert check("--staged").code == 0
+    stage({POLICY: "no-pickle: [/release/**/*.pt]"})
+    (finding,) = check("--staged").findings
+    assert finding["rule"] == "unreadable" and "circle" in finding["message"]

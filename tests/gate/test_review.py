@@ -1,5 +1,8 @@
 import hashlib
+import json
+from unittest import mock
 
+from picklegate.gate import review
 from tests.support import (
     BAD,
     GOOD,
@@ -108,3 +111,16 @@ def test_converted_line_ends_get_their_own_message_and_no_trust():
     for outcome in (broken, doubtful):
         assert "line ends" in " ".join(outcome.out.split()) and "`-text`" in outcome.out
         assert "picklegate trust" not in outcome.out
+
+
+def test_each_new_trust_entry_is_tried_on_few_files(repo, monkeypatch):
+    paths = [f"runs/{number}/model.pkl" for number in range(200)]
+    commit(dict.fromkeys(paths, BAD))
+    sha256 = hashlib.sha256(BAD).hexdigest()
+    trust = [{"path": path, "sha256": sha256} for path in paths]
+    stage({".picklegate.yaml": json.dumps({"trust": trust})})
+    permits = mock.Mock(wraps=review.permits)
+    monkeypatch.setattr(review, "permits", permits)
+    warnings = check("--staged").json["warnings"]
+    assert [each["message"].endswith("through os.system") for each in warnings] == [True] * 200
+    assert permits.call_count < 10 * len(paths)

@@ -13,7 +13,19 @@ from picklegate.gate import scope
 from picklegate.gate.github_event import Event
 from picklegate.gate.pre_commit import once_per_run
 from picklegate.gate.project import Project
-from tests.support import BAD, GOOD, check, commit, git, naming, picklegate, policy, stage, write
+from tests.support import (
+    BAD,
+    GOOD,
+    check,
+    commit,
+    git,
+    naming,
+    picklegate,
+    policy,
+    posix_only,
+    stage,
+    write,
+)
 
 POLICY = ".picklegate.yaml"
 ABSENT_COMMIT = "1" * 40
@@ -23,7 +35,72 @@ def hook(*names):
     return picklegate("hook", "--format", "json", *names)
 
 
+@pytest.mark.parametrize("is_in_a_commit", [True, False])
+@pytest.mark.parametrize("names", [[], ["notes.txt"], ["notes.txt", "deleted.txt"]])
+def test_outside_pre_commit_the_hook_judges_all_that_is_staged(
+    repo, monkeypatch, names, is_in_a_commit
+):
+    commit({"deleted.txt": ""})
+    git("rm", "-q", "deleted.txt")
+    stage({"m.pkl": BAD, "notes.txt": ""})
+    write("m.pkl", GOOD)
+    if is_in_a_commit:
+        monkeypatch.setenv("GIT_INDEX_FILE", ".git/index")
+    assert hook(*names).failed == ["m.pkl"]
+
+
+def test_by_hand_an_untracked_name_does_not_displace_what_is_staged(repo):
+    stage({"m.pkl": BAD})
+    write("untracked.pkl", BAD)
+    assert hook("untracked.pkl").failed == ["m.pkl", "untracked.pkl"]
+
+
+def test_under_pre_commit_the_hook_counts_the_files_that_were_set_aside(repo, monkeypatch):
+    stage({"a.pkl": BAD, "b.pkl": BAD, "notes.txt": ""})
+    monkeypatch.setenv("PRE_COMMIT", "1")
+    monkeypatch.setenv("GIT_INDEX_FILE", ".git/index")
+    outcome = picklegate("hook", "notes.txt")
+    assert outcome.code == 0 and "2 other files set aside" in outcome.out
+    assert "set aside" not in picklegate("hook", "notes.txt", "a.pkl", "b.pkl").out
+
+
+@posix_only
+def test_a_name_is_matched_as_git_spells_it(repo, monkeypatch):
+    stage({"Models/m.pkl": BAD})
+    os.symlink("Models", "models")  # as on a file system that ignores case
+    os.symlink(repo, "../same")
+    git("config", "core.ignorecase", "true")
+    assert check("models/m.pkl").failed == ["Models/m.pkl"]
+    monkeypatch.setenv("PRE_COMMIT", "1")
+    monkeypatch.setenv("GIT_INDEX_FILE", ".git/index")
+    for name in ("models/m.pkl", "Models\\m.pkl", "./Models/m.pkl", "../same/Models/m.pkl"):
+        assert hook(name).failed == ["Models/m.pkl"], name
+
+
+def test_a_pattern_that_the_shell_did_not_expand():
+    for path in ("a.pt", "b.pt", "c.pkl", "runs/7/d.pt", "[ab].pt"):
+        write(path, GOOD)
+    assert list(check("*.pt").files) == ["[ab].pt", "a.pt", "b.pt"]
+    assert list(check("runs\\*").files) == list(check("r*/**/*.pt").files) == ["runs/7/d.pt"]
+    assert list(check("[ab].pt").files) == ["[ab].pt"]
+    assert "*.ckpt: no such file" in check("*.ckpt").err
+
+
+@posix_only
+def test_a_link_that_git_wrote_as_a_file_is_still_a_link(repo):
+    os.symlink("runs/model.pt", "latest.pt")
+    git("add", "latest.pt")
+    commit({"runs/model.pt": GOOD})
+    git("clone", "-q", "-c", "core.symlinks=false", ".", "../clone")
+    os.chdir("../clone")
+    for arguments in (["--all"], ["."]):
+        outcome = check(*arguments)
+        assert (outcome.code, outcome.json["warnings"]) == (0, [])
+    assert check("--all").files["latest.pt"]["reason"] == "a symbolic link"
+
+
 def test_the_hook_judges_the_index_in_a_commit_and_the_disk_otherwise(repo, monkeypatch):
+    monkeypatch.setenv("PRE_COMMIT", "1")
     stage({"m.pkl": BAD})
     write("m.pkl", GOOD)
     write("untracked.pkl", BAD)

@@ -62,7 +62,11 @@ class Parser(argparse.ArgumentParser):
         """Parse options and names in any order. After `--`, everything is a name."""
         if "--" in arguments:
             return self.parse_args(arguments)
-        return self.parse_intermixed_args(arguments)
+        args, left_over = self.parse_known_args(arguments)
+        if left_over:
+            # This formats the usage before it starts, which most runs can do without.
+            return self.parse_intermixed_args(arguments)
+        return args
 
 
 def access_from(args: argparse.Namespace, *, allow_missing: bool = False) -> Access:

@@ -51,9 +51,10 @@ def hook_scope(project: Project, names: list[str]) -> Scope:
         return _index_scope(project, index, tracked)
     if _is_under_pre_commit():
         return _disk_scope(project, index, passed)
-    if len(tracked) == len(passed):
+    staged = scope.staged(project)
+    if passed.issubset([*tracked, *staged.changed]):
         return _index_scope(project, index, tracked)
-    return _disk_scope(project, index, passed.union(scope.staged(project).paths))
+    return _disk_scope(project, index, passed.difference(staged.changed).union(staged.paths))
 
 
 def _is_under_pre_commit() -> bool:

@@ -104,9 +104,7 @@ class Gate:
                         return self._exempt(job)
                 pointer = pointers.parse_pointer(head, stored.size())
                 if pointer is None:
-                    if sniff.may_hold_pickle(head, job.path) or sniff.has_checkpoint_suffix(
-                        job.path
-                    ):
+                    if sniff.may_hold_pickle(head, job.path):
                         return self._read(job, stored, partial(job.view.open, job.stored_at))
                     return self._skipped(job, _NO_PICKLE)
             job = job._replace(pointer=pointer)
@@ -177,7 +175,6 @@ class Gate:
         from picklegate.core.formats.contents import read_contents
 
         contents = read_contents(blob, self.policies.limits, path=job.path)
-        contents = _until_formats_lands(contents, job.path, blob)  # FORWARD
         findings, entries = self._findings(job, blob, contents)
         if not job.demands.exemption:
             self._warn(job.path, contents)
@@ -281,15 +278,3 @@ class Gate:
     def _base_needs_content(self, job: Job) -> bool:
         """Whether the base policy fails this file if it cannot be read."""
         return self.policies.base.strict or bool(job.demands.base & PATH_DEMANDS)
-
-
-def _until_formats_lands(contents: Contents, path: str, blob: Blob) -> Contents:  # FORWARD
-    from picklegate.gate.warnings import about_unknown_format
-
-    unopened = getattr(contents, "unopened", None)
-    if unopened and not contents.not_read:
-        return contents._replace(not_read=f"{unopened} files are not opened")
-    if not (contents.format or contents.has_pickle or contents.problems or contents.not_read):
-        for notice in about_unknown_format(path, blob.read_at(0, sniff.HEAD_SIZE)):
-            return contents._replace(not_read=notice.message, is_misnamed=True)
-    return contents

@@ -1,5 +1,0 @@
-"""FORWARD"""
-
-from picklegate.commands.parser import progress
-
-__all__ = ["progress"]

@@ -244,6 +244,7 @@ def test_a_git_directory_on_a_small_disk_that_really_fills_up(repo, tmp_path):
     git("init", "-q", "--separate-git-dir", tmp_path / "git")
     stage_a_run()
     before = work_tree()
+    del before["own.pkl"]  # which is not replaced
     os.rename(tmp_path / "git", tmp_path / "saved")
     os.mkdir(tmp_path / "git")
     # Free one more page before each try, so that the disk fills at each write in turn.

@@ -163,6 +163,34 @@ def test_a_large_output_in_the_place_of_a_pointer_goes_into_lfs_whole(repo):
     assert git("diff") == ""
 
 
+@needs_lfs
+def test_a_conversion_stays_in_lfs_when_its_folder_moves(repo):
+    git("lfs", "install", "--local")
+    git("lfs", "track", "*.bin")
+    save_model(1, folder="run")
+    git("add", "-A")
+    assert picklegate("fix", "--convert").code == 0
+    git("mv", "run", "m")
+    commit()
+    os.unlink("m/model.safetensors")
+    git("checkout", "m")
+    assert converted_lengths() == [1]
+
+
+@needs_lfs
+@pytest.mark.parametrize("stem", ["a", "#a", "!a"])
+def test_no_other_tracked_file_is_taken_into_lfs(repo, stem):
+    git("lfs", "install", "--local")
+    git("lfs", "track", "*.pt")
+    stage({POLICY.name: "no-pickle: [m/]\n", "other/b.safetensors": "theirs"})
+    write(f"m/{stem}.pt", weights(1))
+    write("m/b.pt", weights(1))
+    git("add", "-A")
+    assert picklegate("fix", "--convert").code == 0
+    in_lfs = git("ls-files", ":(attr:filter=lfs)").split()
+    assert in_lfs == [f"m/{stem}.safetensors", "m/b.safetensors"]
+
+
 def test_it_ends_by_listing_the_changes_of_code(repo):
     stage({"best.pt": sample("torch/checkpoint_namespace.pth.tar")})
     stage({POLICY.name: "deny: [argparse.Namespace]\n"})

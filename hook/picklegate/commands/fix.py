@@ -295,7 +295,8 @@ class _Fixing:
         if lines or self._plan.obstacles or self._plan.ignored:
             return lines
         lines.append("There was nothing for `fix` to change.")
-        if not self._report.failed and self._project.base is None:
+        may_come_from_a_job = self._args.paths or self._args.all
+        if may_come_from_a_job and not self._report.failed and self._project.base is None:
             lines += COMPLETE.prose(
                 "These files pass here, where no base policy is in force. If a job refused them"
                 " under one, give `--base-policy` the path of your copy."

@@ -15,6 +15,7 @@ from picklegate.core.formats import zipdir
 from picklegate.core.names import canonical
 from picklegate.core.opcodes.values import Node
 from picklegate.core.records import Contents, Limits
+from picklegate.prose import listed
 from picklegate.results import Verdict
 from picklegate.sources.view import NOT_OPENED
 
@@ -56,11 +57,11 @@ def about_the_file(verdict: Verdict, library: Library, value: Any) -> Iterator[s
     else:
         fields = _bytecode_in_value(value)
     if fields:
-        listed = ", ".join(f"`{mask(field)}`" for field in fields[:_MOST_FIELDS])
-        yield f"The bytecode is in {listed}."
+        quoted = [f"`{mask(field)}`" for field in fields]
+        yield f"The bytecode is in {listed(quoted, _MOST_FIELDS)}."
 
 
-def about_saving(verdict: Verdict, library: Library) -> Iterator[str]:
+def about_saving(verdict: Verdict, library: Library, *, is_in_git: bool) -> Iterator[str]:
     """What to change in the code that saves the file, which helps only those who own that code."""
     contents = verdict.contents
     names = {each.canonical for each in contents.sightings}
@@ -72,7 +73,9 @@ def about_saving(verdict: Verdict, library: Library) -> Iterator[str]:
     if library.how_to_avoid_bytecode and holds_bytecode(contents):
         yield library.how_to_avoid_bytecode
     if library.how_to_save and _suits(library, contents):
-        yield library.how_to_save
+        # Ignoring a file has no effect once it is staged.
+        untrack = ", take it out of git with `git rm --cached`" if is_in_git else ""
+        yield library.how_to_save.replace(".gitignore", ".gitignore" + untrack)
     if library.how_to_save != KERAS_MODEL and any(map(is_keras_model, names)):
         yield KERAS_MODEL
     if any(each.module == "__main__" for each in contents.sightings):

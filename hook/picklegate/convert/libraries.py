@@ -81,19 +81,10 @@ class Library(NamedTuple):
 
 
 def identify(subject: Subject) -> Library:
-    part = about_part(subject)
-    if part:
-        return _own_pickle("torch", part)._replace(why_kept="it is one part of a checkpoint")
     for matches, library in _TABLE:
         if matches(subject):
-            return library
-    return (
-        _library_object(subject)
-        or _resume_state(subject)
-        or _training_arguments(subject)
-        or _hub_weights(subject)
-        or _own_code(subject)
-    )
+            return library(subject) if callable(library) else library
+    return _hub_weights(subject) or _own_code(subject)
 
 
 def identify_in(source: Source, path: str, format_name: str | None = None) -> Library:
@@ -103,23 +94,7 @@ def identify_in(source: Source, path: str, format_name: str | None = None) -> Li
     return identify(Subject(path, source.files, top, value, format_name))
 
 
-def about_part(subject: Subject) -> str | None:
-    """If a file is only one part of a checkpoint, say of what, and how to get the whole."""
-    if subject.name == "data.pkl" and subject.has("version") and subject.has("data/0"):
-        return (
-            "This is one part of a torch checkpoint that was unzipped. Load or convert the archive"
-            " that it came from, or zip its folder again: `python -m zipfile -c model.pt FOLDER`."
-        )
-    is_metadata = subject.top == "torch.distributed.checkpoint.metadata.Metadata"
-    if is_metadata or subject.name.endswith(".distcp"):
-        return (
-            "This is one part of a distributed checkpoint. To make one torch file of its folder:"
-            " `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`."
-        )
-    return None
-
-
-# Libraries that are known by a format, a file's name or the keys of a checkpoint
+# What the rows ask of a file, and what they have in common
 
 _RLLIB_FILES = ("algorithm_state.pkl", "policy_state.pkl", "class_and_ctor_args.pkl")
 _SHARE_THE_WEIGHTS = "To share just the weights, convert it with `--key state_dict`."
@@ -161,8 +136,79 @@ def _pass_the_config_again(conversion: Conversion) -> str | None:
     )
 
 
-# The first row that matches holds.
-_TABLE: tuple[tuple[Callable[[Subject], bool], Library], ...] = (
+def _library_object(subject: Subject) -> Library:
+    route = route_for(subject.top)
+    # The class of a Keras model may be the user's own.
+    name = "Keras" if route == KERAS_MODEL else subject.top.partition(".")[0]
+    return _own_pickle(name, how_to_save=route)
+
+
+def _is_unzipped(subject: Subject) -> bool:
+    return subject.name == "data.pkl" and subject.has("version") and subject.has("data/0")
+
+
+def _is_distributed(subject: Subject) -> bool:
+    is_metadata = subject.top == "torch.distributed.checkpoint.metadata.Metadata"
+    return is_metadata or subject.name.endswith(".distcp")
+
+
+# What trainers save beside the weights
+
+# A folder is a checkpoint to resume from if it has one of these pickles, or one of these signs.
+_MAIN_STATE = (
+    "optimizer.pt",  # the Trainer
+    "optimizer.bin",  # accelerate
+    "random_states_0.pkl",  # accelerate, even without an optimizer
+)
+_OTHER_SIGNS = (
+    "optimizer_0",  # FSDP's folder of shards
+    "latest",  # DeepSpeed's note of which folder holds its state
+)
+# The pickles that come with those. A number counts processes, optimizers or models.
+_OTHER_STATE = (
+    r"(optimizer_\d+|scheduler(_\d+)?)\.(pt|bin)|rng_state(_\d+)?\.pth"
+    r"|random_states_\d+\.pkl|.*_(optim|model)_states\.pt|pytorch_model_fsdp(_\d+)?\.bin"
+)
+# So do these, but people also use such names for files of their own, such as a feature scaler.
+_STATE_OF_COMMON_NAME = r"(scaler|sampler)(_\d+)?\.(pt|bin)"
+
+
+def _is_resume_state(subject: Subject) -> bool:
+    if re.fullmatch(_STATE_OF_COMMON_NAME, subject.name):
+        return _lies_beside_resume_state(subject) or subject.has("trainer_state.json")
+    return subject.name in _MAIN_STATE or re.fullmatch(_OTHER_STATE, subject.name) is not None
+
+
+def _lies_beside_resume_state(subject: Subject) -> bool:
+    return any(subject.has(name) for name in (*_MAIN_STATE, *_OTHER_SIGNS))
+
+
+def _is_trainers_arguments(subject: Subject) -> bool:
+    # Only its fields show a subclass for what it is, so the name decides until they are read.
+    may_be = subject.value is None or meaning.is_training_arguments(subject.value)
+    return subject.name == "training_args.bin" and may_be
+
+
+# The first row that matches holds. Where what it says depends on the file, a function gives it.
+_TABLE: tuple[tuple[Callable[[Subject], object], Library | Callable[[Subject], Library]], ...] = (
+    (
+        _is_unzipped,
+        _own_pickle(
+            "torch",
+            "This is one part of a torch checkpoint that was unzipped. Load or convert the archive"
+            " that it came from, or zip its folder again: `python -m zipfile -c model.pt FOLDER`.",
+            why_kept="it is one part of a checkpoint",
+        ),
+    ),
+    (
+        _is_distributed,
+        _own_pickle(
+            "torch",
+            "This is one part of a distributed checkpoint. To make one torch file of its folder:"
+            " `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`.",
+            why_kept="it is one part of a checkpoint",
+        ),
+    ),
     (
         lambda file: file.format == "torch-tar",
         _own_pickle(
@@ -279,96 +325,47 @@ _TABLE: tuple[tuple[Callable[[Subject], bool], Library], ...] = (
             weights_key="state_dict",
         ),
     ),
-)
-
-
-def _library_object(subject: Subject) -> Library | None:
-    route = route_for(subject.top)
-    if route is None:
-        return None
-    if route == KERAS_MODEL:
-        return _own_pickle("Keras", how_to_save=route)  # the model's class may be the user's own
-    package = subject.top.partition(".")[0]
-    return _own_pickle(package, how_to_save=route)
-
-
-# What trainers save beside the weights
-
-# A folder is a checkpoint to resume from if it has one of these pickles, or one of these signs.
-_MAIN_STATE = (
-    "optimizer.pt",  # the Trainer
-    "optimizer.bin",  # accelerate
-    "random_states_0.pkl",  # accelerate, even without an optimizer
-)
-_OTHER_SIGNS = (
-    "optimizer_0",  # FSDP's folder of shards
-    "latest",  # DeepSpeed's note of which folder holds its state
-)
-# The pickles that come with those. A number counts processes, optimizers or models.
-_OTHER_STATE = (
-    r"(optimizer_\d+|scheduler(_\d+)?)\.(pt|bin)|rng_state(_\d+)?\.pth"
-    r"|random_states_\d+\.pkl|.*_(optim|model)_states\.pt|pytorch_model_fsdp(_\d+)?\.bin"
-)
-# So do these, but people also use such names for files of their own, such as a feature scaler.
-_STATE_OF_COMMON_NAME = r"(scaler|sampler)(_\d+)?\.(pt|bin)"
-
-
-def _resume_state(subject: Subject) -> Library | None:
-    if re.fullmatch(_STATE_OF_COMMON_NAME, subject.name):
-        if not _lies_beside_resume_state(subject) and not subject.has("trainer_state.json"):
-            return None
-    elif subject.name not in _MAIN_STATE and not re.fullmatch(_OTHER_STATE, subject.name):
-        return None
-    return Library(
-        Reads.TORCH_OF_SAME_NAME,
-        how_to_save="Optimizer, scheduler and RNG state serve only to resume training, and the"
-        " trainer reads them only as torch files. Unless you need that, leave them out of git: add"
-        f" each such file to .gitignore{_how_to_untrack(subject)}, and keep it on disk.",
-        why_kept="the trainer resumes only from a torch file",
-        why_drop_in="the trainer still resumes from it, and it names only what tensors need",
-        needs_original="a Trainer resumes only from a torch file of the original's name; keep that",
-        is_saved_by_trainer=True,
-    )
-
-
-def _lies_beside_resume_state(subject: Subject) -> bool:
-    return any(subject.has(name) for name in (*_MAIN_STATE, *_OTHER_SIGNS))
-
-
-def _training_arguments(subject: Subject) -> Library | None:
-    if subject.name != "training_args.bin":
-        return None
-    if subject.top.endswith(("Namespace", "dict")):
-        return Library(
+    (lambda file: route_for(file.top), _library_object),
+    (
+        _is_resume_state,
+        Library(
+            Reads.TORCH_OF_SAME_NAME,
+            how_to_save="Optimizer, scheduler and RNG state serve only to resume training, and the"
+            " trainer reads them only as torch files. Unless you need that, leave them out of git:"
+            " add each such file to .gitignore, and keep it on disk.",
+            why_kept="the trainer resumes only from a torch file",
+            why_drop_in="the trainer still resumes from it, and it names only what tensors need",
+            needs_original="a Trainer resumes only from a torch file of the original's name; keep"
+            " that",
+            is_saved_by_trainer=True,
+        ),
+    ),
+    (
+        lambda file: file.name == "training_args.bin" and file.top.endswith(("Namespace", "dict")),
+        Library(
             Reads.ANYTHING,
             how_to_save="These are a script's own arguments, which it may need to build its model."
             " To stop it at the source, save them with `json.dump(vars(args), file)`.",
             why_kept="a script may build its model from it",
-        )
-    # A subclass can have any name, so it is known by its fields.
-    has_the_fields = subject.value is None or meaning.is_training_arguments(subject.value)
-    if not has_the_fields and not subject.top.endswith("TrainingArguments"):
-        return None
-    return Library(
-        Reads.NOTHING,
-        how_to_save="Training arguments only record a run's settings, and a model hub flags them as"
-        " a pickle. The Trainer always writes them, so to stop it at the source, add"
-        f" `training_args.bin` to .gitignore{_how_to_untrack(subject)}, and save JSON instead, from"
-        " `args.to_json_string()`.",
-        why_drop_in="loading the model never needs the pickle",
-        is_saved_by_trainer=True,
-        takes_plain=False,
-    )
+        ),
+    ),
+    (
+        _is_trainers_arguments,
+        Library(
+            Reads.NOTHING,
+            how_to_save="Training arguments only record a run's settings, and a model hub flags"
+            " them as a pickle. The Trainer always writes them, so to stop it at the source, add"
+            " `training_args.bin` to .gitignore, and save JSON instead, from"
+            " `args.to_json_string()`.",
+            why_drop_in="loading the model never needs the pickle",
+            is_saved_by_trainer=True,
+            takes_plain=False,
+        ),
+    ),
+)
 
 
-def _how_to_untrack(subject: Subject) -> str:
-    """A clause to follow ".gitignore", which has no effect on a file that is already staged."""
-    if subject.files.repository is None:
-        return ""
-    return ", take it out of git with `git rm --cached`"
-
-
-# Weights that a library finds by name in a model's folder, as on the Hub
+# Weights that a library finds by name in a model's folder, as on the Hub. Its config says which.
 
 _WEIGHTS_NAME = (
     r"(?a)(?P<stem>(diffusion_|open_clip_)?pytorch_model|adapter_model)"

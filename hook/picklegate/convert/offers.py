@@ -150,9 +150,11 @@ class Adviser:
         if not verdict.contents.has_pickle and not verdict.contents.problems:
             return [], None
         tried = self._try(verdict)
-        if is_own:
-            return [*tried.hints, *hints.about_saving(verdict, tried.library)], tried.offer
-        return tried.hints, tried.offer
+        if not is_own:
+            return tried.hints, tried.offer
+        is_in_git = self.files.repository is not None
+        about_saving = hints.about_saving(verdict, tried.library, is_in_git=is_in_git)
+        return [*tried.hints, *about_saving], tried.offer
 
     def why_kept(self, verdict: Verdict) -> str:
         """Why a file of this kind stays a pickle, if its library gives a reason."""

@@ -8,6 +8,7 @@ from picklegate.convert.conversion import Conversion, Settings
 from picklegate.convert.libraries import Library, Reads
 from picklegate.convert.to_torch import Change
 from picklegate.convert.walk import Path
+from picklegate.prose import shortened
 
 _MOST_NAMED = 8
 _HOW_TO_INSTALL = (
@@ -194,11 +195,12 @@ def _describe(change: Change, places: Sequence[Path]) -> str:
         leaves_by_parent.setdefault(place[:-1], []).append(leaf)
     families = []
     for parent, leaves in leaves_by_parent.items():
-        names = _few(leaves)
+        names = ", ".join(shortened(leaves, _MOST_NAMED))
         if parent and len(leaves) > 1:
             names = "{" + names + "}"
         families.append(".".join((*parent, names)))
-    return f"{_few(families)}: {change.was} became {change.became}"
+    named = ", ".join(shortened(families, _MOST_NAMED))
+    return f"{named}: {change.was} became {change.became}"
 
 
 def _with_wildcards(places: Sequence[Path]) -> list[Path]:
@@ -213,10 +215,3 @@ def _with_wildcards(places: Sequence[Path]) -> list[Path]:
         else:
             folded.append(pattern)
     return folded
-
-
-def _few(names: list[str]) -> str:
-    listed = ", ".join(names[:_MOST_NAMED])
-    if len(names) > _MOST_NAMED:
-        listed += f" and {len(names) - _MOST_NAMED:,} more"
-    return listed

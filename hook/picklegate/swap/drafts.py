@@ -7,7 +7,7 @@ from picklegate.convert.inputs import Files
 from picklegate.convert.offers import perform
 from picklegate.convert.strided import OnBytes
 from picklegate.core.errors import Refused, UserError
-from picklegate.swap.index import ATTRIBUTES_FILE, with_lfs_lines
+from picklegate.swap.index import ATTRIBUTES_FILE
 from picklegate.swap.plan import Obstacle, Plan, Swap
 from picklegate.swap.transaction import Transaction
 
@@ -71,4 +71,4 @@ def _track_in_lfs(paths: list[str], pending: Transaction) -> None:
             content = file.read()
     except FileNotFoundError:
         content = pending.index.content_of(ATTRIBUTES_FILE)  # a sparse checkout may lack it
-    pending.write(ATTRIBUTES_FILE, with_lfs_lines(content, paths))
+    pending.write(ATTRIBUTES_FILE, pending.index.with_lfs_lines(content, paths))

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from picklegate import atomic
 from picklegate.core.errors import UserError
+from picklegate.provenance import folded
 from picklegate.sources.disk import is_inside
 from picklegate.sources.git import SYMLINK, Recorded, Repository, decode, encode
 
@@ -105,6 +106,33 @@ class Index:
             found[path][name] = value
         return found
 
+    def with_lfs_lines(self, content: bytes, paths: Sequence[str]) -> bytes:
+        """The root's attributes file, with lines added that put these paths into Git LFS.
+
+        A line has only the file's name, so that it still holds when the folder is moved. It has
+        the whole path if the name alone would take another tracked file into Git LFS.
+        """
+        names = {folded(posixpath.basename(path)) for path in paths}
+        namesakes = [path for path in self.entries if folded(posixpath.basename(path)) in names]
+        taken = {
+            folded(posixpath.basename(path))
+            for path, found in self.attributes(namesakes, ["filter"]).items()
+            if found["filter"] != "lfs" and path not in paths
+        }
+        lines = []
+        for path in paths:
+            name = posixpath.basename(path)
+            pattern = f"/{path}" if folded(name) in taken else name
+            pattern = re.sub(r"[*?[\\]|^[#!\"]", r"\\\g<0>", pattern)
+            pattern = pattern.replace(" ", "[[:space:]]")
+            pattern = re.sub(r"[\x00-\x1f]", "?", pattern)
+            lines.append(encode(f"{pattern} {_IN_LFS}"))
+
+        line_end = b"\r\n" if b"\r\n" in content else b"\n"
+        if content and not content.endswith(b"\n"):
+            content += line_end
+        return content + b"".join(line + line_end for line in dict.fromkeys(lines))
+
     def store(self, drafts: Mapping[str, str]) -> list[str]:
         """Put drafts into git's objects, each as git would the file at another path.
 
@@ -189,20 +217,6 @@ class Index:
     def _no_object(self) -> str:
         """An id of zeros, as long as this repository's ids are."""
         return "0" * len(self.repository.run("hash-object", "--stdin").strip())
-
-
-def with_lfs_lines(content: bytes, paths: Sequence[str]) -> bytes:
-    """The root's attributes file, with lines added that put these paths into Git LFS."""
-    line_end = b"\r\n" if b"\r\n" in content else b"\n"
-    if content and not content.endswith(b"\n"):
-        content += line_end
-    for path in paths:
-        # The pattern is for this path alone, since a wider one could move other files into LFS.
-        pattern = re.sub(r"[*?[\\]", r"\\\g<0>", path)
-        pattern = pattern.replace(" ", "[[:space:]]")
-        pattern = re.sub(r"[\x00-\x1f]", "?", pattern)
-        content += encode(f"/{pattern} {_IN_LFS}") + line_end
-    return content
 
 
 def _setting(attribute: str, value: str) -> str:

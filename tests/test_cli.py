@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from picklegate.gate import runner as files
+from picklegate.core.formats import contents
 from tests.support import BAD, COMMAND, GOOD, picklegate, posix_only, run, shell, write
 
 
@@ -11,7 +11,7 @@ def test_an_internal_error_is_exit_2_with_a_message(monkeypatch):
         raise KeyError("surprise")
 
     monkeypatch.delenv("PICKLEGATE_DEBUG")
-    monkeypatch.setattr(files, "read_contents", broken)
+    monkeypatch.setattr(contents, "read_contents", broken)
     write("m.pkl", GOOD)
     outcome = picklegate("check", "m.pkl")
     assert (outcome.code, outcome.out) == (2, "")

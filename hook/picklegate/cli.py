@@ -96,14 +96,8 @@ def _run(arguments: list[str]) -> int:
     name, *rest = arguments
     parser = Parser(prog=f"picklegate {name}", description=COMMANDS[name], epilog=_epilog(name))
     # Only the chosen command is imported, since most of a small run is imports.
-    try:  # FORWARD
-        module = import_module(f"picklegate.commands.{_SHARED_MODULES.get(name, name)}")
-        command = getattr(module, name)
-    except (AttributeError, ModuleNotFoundError):
-        command = import_module(f"picklegate.commands.{name}").main
-    if not callable(command):  # FORWARD
-        command = import_module(f"picklegate.commands.{name}").main
-    code: int = command(parser, rest)
+    module = import_module(f"picklegate.commands.{_SHARED_MODULES.get(name, name)}")
+    code: int = getattr(module, name)(parser, rest)
     return code
 
 

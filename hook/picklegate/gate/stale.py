@@ -25,7 +25,7 @@ from picklegate.provenance import SUFFIXES, model_of
 from picklegate.results import Access, Verdict
 from picklegate.sources import pointers
 from picklegate.sources.disk import open_regular
-from picklegate.sources.view import NOT_OPENED, GitView, View
+from picklegate.sources.view import NOT_OPENED, DiskView, GitView, View
 
 _Opener = Callable[[], Blob]
 
@@ -94,7 +94,7 @@ def _by_name(project: Project, scope: Scope) -> Iterator[_Model]:
             yield model._replace(conversions=view.find_tracked(model.conversions))
         return
 
-    conversions = [path for path in view.tracked() if path.endswith(SUFFIXES)]
+    conversions = view.tracked_with(SUFFIXES)
     folders = _folders(conversions)
     if view.is_recorded and (touched := folders & _folders(scope.paths)):
         # Of the pairs that git records, a change answers only for those that it touches.
@@ -104,7 +104,8 @@ def _by_name(project: Project, scope: Scope) -> Iterator[_Model]:
             if in_scope.intersection([*model.pickles, *model.conversions]):
                 yield model
     if folders and not view.commit:
-        yield from _group(project.disk_view(), _on_disk(project, folders), conversions)
+        disk = DiskView(project.root) if view.is_recorded else view
+        yield from _group(disk, _on_disk(project, folders), conversions)
 
 
 def _group(view: View, files: Iterable[str], neighbours: Iterable[str]) -> list[_Model]:

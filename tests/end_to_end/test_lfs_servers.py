@@ -1,6 +1,7 @@
 """`--fetch` against servers that are hard to reach, slow, or say no."""
 
 import base64
+import gc
 import hashlib
 import os
 import random
@@ -182,6 +183,19 @@ def test_the_servers_own_error_is_shown(remote, request, has_git_lfs):
     assert "\x1b" not in check("--staged", "--fetch", "--format", "text").out
     remote.failures = [(403, {})] * 9
     assert "over the quota" in fetched().findings[0]["message"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts open files in /proc")
+def test_few_of_the_objects_that_were_read_stay_open(remote):
+    stage({f"{n}.dat": remote.add(bytes([0, n]) + NOISE * 12) for n in range(40)})
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(os.listdir("/proc/self/fd"))
+        assert fetched().code == 0
+        assert len(os.listdir("/proc/self/fd")) < before + 20
+    finally:
+        gc.enable()
 
 
 def test_an_archive_of_many_members_reuses_its_connection(remote):

@@ -47,6 +47,7 @@ _OPTIONS = (
     *("-c", "core.packedGitLimit=32m"),
 )
 _VARIABLES: Variables = {
+    "GIT_CONFIG": None,  # it would have `git config` list other settings than those in force
     # These conflict with `--literal-pathspecs`.
     "GIT_GLOB_PATHSPECS": None,
     "GIT_NOGLOB_PATHSPECS": None,

@@ -16,16 +16,15 @@ import os
 import re
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TypeVar
 
-from picklegate.core.blobs import Blob
+from picklegate.core.blobs import Blob, BytesBlob
 from picklegate.core.errors import ContentMissing, FetchFailed
 from picklegate.results import Access
 from picklegate.sources.git import Repository, Variables, decode, encode, parse_config
@@ -93,15 +92,24 @@ class _Fetch:
         session = Session(self._deadline, self._on_bytes)
         pointers = self._pointers.values()
         client = Client(self._repository, self._network, session, self._url, pointers)
-        objects = _RemoteObjects(client, session, self._deadline, self._pointers)
-        tasks = [partial(read, path, partial(objects.open, path)) for path in self._pointers]
+        is_over = False
+
+        # A file that fails is opened again to work out its fix, which should not download it twice.
+        @lru_cache(_MOST_KEPT)
+        def kept(path: str) -> Blob:
+            return client.open(self._pointers[path], path)
+
+        def open_content(path: str) -> Blob:
+            return _Borrowed(kept(path), session, self._deadline if is_over else None)
+
+        tasks = [partial(read, path, partial(open_content, path)) for path in self._pointers]
         results = {}
         for path, outcome in zip(self._pointers, _race(tasks, self._deadline), strict=True):
             if isinstance(outcome, Unserved):
                 self._http_errors[path] = str(outcome)
             else:
                 results[path] = outcome
-        objects.is_fetch_over = True
+        is_over = True
         session.close()
         return results
 
@@ -222,69 +230,31 @@ def _race(
     return outcomes
 
 
-class _RemoteObjects:
-    """Opens objects on the server, during the fetch and after it.
+class _Borrowed(Blob):
+    """An object on the server, whose blocks are freed once it is neither borrowed nor kept.
 
-    A file that fails is opened again to work out its fix. So what was downloaded of the last few
-    objects is kept.
+    After the fetch it is given the `deadline`, since nobody else keeps the time then, and there is
+    no second attempt to fall back on.
     """
 
-    def __init__(
-        self,
-        client: Client,
-        session: Session,
-        deadline: StallDeadline,
-        pointers: Mapping[str, Pointer],
-    ) -> None:
-        self.is_fetch_over = False
-        self._client = client
+    def __init__(self, remote: Blob, session: Session, deadline: StallDeadline | None) -> None:
+        self.known_size = remote.size()
+        self._remote = remote
         self._session = session
         self._deadline = deadline
-        self._pointers = pointers
-        self._kept: dict[str, Blob] = {}  # by path, the oldest first
-        self._lock = threading.Lock()
 
-    def open(self, path: str) -> Blob:
-        with self._lock:
-            remote = self._kept.pop(path, None)
-        if remote is None:
-            remote = self._client.open(self._pointers[path], path)
-        return _Lent(remote.size(), partial(self._read, remote), partial(self._keep, path, remote))
-
-    def _read(self, remote: Blob, offset: int, count: int) -> bytes:
-        if not self.is_fetch_over:
-            return remote.read_at(offset, count)
-        # Nobody else keeps the time now, and there is no second attempt to fall back on.
-        (outcome,) = _race([partial(remote.read_at, offset, count)], self._deadline)
+    def read_at(self, offset: int, count: int) -> bytes:
+        if self._deadline is None:
+            return self._remote.read_at(offset, count)
+        (outcome,) = _race([partial(self._remote.read_at, offset, count)], self._deadline)
         if isinstance(outcome, Unserved):
             raise FetchFailed("its content could not be downloaded a second time")
         return outcome
 
-    def _keep(self, path: str, remote: Blob) -> None:
-        with self._lock:
-            self._kept[path] = remote
-            if len(self._kept) > _MOST_KEPT:
-                oldest = next(iter(self._kept))
-                self._kept.pop(oldest).close()
-        if self.is_fetch_over:
-            self._session.close()
-
-
-class _Lent(Blob):
-    """A blob that its owner reads, and takes back when it is closed."""
-
-    def __init__(
-        self, size: int, read_at: Callable[[int, int], bytes], give_back: Callable[[], None]
-    ) -> None:
-        self.known_size = size
-        self._read_at = read_at
-        self._give_back = give_back
-
-    def read_at(self, offset: int, count: int) -> bytes:
-        return self._read_at(offset, count)
-
     def close(self) -> None:
-        self._give_back()
+        self._remote = BytesBlob(b"")
+        if self._deadline:
+            self._session.close()
 
 
 def _trusted_lfsconfig(repository: Repository, network: Network, base: str | None) -> bytes:

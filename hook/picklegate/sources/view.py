@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -201,11 +202,13 @@ class GitView(View):
             return _as_link(blob)
         return blob
 
-    def _blob(self, path: str) -> Blob:
-        """What git records, even for a link."""
+    def _bytes_of(self, path: str, count: int) -> bytes | None:
+        """The start of what git records, even for a link. None if it cannot be read."""
         recorded = self.recorded(path)
         assert recorded is not None
-        return self.repository.objects.open(recorded.id, path)
+        with suppress(*NOT_OPENED), self.repository.objects.open(recorded.id, path) as blob:
+            return blob.read_at(0, count)
+        return None
 
     def is_link(self, path: str) -> bool:
         return (self._listing.record(path) or "").startswith(SYMLINK)
@@ -213,9 +216,7 @@ class GitView(View):
     def _link_paths(self) -> list[str]:
         if SYMLINK + " " not in self._listing.text:
             return []
-        return [
-            path for path, record in self._listing.records.items() if record.startswith(SYMLINK)
-        ]
+        return list(filter(self.is_link, self.tracked()))
 
     def links(self) -> dict[str, str]:
         return self._links
@@ -224,8 +225,9 @@ class GitView(View):
     def _links(self) -> dict[str, str]:
         links = {}
         for path in self._link_paths():
-            with suppress(*NOT_OPENED), self._blob(path) as blob:
-                links[path] = decode(blob.read_at(0, _LONGEST_LINK))
+            target = self._bytes_of(path, _LONGEST_LINK)
+            if target is not None:
+                links[path] = decode(target)
         return links
 
     def prefetch(self, paths: Iterable[str], access: Access) -> None:
@@ -278,12 +280,8 @@ class GitView(View):
         return self.commit is not None or bool(self._rewritten(self.repository, paths))
 
     def _may_ask_for_rewriting(self, attributes_file: str) -> bool:
-        try:
-            with self._blob(attributes_file) as blob:
-                text = blob.read_at(0, blob.size())
-        except NOT_OPENED:
-            return True
-        return any(word in text for word in _REWRITING_WORDS)
+        text = self._bytes_of(attributes_file, sys.maxsize)
+        return text is None or any(word in text for word in _REWRITING_WORDS)
 
     def _rewritten(self, git: Git, paths: Sequence[str], options: Sequence[str] = ()) -> list[str]:
         """Those of the paths that a checkout may change, by the attributes in `git`'s index."""

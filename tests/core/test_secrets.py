@@ -85,3 +85,10 @@ def test_converting_clears_it(repo):
     assert picklegate("fix", "--convert").code == 0
     assert check("--staged").code == 0
     assert TOKEN not in (repo / "run" / "training_args.json").read_text()
+
+
+@pytest.mark.parametrize("settings", ["exclude: [a.bin]", "no-pickle: [a.bin]"])
+def test_only_an_exemption_lifts_the_rule(settings):
+    policy(settings)
+    write("a.bin", arguments(TOKEN))
+    assert (("secret", None) in check("a.bin").verdicts) == settings.startswith("no-pickle")

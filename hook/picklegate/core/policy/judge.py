@@ -1,7 +1,7 @@
 """From what was read and a policy to findings. Whatever nothing allows is denied.
 
-A file passes if its reading met no problem and each of its globals passes. For one global, the
-first of these that applies decides:
+A file passes if its reading met no problem and no secret, and each of its globals passes. For one
+global, the first of these that applies decides:
 
 1. Its name is computed while loading: `unresolved`.
 2. A `deny` entry matches: `denied`.
@@ -71,6 +71,8 @@ def judge(
         by_own = [_forbidden(policies.own), *_problems_of_layout(contents)]
     elif demands.own:
         by_own, entries = _judge_names(contents, path, policies)
+    if demands.own and contents.secret:
+        by_own.append(contents.secret)
 
     # Say each thing once, and nothing of names where no pickle may be.
     said = {_subject(finding) for finding in by_base}

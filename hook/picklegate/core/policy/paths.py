@@ -65,7 +65,7 @@ def _covers(patterns: tuple[str, ...], path: str, *, is_restriction: bool) -> bo
         holds_to_more = not is_negated if is_restriction else is_negated
         if holds_to_more:
             # The exact spelling still counts, since `[!a-z]` fits `M` and not `m`.
-            fit = max(fit, _fit(_folded(pattern), _folded(path)))
+            fit = max(fit, _fit(folded(pattern), folded(path)))
         if fit != _NO_MATCH and fit >= closest:
             closest = fit
             is_covered = not is_negated
@@ -78,7 +78,7 @@ def leads_through(patterns: tuple[str, ...], folder: str) -> bool:
     `release/*.pkl` leads through `release`. `*.pkl` names no folder, so it leads through none.
     """
     return any(
-        _passes_by(pattern, folder) or _passes_by(_folded(pattern), _folded(folder))
+        _passes_by(pattern, folder) or _passes_by(folded(pattern), folded(folder))
         for pattern in patterns
         if not pattern.startswith("!")
     )
@@ -156,7 +156,7 @@ def as_text(path: str) -> str:
         return path
 
 
-def _folded(text: str) -> str:
+def folded(text: str) -> str:
     """One spelling for all the names that some file system takes for the same."""
     if text.isascii():
         return text.lower()
@@ -187,7 +187,7 @@ class Shortlist:
             (position, _clues(spelling))
             for position, patterns in enumerate(lists)
             for pattern in patterns or ["*"]
-            for spelling in {pattern, _folded(pattern)}
+            for spelling in {pattern, folded(pattern)}
         ]
         shared_by = Counter(clue for _, clues in clues_by_pattern for clue in clues)
         for position, clues in clues_by_pattern:
@@ -200,7 +200,7 @@ class Shortlist:
         if self._count <= _FEW:
             return range(self._count)
         offered = {""}
-        for part in {*_parts(path), *_parts(_folded(path))}:
+        for part in {*_parts(path), *_parts(folded(path))}:
             offered.update("/" + part[: index + 1] for index in range(len(part)))
             offered.update(part[index:] + "/" for index in range(len(part)))
         clues = offered & self._positions_by_clue.keys()

@@ -6,7 +6,8 @@ Only the pickle is read here. A tensor's data stays in the file until a writer c
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 from picklegate.core.blobs import Blob, Window
@@ -128,7 +129,7 @@ def _open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
         value = found.value
         end_of_storages = found.end
         for key, (offset, size) in found.storages.items():
-            storages[key] = _stretch(blob, offset, size)
+            storages[key] = Bytes(size, partial(Window, blob, offset, size))
     if machine.cursor.broken_frame:
         raise Damaged("a frame ends in the wrong place")
     _require_end(blob, end_of_storages or machine.cursor.position)
@@ -145,10 +146,6 @@ def _open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
         is_paddle="StructuredToParameterName@@" in keys,
         pickle_size=machine.cursor.position - start,
     )
-
-
-def _stretch(blob: Blob, offset: int, size: int) -> Data:
-    return Bytes(size, lambda: nullcontext(Window(blob, offset, size)))
 
 
 def _require_end(blob: Blob, end: int) -> None:

@@ -166,8 +166,7 @@ class Export:
                     conversions[path] = made_from
             if not conversions:
                 continue
-            *_, last = conversions  # By name, safetensors comes after a plain torch file.
-            name = os.path.basename(last)
+            name = os.path.basename(next(iter(conversions)))
             if all(self._agrees(shard, conversions) for shard in shards):
                 self._agreeing |= dict.fromkeys(shards, name)
             else:

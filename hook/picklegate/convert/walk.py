@@ -32,8 +32,8 @@ from picklegate.convert.tensors import (
 )
 from picklegate.core import graph
 from picklegate.core.errors import Damaged, Refused, UserError
-from picklegate.core.hub_tokens import TOKEN_IN_TEXT
 from picklegate.core.opcodes.values import Global, Node
+from picklegate.core.secrets import TOKEN_IN_TEXT
 from picklegate.prose import shortened
 
 DROPPED = object()  # what a value becomes that `--drop` names

@@ -1,6 +1,7 @@
 """The published hook, installed by real pre-commit and run by real git."""
 
 import os
+import re
 import shutil
 import sysconfig
 
@@ -58,6 +59,11 @@ def accepted(*arguments):
     assert outcome.code == 0, outcome.out
 
 
+def fix_command(report):
+    """The first of a report's ways out, which edits the policy."""
+    return re.search(r"^\w[\w ]+: +(\S*picklegate fix.*)", report, re.MULTILINE)[1]
+
+
 def test_from_a_refused_first_commit_to_an_accepted_one_by_pasting(install):
     install(first_commit=False, settings="args: [--verbose]")
     for name in ("sft", "custom-args"):
@@ -87,7 +93,7 @@ def test_the_printed_command_works_for_someone_who_has_only_the_hook(install, mo
     if shutil.which("picklegate"):
         pytest.skip("picklegate is installed system-wide")
     stage({"training_args.bin": sample("hub/custom-args/training_args.bin")})
-    command = refused().split("keep the pickles:")[1].splitlines()[0]
+    command = fix_command(refused())
     assert "pre-commit-home" in command
     assert shell(command).code == 0
     accepted()
@@ -144,8 +150,7 @@ def test_the_command_printed_for_commit_all_leaves_older_files_alone(install):
     install()
     commit({"old.pkl": naming("old.Net"), "m.pkl": GOOD})
     write("m.pkl", naming("new.Net"))
-    (line,) = [each for each in refused("commit", "-qam", "all").splitlines() if " fix" in each]
-    assert shell(line.split(":", 1)[1]).code == 0
+    assert shell(fix_command(refused("commit", "-qam", "all"))).code == 0
     accepted("commit", "-qam", "all")
     assert "old.Net" not in git("show", "HEAD:.picklegate.yaml")
 

@@ -30,6 +30,8 @@ def hook_scope(project: Project, names: list[str]) -> Scope:
     """What to judge, given the names that the hook was called with."""
     if project.repository is None:
         return scope.named(project, names or ["."])
+    if "GIT_INDEX_FILE" in os.environ:
+        project.repository.start_reading_index()
     index = project.git_view()
     on_disk = DiskView(project.root, index)
     passed = {on_disk.as_tracked(project.path_of(name)) for name in names}

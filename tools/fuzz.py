@@ -15,9 +15,8 @@ import atheris
 sys.path.insert(0, str(Path(__file__).parent.parent))
 with atheris.instrument_imports(include=["picklegate"]):
     # The reader imports these only when it needs them, which would be too late to instrument them.
-    from picklegate.core.formats.containers import npy, sb3, tars  # noqa: F401
-    from picklegate.core.formats.streams import nested  # noqa: F401
-    from picklegate.core.opcodes import fast, machine  # noqa: F401
+    from picklegate.core.formats import compression, npy, streams, tars, zips  # noqa: F401
+    from picklegate.core.opcodes import dtypes, fast, joblib, machine  # noqa: F401
     from tests.interop import oracle, test_differential
 
 SUFFIXES = list(oracle.LOADERS)

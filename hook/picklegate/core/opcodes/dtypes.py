@@ -1,4 +1,4 @@
-"""numpy's and torch's element types, worked out without either library.
+"""numpy's element types, worked out without numpy.
 
 numpy pickles a dtype as a call and a tuple of state:
 
@@ -26,6 +26,7 @@ from picklegate.core.opcodes.values import (
     require_details,
     require_kept,
 )
+from picklegate.core.opcodes.values import TORCH_STORAGES as TORCH_STORAGES  # FORWARD
 
 _STRING_DTYPE = "numpy._core._internal._convert_to_stringdtype_kwargs"
 _TYPE_CODE = r"(?a)[<>|=]?([biufcSUVMmO])(\d{0,18})(\[\w+\])?"
@@ -302,26 +303,3 @@ def element_count(shape: Any) -> int:
         raise Irregular("an array's shape is malformed")
     count: int = math.prod(shape)
     return count
-
-
-# Each of torch's storage classes, with its dtype and bytes per element.
-TORCH_STORAGES = {
-    "DoubleStorage": ("float64", 8),
-    "FloatStorage": ("float32", 4),
-    "HalfStorage": ("float16", 2),
-    "BFloat16Storage": ("bfloat16", 2),
-    "LongStorage": ("int64", 8),
-    "IntStorage": ("int32", 4),
-    "ShortStorage": ("int16", 2),
-    "CharStorage": ("int8", 1),
-    "ByteStorage": ("uint8", 1),
-    "BoolStorage": ("bool", 1),
-    "ComplexFloatStorage": ("complex64", 8),
-    "ComplexDoubleStorage": ("complex128", 16),
-    "QInt8Storage": ("qint8", 1),
-    "QUInt8Storage": ("quint8", 1),
-    "QInt32Storage": ("qint32", 4),
-    "QUInt4x2Storage": ("quint4x2", 1),
-    "QUInt2x4Storage": ("quint2x4", 1),
-    "UntypedStorage": ("uint8", 1),
-}

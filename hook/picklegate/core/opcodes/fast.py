@@ -24,7 +24,7 @@ from typing import Any, Protocol
 from picklegate.core.budget import EXACT_OPCODE, QUICK_OPCODE, Budget
 from picklegate.core.errors import Damaged
 from picklegate.core.opcodes.calls import Calls, is_decided_by_types
-from picklegate.core.opcodes.cursor import Cursor
+from picklegate.core.opcodes.cursor import DECODERS, Cursor
 from picklegate.core.opcodes.memory import MemoryWatch
 from picklegate.core.opcodes.record import Record
 from picklegate.core.opcodes.state import is_decided_by_target, wants_next_dict, wants_next_list
@@ -94,6 +94,7 @@ def finish(machine: MachineParts, *, may_skim: bool) -> None:
 # only, and never past a frame's end.
 
 _OPCODES_PER_MATCH = 1000
+_PILE_OF_MARKS = b"(" * _OPCODES_PER_MATCH  # no pickler nests so deep
 _REPEATS_PER_MATCH = 25
 _SHORT_LENGTHS = range(72)  # more branches would slow down compiling a pattern
 
@@ -115,6 +116,9 @@ def skim(cursor: Cursor, budget: Budget, over: frozenset[str]) -> Iterator[tuple
     pattern = _run_of(over)
     while True:
         data, start, end, base = cursor.window()
+        if data.startswith(_PILE_OF_MARKS, start):
+            yield cursor.next()  # only a reader with a stack can hold these to the limit
+            continue
         run = pattern.match(data, start, end)
         assert run
         cursor.seek(base + run.end())
@@ -250,7 +254,8 @@ class QuickLoop:
     """The machine's commonest opcodes in one loop, with no function call for most of them.
 
     Contract: the loop works on the machine's own stack and memo, and leaves them just as the
-    machine would. At an opcode that it cannot deal with, it stops before it has changed anything.
+    machine would, but for plain data that it forgets. At an opcode that it cannot deal with, it
+    stops before it has changed anything.
 
     It holds no rule of its own. A call or a BUILD goes to the machine. But a checkpoint makes the
     same call thirty thousand times, so the loop remembers what came of it:
@@ -259,6 +264,7 @@ class QuickLoop:
         _rebuild_tensor_v2(Node, int, tuple, tuple, bool, Node)    the same types: the same stand-in
 
     calls.py and state.py say when that is safe, which is when a repeat would record nothing new.
+    A state dict is little else than that call, so the loop takes its 24 opcodes in one step.
 
     The loop is one long function, and compares bytes with literal numbers, because a call or a
     global look-up for each opcode would double its time. The branches are in order of frequency.
@@ -320,6 +326,11 @@ class QuickLoop:
                     continue
 
                 if code == 0x28 and machine.last_batch <= _LONG_BATCH:  # MARK
+                    if data[at + 1] == 0x28 and data[at + 2] == 0x68:
+                        match = _tensor_pattern().match(data, at, end)
+                        if match and self._repeat_tensor(match, base):
+                            at = match.end()
+                            continue
                     marked.append(stack)
                     stack = machine.stack = []
                     at += 1
@@ -505,3 +516,66 @@ class QuickLoop:
             pass  # nothing was changed, and the machine deals with this opcode
         cursor.seek(base + at)
         return done
+
+    def _repeat_tensor(self, match: re.Match[bytes], base: int) -> bool:
+        """Carry out a tensor's opcodes at once, if both its calls are known, and say if so."""
+        machine = self._machine
+        memo = machine.memo.dense
+        if machine.record.keeps_values or machine.calls.has_default_partial:
+            return False
+        indexes = _read_seven_indexes(b"".join(match.group(*_TENSOR_PUTS)))
+        if indexes != tuple(range(len(memo), len(memo) + len(indexes))):
+            return False
+
+        callee = machine.stack[-1]
+        fetches = b"".join(match.group("tag", "kind", "device", "hooks"))
+        tag, kind, device, hooks_class = map(memo.__getitem__, fetches)
+        if tag != "storage" or type(device) is not str:
+            return False
+        if not (type(callee) is type(kind) is type(hooks_class) is Global):
+            return False
+        hooks = self._known_calls.get((_REDUCE, hooks_class))
+        tensor = self._known_calls.get((_REDUCE, callee, Node, int, tuple, tuple, bool, Node))
+        if not hooks or not tensor:
+            return False
+
+        key = match["key"][_TEXT_HEADER:].decode()
+        kind.tally += 1
+        if machine.on_persistent_id:
+            machine.offset = base + match.end("put_id")
+            count = DECODERS[OPCODES[match["count"][0]].name](match["count"][1:])
+            machine.on_persistent_id((tag, kind, key, device, count))
+        callee.tally -= 1
+        memo += (key, FORGOTTEN, FORGOTTEN, FORGOTTEN, hooks, FORGOTTEN, tensor)
+        machine.stack[-1] = tensor
+        return True
+
+
+_REDUCE = 0x52
+_TEXT_HEADER = 5  # BINUNICODE and its length
+_TENSOR_PUTS = ("put_key", "put_id", "put_shape", "put_strides", "put_hooks", "put_args", "put")
+_read_seven_indexes = struct.Struct("<7I").unpack
+
+
+@cache
+def _tensor_pattern() -> re.Pattern[bytes]:
+    """A tensor's arguments and its call, as `torch.save` writes all but the first few.
+
+        (("storage", FloatStorage, "7", "cpu", 64), 0, (8, 8), (8, 1), False, OrderedDict())
+
+    `h` fetches a value from the memo, and `r` puts one there.
+    """
+    number = rb"(?:K.|M..|J....)"
+    numbers = rb"(?:%s\x85|%s{2}\x86|%s{3}\x87|\(%s{4,8}t)" % ((number,) * 4)
+    key = b"|".join(rb"X\x%02x\0\0\0\d{%d}" % (length, length) for length in range(1, 8))
+    parts = [
+        rb"\(\(h(?P<tag>.)h(?P<kind>.)(?P<key>%s)r(?P<put_key>....)" % key,
+        rb"h(?P<device>.)(?P<count>%s)tr(?P<put_id>....)Q" % number,
+        number,  # the offset in the storage
+        numbers + rb"r(?P<put_shape>....)",
+        numbers + rb"r(?P<put_strides>....)",
+        rb"[\x88\x89]",  # whether it requires a gradient
+        rb"h(?P<hooks>.)\)Rr(?P<put_hooks>....)",
+        rb"tr(?P<put_args>....)Rr(?P<put>....)",
+    ]
+    return re.compile(b"".join(parts), re.DOTALL)

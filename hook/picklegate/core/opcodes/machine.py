@@ -333,9 +333,8 @@ class Machine:
         kind = _CONTAINERS[opcode.name]
         if not self.stack and not self.marked:
             self.top_container = kind
-        if self.record.keeps_values or (
-            kind == "dict" and wants_next_dict(self.stack, self.marked)
-        ):
+        is_wanted = kind == "dict" and wants_next_dict(self.stack, self.marked)
+        if is_wanted or self.record.keeps_values:
             self.stack.append(Node(kind))
         elif kind == "list" and wants_next_list(self.stack, self.marked):
             self.stack.append(CountedList())
@@ -375,8 +374,8 @@ class Machine:
         self.stack.append(self.record.named(module, name, self.offset, python2=self._is_python2))
 
     def _on_stack_global(self, opcode: Opcode, argument: None) -> None:
-        module = _as_plain_data(self.stack.pop(-2))
-        name = _as_plain_data(self.stack.pop())
+        module = self.stack.pop(-2)
+        name = self.stack.pop()
         self.stack.append(self.record.named(module, name, self.offset, python2=self._is_python2))
 
     def _on_extension(self, opcode: Opcode, argument: bytes) -> None:
@@ -516,8 +515,8 @@ def _count_call(callee: Global, args: Any) -> None:
 def _as_plain_data(value: Any) -> Any:
     """None in place of a wrapper in joblib's own form, and any other value as it is.
 
-    Plain `pickle.load` takes an array's bytes for opcodes, and those may call the wrapper or take
-    it for a name by chance. That fails as surely as it would with None.
+    Plain `pickle.load` takes an array's bytes for opcodes, and those may call the wrapper by
+    chance. That fails as surely as it would with None.
     """
     if is_joblibs_own(value):
         return None

@@ -12,6 +12,7 @@ from picklegate.core.opcodes.values import (
     Node,
     Span,
     could_be_a_pickle,
+    is_object,
     require_kept,
     spelling_of_bytes,
 )
@@ -134,13 +135,28 @@ class Record:
     def _spelling(self, operand: object) -> str | None:
         """An operand's text, or None if only the loader could know it."""
         require_kept(operand)
-        if isinstance(operand, Global | Node):
+        if _could_be_any_text(operand):
             return None
         text = _text_of(operand)
         # This is no error yet, since any long line of text that starts with `c` comes here.
         if len(text) > MAX_NAME_LENGTH:
             self.has_overlong_name = True
         return str(text[:MAX_NAME_LENGTH])
+
+
+def _could_be_any_text(operand: object) -> bool:
+    """Whether only running code could tell if a value is a `str`, and which."""
+    if type(operand) is Global:
+        return operand.default_marks is None
+    if not is_object(operand):
+        return False
+    assert isinstance(operand, Node)
+    if type(operand.maker) is not Global or operand.maker.default_marks is None:
+        return True
+    # Arrays are no text, nor are instances of the default classes that take items or state.
+    marks = operand.maker.default_marks
+    is_instance = not marks.function and (marks.items or marks.state or marks.attributes)
+    return not (is_instance or operand.maker.makes_arrays)
 
 
 def _text_of(operand: object) -> str:

@@ -44,6 +44,28 @@ BYTES_CLASSES = ("builtins.bytearray", "builtins.bytes")
 LATIN1_NAMES = ("latin1", "latin-1")
 _TEXT_ENCODINGS = ("utf-8", "raw-unicode-escape")  # any other Span is bytes, or Python 2's `str`
 
+# Each of torch's storage classes, with its dtype and bytes per element.
+TORCH_STORAGES = {
+    "DoubleStorage": ("float64", 8),
+    "FloatStorage": ("float32", 4),
+    "HalfStorage": ("float16", 2),
+    "BFloat16Storage": ("bfloat16", 2),
+    "LongStorage": ("int64", 8),
+    "IntStorage": ("int32", 4),
+    "ShortStorage": ("int16", 2),
+    "CharStorage": ("int8", 1),
+    "ByteStorage": ("uint8", 1),
+    "BoolStorage": ("bool", 1),
+    "ComplexFloatStorage": ("complex64", 8),
+    "ComplexDoubleStorage": ("complex128", 16),
+    "QInt8Storage": ("qint8", 1),
+    "QUInt8Storage": ("quint8", 1),
+    "QInt32Storage": ("qint32", 4),
+    "QUInt4x2Storage": ("quint4x2", 1),
+    "QUInt2x4Storage": ("quint2x4", 1),
+    "UntypedStorage": ("uint8", 1),
+}
+
 # The makers of the Nodes that are data, and no call's result.
 PLAIN_CONTAINERS = ("list", "dict", "set", "bytearray")
 

@@ -59,13 +59,16 @@ def _read(scan: Scan, part: Part) -> None:
         return
     scan.place = part.place
     head = part.blob.read_at(0, sniff.HEAD_SIZE)
+    must_load = part.expect == "pickle"
+    if not must_load and not sniff.may_hold_pickle(head, part.place.file_name):
+        return
     recognised_before = scan.recognised
 
     unopened = sniff.unopened_format(head)
     if unopened and part.expect == "anything":
         scan.not_read(f"{unopened} files are not opened", part.place)
 
-    for reader in sniff.readers(head, part.place.file_name, must_load=part.expect == "pickle"):
+    for reader in sniff.readers(head, part.place.file_name, must_load=must_load):
         # Damage in one reading does not stop the next.
         with scan.noting_damage(part.place), closing(reader(scan, part)) as inner_parts:
             for inner in inner_parts:

@@ -119,3 +119,27 @@ def test_ordinary_files_make_a_loader_with_the_wrong_memo_invent_a_name():
 
     write("appended.pkl", appended)
     assert check("appended.pkl", "m.joblib").code == 0
+
+
+OBJECTS = np.array(["x", None])
+
+
+@pytest.mark.parametrize(
+    "value",
+    [OBJECTS, [OBJECTS], (OBJECTS, 1), collections.OrderedDict(a=OBJECTS), [np.ones(2), OBJECTS]],
+    ids=range(5),
+)
+def test_joblibs_file_passes_under_any_name_if_pickle_load_invents_nothing(value):
+    joblib.dump(value, "m.pkl")
+    with open("m.pkl", "rb") as file, pytest.raises(pickle.UnpicklingError):
+        pickle.load(file)
+    assert check("m.pkl").code == 0
+
+
+def test_where_it_does_the_advice_to_rename_the_file_works():
+    value = {"a": 1, "b": 2, "made_up": OBJECTS}
+    for name, level in (("m.pkl", 0), ("m.joblib", 0), ("compressed.pkl", 3)):
+        joblib.dump(value, name, compress=level)
+    outcome = check(".")
+    assert outcome.failed == ["m.pkl"]
+    assert "suffix `.joblib`" in outcome.out

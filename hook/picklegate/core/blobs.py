@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 CHUNK = 1 << 20
+_RESTARTS = 2
 
 
 class Blob:
@@ -139,7 +140,7 @@ class Sequential(Blob):
     """Random access to a stream that can only be produced from its start.
 
     The last few megabytes stay in memory. Going further back starts the stream again. After
-    `restarts` of those it is kept in a temporary file, so that the total cost stays linear.
+    `_RESTARTS` of those it is kept in a temporary file, so that the total cost stays linear.
 
     A stream that raises `Damaged` ends there, with the message in `damage`. Its reader thus gets
     all that came before, and must look at `damage` afterwards.
@@ -149,14 +150,13 @@ class Sequential(Blob):
         self,
         produce: Callable[[], Iterator[bytes]],
         on_new_bytes: Callable[[int], None] = lambda count: None,
-        restarts: int = 2,
     ) -> None:
         self._produce = produce
         self._on_new_bytes = on_new_bytes  # is not told of bytes that are produced again
-        self._restarts_left = restarts
+        self._restarts_left = _RESTARTS
         self._spool: IO[bytes] | None = None
         self.damage: str | None = None
-        self.furthest = 0  # how far the stream has ever been produced
+        self._furthest = 0  # how far the stream has ever been produced
         self._begin()
 
     def _begin(self) -> None:
@@ -209,15 +209,15 @@ class Sequential(Blob):
             self._spool.seek(self._produced)
             self._spool.write(chunk)
         self._produced += len(chunk)
-        new_bytes = self._produced - self.furthest
+        new_bytes = self._produced - self._furthest
         if new_bytes > 0:
-            self.furthest = self._produced
+            self._furthest = self._produced
             self._on_new_bytes(new_bytes)
         return True
 
     def size(self) -> int:
         while self.known_size is None:
-            self.read_at(self.furthest, CHUNK)
+            self.read_at(self._furthest, CHUNK)
         return self.known_size
 
     def close(self) -> None:

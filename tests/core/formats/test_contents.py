@@ -122,8 +122,13 @@ def test_a_zip_at_the_end_counts_under_a_checkpoints_name(name, data):
     assert (names_in(data, path=name), problems_in(data, path=name)) == ({CANARY}, [])
 
 
-def test_a_member_can_end_in_a_zip_too():
-    assert names_in(tarred({"m.pth": b"04" + torch_zip(GUARD)[2:]})) == {CANARY}
+@pytest.mark.parametrize("start", [b"header", GOOD + b"header"])
+def test_a_member_can_end_in_a_zip_too(start):
+    assert names_in(tarred({"m.pth": start + torch_zip(GUARD)})) == {CANARY}
+
+
+def test_under_a_zips_name_anything_may_lie_before_and_after_it():
+    assert names_in(GOOD + b"header" + torch_zip(GUARD) + b"signature", path="m.zip") == {CANARY}
 
 
 def test_an_end_record_without_a_directory_is_chance():

@@ -58,12 +58,15 @@ def test_a_file_that_would_pass_on_the_defaults_has_no_excuse(beside):
         ("m.joblib.gz", gzip.compress(ALONE), True),
         ("m.pkl", zlib.compress(ALONE), True),
         ("m.zip", zipped({"m.joblib": ALONE}), True),
+        ("m", zlib.compress(ALONE), True),
+        ("m.pkl", gzip.compress(ALONE), True),
         ("m", ALONE, False),
+        ("m.pgz", gzip.compress(ALONE), False),
         ("m.pkl.gz", gzip.compress(ALONE), False),
         ("m.pkl.z", zlib.compress(ALONE), False),
         ("m.joblib", zipped({"m.pkl": ALONE}), False),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_file_that_only_joblib_would_open_has_one(name, data, is_excused):
     write(name, data)

@@ -62,34 +62,26 @@ def read_compressed(scan: Scan, part: Part) -> Parts:
     """Yield what a stream decompresses to. Its damage counts unless the magic number was chance."""
     head = part.blob.read_at(0, _EMPTY_LZMA_STREAM)
     codec = codec_of(head)
-    if codec is None:
-        yield from _read_unusual_lzma(scan, part, head)
-        return
-
-    magic_is_proof = part.expect != "raw" and codec not in _WEAK_MAGIC
-    pickles_before = scan.pickles_found
-    with inflate(part.blob, codec, scan.budget) as inflated:
-        is_compressed = magic_is_proof or inflated.reaches(_PROOF_OF_COMPRESSION)
-        if is_compressed:
-            scan.name_unless_named(codec)
-        yield Part(inflated, part.place.inside(codec))
-        holds_pickle = scan.pickles_found > pickles_before
-        if holds_pickle:
-            inflated.size()  # the checksum is at the end
-        if inflated.damage and (is_compressed or holds_pickle):
-            raise Damaged(inflated.damage)
-
-
-def _read_unusual_lzma(scan: Scan, part: Part, head: bytes) -> Parts:
-    """Many files of numbers start as lzma could, so only a pickle inside makes this one lzma."""
+    # Many files of numbers start as lzma could, so only a pickle inside makes such a one lzma.
+    is_guess = codec is None
+    codec = codec or "lzma"
     # Zeros are empty lzma streams, and in decompressed bytes there may be no end to them.
     may_be_endless = not any(head) and not part.blob.known_size
-    if part.expect == "raw" or may_be_endless:
+    if is_guess and (part.expect == "raw" or may_be_endless):
         return
+
     pickles_before = scan.pickles_found
-    with inflate(part.blob, "lzma", scan.budget) as inflated:
-        yield Part(inflated, part.place.inside("lzma"), "raw")
-        if inflated.damage and scan.pickles_found > pickles_before:
+    with inflate(part.blob, codec, scan.budget) as inflated:
+        is_compressed = part.expect != "raw" and codec not in _WEAK_MAGIC
+        if not is_compressed and not is_guess:
+            is_compressed = inflated.reaches(_PROOF_OF_COMPRESSION)
+        if is_compressed:
+            scan.name_unless_named(codec)
+        yield Part(inflated, part.place.inside(codec), "raw" if is_guess else "anything")
+        if scan.pickles_found > pickles_before:
+            is_compressed = True
+            inflated.size()  # the checksum is at the end
+        if is_compressed and inflated.damage:
             raise Damaged(inflated.damage)
 
 

@@ -76,26 +76,28 @@ def _read(scan: Scan, part: Part) -> None:
 
     if not part.is_file or part.expect != "anything":
         return
-    if not head.startswith(sniff.ZIP_MAGIC):
-        _read_zip_at_the_end(scan, part, is_recognised=scan.recognised > recognised_before)
+    if _has_zip_at_the_end(part, head, is_recognised=scan.recognised > recognised_before):
+        from picklegate.core.formats.zips import read_zip
+
+        with scan.noting_damage(part.place), closing(read_zip(scan, part)) as members:
+            for member in members:
+                _read(scan, member)
     if scan.recognised == recognised_before:
         _note_unknown_format(scan, part, head)
 
 
-def _read_zip_at_the_end(scan: Scan, file: Part, *, is_recognised: bool) -> None:
+def _has_zip_at_the_end(file: Part, head: bytes, *, is_recognised: bool) -> bool:
     """`zipfile` finds a zip from its end, whatever comes first, as in a self-extracting archive."""
-    if sniff.suffix_of(file.place.file_name) not in sniff.SUFFIXES_THAT_MAY_END_IN_ZIP:
-        return
-    if is_recognised and file.place.layers:
-        return  # the end of each array in an npz would cost decompressing all of them
+    suffix = sniff.suffix_of(file.place.file_name)
+    if suffix not in sniff.SUFFIXES_THAT_MAY_END_IN_ZIP or head.startswith(sniff.ZIP_MAGIC):
+        return False
+    if file.place.layers and head.startswith(sniff.NPY_MAGIC):
+        return False  # the end of each array in an npz would cost decompressing all of them
 
-    from picklegate.core.formats import zipdir, zips
+    from picklegate.core.formats.zipdir import has_directory
 
     # A pickle can hold a zip's bytes as a value, and then its STOP follows them.
-    if zipdir.has_directory(file.blob, must_end_the_blob=is_recognised):
-        with scan.noting_damage(file.place), closing(zips.read_zip(scan, file)) as members:
-            for member in members:
-                _read(scan, member)
+    return has_directory(file.blob, must_end_the_blob=is_recognised and suffix != "zip")
 
 
 def _note_unknown_format(scan: Scan, file: Part, head: bytes) -> None:

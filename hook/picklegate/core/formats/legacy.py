@@ -18,14 +18,8 @@ from picklegate.core.blobs import Blob, Sequential
 from picklegate.core.budget import MEMBER, PICKLE, Budget
 from picklegate.core.errors import Damaged, Irregular
 from picklegate.core.formats.scan import Part, Parts, Place, Scan, odd_use
-from picklegate.core.opcodes.dtypes import TORCH_STORAGES
 from picklegate.core.opcodes.machine import Machine
-from picklegate.core.opcodes.values import (
-    Global,
-    is_kind,
-    open_bytes,
-    require_kept,
-)
+from picklegate.core.opcodes.values import TORCH_STORAGES, Global, is_kind, open_bytes, require_kept
 
 MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 

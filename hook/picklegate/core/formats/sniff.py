@@ -61,7 +61,7 @@ _SUFFIXES_OF_CHECKPOINTS_ONLY = {
 _CHECKPOINT_SUFFIXES = {*_SUFFIXES_OF_CHECKPOINTS_ONLY, "bin", "sav", "p", "pcl"}
 # Looking for a zip at the end of every file would double the cost of a run.
 SUFFIXES_THAT_MAY_END_IN_ZIP = {*_CHECKPOINT_SUFFIXES, "zip"}
-_WRAPPING_SUFFIXES = {"gz", "z", "bz2", "xz", "lzma", "lz4", "zst", "tar"}
+_WRAPPING_SUFFIXES = {"gz", "gzip", "z", "zlib", "bz2", "xz", "lzma", "lz4", "zst", "zstd", "tar"}
 _TORCH_BIN_NAMES = ("pytorch_model", "adapter_model", "training_args")
 
 

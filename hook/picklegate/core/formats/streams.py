@@ -355,9 +355,12 @@ def _is_dangerous_even_so(found: Global, main_globals: set[str]) -> bool:
 
 
 def _only_joblib_would_open(place: Place) -> bool:
-    """Whether a file is named for joblib, or is compressed under a name that does not say so."""
-    suffix = sniff.suffix_of(place.file_name)
-    if suffix in ("joblib", "jbl"):
+    """Whether a file is named for joblib, or is compressed where only joblib would notice."""
+    name = place.file_name
+    if sniff.suffix_of(name) in ("joblib", "jbl"):
         return True
-    is_compressed = bool(place.layers) and place.layers[-1] in sniff.CODECS
-    return is_compressed and not sniff.has_wrapping_suffix(place.file_name)
+    codec = place.layers[-1] if place.layers else None
+    if codec not in sniff.CODECS or sniff.has_wrapping_suffix(name):
+        return False
+    # zlib is joblib's own choice. A name such as `.pgz` tells people to use `gzip.open`.
+    return codec == "zlib" or sniff.has_checkpoint_suffix(name)

@@ -171,5 +171,6 @@ def test_what_torch_load_is_never_given_is_no_torch_file():
 def test_a_token_is_noted_in_training_arguments_only():
     with_token = pickled(text("hf_" + "a" * 34))
     assert read(tarred({"training_args.bin": with_token})).secret.member == "training_args.bin"
+    assert read(torch_zip(with_token), path="run/training_args.bin").secret
     assert read(with_token, path="corpus.pkl").secret is None
     assert read(GOOD, path="training_args.bin").secret is None

@@ -38,7 +38,7 @@ def read_contents(
     on_torch_file: OnTorchFile | None = None,
 ) -> Contents:
     """Read a file. Its path says which loaders it is likely to meet."""
-    scan = Scan(Budget(limits, blob.size()), observer, on_torch_file)
+    scan = Scan(path, Budget(limits, blob.size()), observer, on_torch_file)
     try:
         _read(scan, Part(blob, Place(file_name=path), is_file=True))
     except Damaged as damage:

@@ -41,7 +41,7 @@ def read_after_magic(machine: Machine) -> Legacy:
     machine.load()  # the format's version
     machine.load()  # facts about the system
     sizes: dict[str, int] = {}
-    value = machine.load(on_persistent_id=partial(_note_size, sizes))
+    value = machine.load(on_persistent_id=partial(note_size, sizes))
     top_container = machine.top_container
     keys = machine.load(keep_values=True)
     machine.top_container = top_container  # callers ask about the object, not the keys
@@ -60,7 +60,7 @@ def read_after_magic(machine: Machine) -> Legacy:
     return Legacy(value, storages, end)
 
 
-def _note_size(sizes: dict[str, int], persistent_id: Any) -> None:
+def note_size(sizes: dict[str, int], persistent_id: Any) -> None:
     """Note a storage's size in bytes. As in torch, the first mention of a key decides."""
     require_kept(persistent_id)
     if type(persistent_id) is tuple:

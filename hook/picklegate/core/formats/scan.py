@@ -73,8 +73,13 @@ OnTorchFile = Callable[[Place, Blob], None]
 
 class Scan:
     def __init__(
-        self, budget: Budget, on_pickle: OnPickle | None, on_torch_file: OnTorchFile | None
+        self,
+        path: str,
+        budget: Budget,
+        on_pickle: OnPickle | None,
+        on_torch_file: OnTorchFile | None,
     ) -> None:
+        self.path = path
         self.budget = budget
         self.on_pickle = on_pickle
         self.place = Place()  # the last one entered, to say where a limit was hit

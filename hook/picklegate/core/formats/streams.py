@@ -182,7 +182,9 @@ def _report_main_reading(scan: Scan, run: Run, main: Reading, place: Place) -> l
     for offset, oddity in record.oddities.items():
         scan.problem(odd_use(oddity, place, offset))
 
-    is_arguments = secrets.are_training_arguments(sightings, main.top, place.file_name)
+    is_arguments = secrets.are_training_arguments(
+        sightings, main.top, f"{scan.path}!{place.member}"
+    )
     if is_arguments and any(secrets.has_token(run.blob, *extent) for extent in main.extents):
         scan.secret = Finding("secret", _TOKEN, member=place.member)
     return sightings

@@ -43,6 +43,3 @@ class Fixes(NamedTuple):
 
 
 NO_FIXES = Fixes()
-
-
-Remedy = Swaps = Fixes  # FORWARD

@@ -20,7 +20,6 @@ from tests.support import (
     posix_only,
     ref,
     sample,
-    shell,
     stage,
     text,
     torch_zip,
@@ -155,8 +154,10 @@ def test_a_link_is_not_sent_to_fix_convert_which_would_refuse_it(repo):
     git("add", "best.pt")
     printed = picklegate("check", "--staged").out
     assert "fix --convert" not in printed and "picklegate convert best.pt" in printed
-    swap = picklegate("convert", "best.pt").out.split("To swap the files in git:")[1]
-    assert shell(swap).code == 0 and check("--staged").code == 0
+    converting, removing = commands_in(printed)
+    converted = follow(converting)
+    assert converted.code == 0 and "fix --convert" not in converted.out
+    assert follow(removing).code == check("--staged").code == 0
 
 
 @pytest.mark.parametrize("name", ["text", "json", "sarif", "github"])

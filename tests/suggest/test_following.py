@@ -125,9 +125,14 @@ def assert_it_does_what_it_showed(command, path, report):
     if verb in ("allow", "trust"):
         git("add", POLICY)  # as the command says to
     again = picklegate("check", "--staged", "--verbose")
-    if again.code != 0:
-        next_steps = commands_in(outcome.out) + commands_in(again.out)
-        assert verb == "convert" and next_steps and command not in next_steps, (outcome, again)
+    if again.code == 0:
+        return
+    # `convert` leaves its input alone, and either it or the next report says how to go on.
+    next_steps = commands_in(outcome.out) + commands_in(again.out)
+    assert verb == "convert" and next_steps and command not in next_steps, (outcome, again)
+    assert follow(next_steps[0]).code == 0, next_steps[0]
+    git("add", POLICY)
+    assert check("--staged").code == 0
 
 
 @pytest.mark.parametrize(("source", "policy"), samples())

@@ -59,10 +59,20 @@ def test_the_offered_conversion_leaves_a_passing_model_alone(repo):
 def test_many_files_are_named_in_lines_that_any_shell_takes(repo):
     base = commit(UNRELATED)
     commit({f"{'long' * 40}/{number}.pkl": naming("pkg.Net") for number in range(100)})
+    write(f"{'long' * 40}/100.pkl", naming("untracked.Net"))  # so that no pattern will do
     commands = commands_in(picklegate("check", "--from-ref", base, "--verbose").out)
     assert len(commands) == 3 and max(map(len, commands)) < 8191
     assert [follow(command).code for command in commands] == [0, 0, 0]
     assert check("--all").failed == ["old/legacy.pkl", "old/training_args.bin"]
+
+
+def test_a_runs_many_checkpoints_are_named_by_a_pattern_that_matches_only_them(repo):
+    stage({f"run/checkpoint-{step}/training_args.bin": ARGUMENTS for step in range(10)})
+    stage({"run/checkpoint-final/training_args.bin": "text", **MODEL})
+    command = the_command(picklegate("check", "--staged").out, "picklegate fix --convert")
+    assert command.endswith('--convert "run/checkpoint-[0-9]*/training_args.bin"')
+    assert follow(command).code == check("--staged").code == 0
+    assert len(git("ls-files", "*.bin").split()) == 2
 
 
 def test_no_conversion_is_offered_whose_result_git_would_ignore(repo):
@@ -72,11 +82,14 @@ def test_no_conversion_is_offered_whose_result_git_would_ignore(repo):
     assert "git would ignore training_args.json" in " ".join(report.split())
 
 
-def test_a_command_from_ci_says_which_base_policy_it_needs(repo, monkeypatch):
+@pytest.mark.parametrize("options", [[], ["--base-policy", "../org.yaml"]])
+def test_a_command_from_ci_says_which_base_policy_it_needs(repo, monkeypatch, options):
     write("../org.yaml", "no-pickle: ['**']")
     commit(MODEL)
     monkeypatch.setenv("CI", "true")
-    report = picklegate("check", "--all", "--base-policy", "../org.yaml").out
+    git("config", "picklegate.basePolicy", "../org.yaml")
+    report = picklegate("check", "--all", *options).out
+    git("config", "--unset", "picklegate.basePolicy")
     assert "the path of your own copy" in " ".join(report.split())
     os.remove("../org.yaml")
     outcome = follow(the_command(report, "picklegate fix --convert"))

@@ -271,14 +271,12 @@ def _cut_to_fit(groups: Sequence[Group], style: Style, room: int) -> Iterator[st
     room -= _LINES_KEPT_FOR_THE_CUT
     hints_given: set[str] = set()
     for position, group in enumerate(groups):
-        block = _in_short(group, hints_given, style, _MOST_FINDINGS)
+        block = _in_short(group, hints_given, style)
         later_groups = len(groups) - position - 1
         fits = len(block) <= room - min(later_groups, _LINES_KEPT_FOR_HEADINGS)
-        if not fits and position > 0:
+        if not fits and position > 0:  # The worst error is explained all the same.
             yield from _headings_alone(groups[position:], style, max(room, 0))
             return
-        if not fits:  # the worst error is explained all the same
-            block = _in_short(group, hints_given, style, most_findings=1)
         yield from block
         hints_given.update(group[0].hints)
         room -= len(block)
@@ -304,14 +302,14 @@ def _headings_alone(groups: Sequence[Group], style: Style, room: int) -> Iterato
     yield ""
 
 
-def _in_short(group: Group, hints_given: set[str], style: Style, most_findings: int) -> list[str]:
+def _in_short(group: Group, hints_given: set[str], style: Style) -> list[str]:
     first = group[0]
     unusual = _unusual(first)
     # Each rule shows its worst finding, however many findings another rule has.
     worst_of_rule = {finding.rule: finding for finding in reversed(unusual)}
     shown = unusual
-    if len(unusual) > most_findings + 1:
-        chosen = {*unusual[:most_findings], *worst_of_rule.values()}
+    if len(unusual) > _MOST_FINDINGS + 1:
+        chosen = {*unusual[:_MOST_FINDINGS], *worst_of_rule.values()}
         shown = [finding for finding in unusual if finding in chosen]
 
     block = [_heading(group, style), *_findings(shown, first, style)]

@@ -6,7 +6,6 @@ In a message, code and any name that came from a file stand between backquotes.
 from typing import NamedTuple
 
 from picklegate.core.records import Finding, Rule
-from picklegate.report.totals import policy_in_force as policy_in_force  # FORWARD
 from picklegate.results import Notice
 
 ABOUT_PRESETS = (

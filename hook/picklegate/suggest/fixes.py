@@ -5,9 +5,11 @@ last of all `trust`. Where one command can do the like for many files, the repor
 shared fix, with a preview. It acts on just the files that its preview stands for.
 """
 
+import glob
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 from picklegate.convert.inputs import Files
 from picklegate.convert.offers import Adviser, Offer
@@ -17,7 +19,7 @@ from picklegate.escape import option_words
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.policy_editing import edit
-from picklegate.policy_editing.patterns import anchored, literal_pattern
+from picklegate.policy_editing.patterns import anchored, lasting_pattern, literal_pattern
 from picklegate.prose import counted
 from picklegate.remedies import NO_FIXES, Failure, Fix, Fixes
 from picklegate.report.wording import ABOUT_PRESETS, rank
@@ -38,12 +40,15 @@ from picklegate.suggest.entries import (
     permissions_by_path,
 )
 from picklegate.suggest.fetching import fetches
-from picklegate.suggest.places import Place, may_edit_policy, outside_the_cache, place_of
+from picklegate.suggest.places import Place, convert_command, may_edit_policy, place_of
 from picklegate.swap.plan import Swap, plan_swaps
 
+_FEW_PATHS = 8
 _LONGEST_LIST_OF_PATHS = 7000  # cmd.exe takes a line of 8,191 characters
 # Under these rules the file has to change, so a conversion is the way if there is one.
 _ASKING_FOR_CONVERSION = ("pickle-forbidden", "weights-only", "secret")
+
+_Items = Mapping[str, Sequence[edit.Item]]  # to add to the policy, by key
 
 
 def suggest(project: Project, scope: Scope, report: Report, access: Access = OFFLINE) -> Fixes:
@@ -65,6 +70,7 @@ class _Suggester:
         self._places = {file.path: place_of(project, file) for file in report.failed}
 
         self._permissions = permissions_by_path(project, report)
+        self._additions = for_fix(report.failed, self._permissions)
         with_functions = [
             file
             for file in report.failed
@@ -76,6 +82,7 @@ class _Suggester:
         self._offers: dict[str, Offer | None] = {}  # each file's best conversion
         self._swaps: dict[str, Swap] = {}  # what `fix --convert` would do, by each pickle's path
         self._try_conversions()
+        self._has_two_ways = not self._swaps.keys().isdisjoint(self._additions.paths)
 
         missing = [file for file in report.failed if _fails_under(file, "content-missing")]
         self._fetches, self._shared_fetches = fetches(project, scope.view, missing)
@@ -179,9 +186,9 @@ class _Suggester:
 
     def _ways_out_of_stale_conversion(self, path: str) -> Iterator[Fix]:
         pickle = self._shell.argument(path)
-        converting = self._shell.edit_policy("fix", "--convert", pickle)
+        converting = self._fix_command("--convert", pickle)
         yield Fix("convert", sentences.REPLACE_CONVERSION, (converting,))
-        moving = self._shell.edit_policy("fix", "--set-aside", pickle)
+        moving = self._fix_command("--set-aside", pickle)
         yield Fix("remove", sentences.SET_ASIDE, (moving,))
 
     def _preset(self, preset: str) -> Fix:
@@ -256,35 +263,20 @@ class _Suggester:
         # Only `fix --convert` keeps what it replaces, so only it may write over a file.
         would_replace = offer.in_the_way or (offer.is_in_place and not offer.is_drop_in)
         if is_swapped and would_replace:
-            command = self._shell.edit_policy("fix", "--convert", self._shell.argument(offer.path))
+            command = self._fix_command("--convert", self._shell.argument(offer.path))
             return Fix("convert", description, (command,), is_covered=True)
 
         is_here = self._scope.view.commit or os.path.lexists(self._project.location(offer.path))
         if offer.in_the_way or not is_here:
             return None
-        spell = self._shell.argument
-        if place.kind != "hub-cache":
-            words = offer.words(spell)
-        elif offer.is_drop_in:
-            description = sentences.EXPORT
-            copy = outside_the_cache(self._project, f"{place.name}-converted")
-            words = ["convert", spell(place.folder), "-o", spell(copy)]
-        else:
-            copy = outside_the_cache(self._project, os.path.basename(offer.outputs[0]))
-            settings = offer.settings._replace(output=copy, force=False)
-            words = offer._replace(settings=settings, outputs=(copy,)).words(spell)
-        for option, path in self._project.policy_options():
-            if option == "--no-policy":
-                words.append(option)
-            elif option == "--policy" and path:
-                words += [option, spell(path)]
-        return Fix("convert", description, (self._shell.picklegate(*words),), is_covered=is_swapped)
+        command = convert_command(self._project, self._shell, offer, place)
+        return Fix("convert", description, (command,), is_covered=is_swapped)
 
     def _removal(self, file: Verdict, finding: Finding, place: Place) -> Fix:
         command = None
         if finding.cause != "dvc-pointer":  # which has to stay, or its outputs would be lost
             command = self._shell.untrack(file.path)
-        description = sentences.removing(finding, is_own=place.is_own, is_in_git=bool(command))
+        description = sentences.removing(finding, place, is_in_git=bool(command))
         is_covered = finding.rule in _ASKING_FOR_CONVERSION and file.path in self._swaps
         return Fix("remove", description, (command,) if command else (), is_covered=is_covered)
 
@@ -299,13 +291,11 @@ class _Suggester:
             paste = _paste(self._report.policies.own, {"exclude": patterns})
             yield Fix("exclude", sentences.EXCLUDE_ALL, paste=paste)
 
-        additions = for_fix(self._failed.values(), self._permissions)
-        if additions.paths:
-            yield self._fix(additions)
-
         presets, entries, paths = self._with_functions
         if paths:
             yield self._addition(sentences.ALLOW_FUNCTIONS, presets, entries)
+        if self._additions.paths:
+            yield self._fix(self._additions)
 
     def _fix(self, additions: Additions) -> Fix:
         """The `picklegate fix` that makes these additions."""
@@ -315,13 +305,13 @@ class _Suggester:
         if self._scope.arguments is not None:
             if self._access.allow_missing:
                 options.append("--allow-missing")
-            commands = [self._shell.edit_policy("fix", *self._scope.arguments, *options)]
+            commands = [self._fix_command(*self._scope.arguments, *options)]
         else:
             commands = self._fix_naming(additions.paths, options)
-        items = {"presets": additions.presets, "allow": additions.entries}
+        items: _Items = {"presets": additions.presets, "allow": additions.entries}
         return Fix(
             "allow",
-            sentences.ALLOW_ALL,
+            sentences.EITHER_KEEP if self._has_two_ways else sentences.ALLOW_ALL,
             tuple(commands),
             _as_data(items),
             preview=tuple(edit.additions(additions.presets, additions.entries)),
@@ -343,26 +333,43 @@ class _Suggester:
             preview.append(f"{summary} ({counted(count, 'file')}; {why})")
         # The files are named, since the bare command also converts those that pass.
         commands = self._fix_naming(list(swaps), ["--convert"])
-        yield Fix("convert", sentences.CONVERT_ALL, tuple(commands), preview=tuple(preview))
+        description = sentences.OR_REPLACE if self._has_two_ways else sentences.CONVERT_ALL
+        yield Fix("convert", description, tuple(commands), preview=tuple(preview))
 
     def _fix_naming(self, paths: Sequence[str], options: Sequence[str]) -> list[str]:
         """`picklegate fix` for just these files, in as many commands as their paths take."""
         batches: list[list[str]] = []
         room = 0
-        for argument in dict.fromkeys(map(self._as_argument, paths)):
+        for path in _abridged(self._project, list(map(self._path_to_name, paths))):
+            argument = self._shell.argument(path)
             if len(argument) >= room:
                 batches.append([])
                 room = _LONGEST_LIST_OF_PATHS
             batches[-1].append(argument)
             room -= len(f' "{argument}"')
-        return [self._shell.edit_policy("fix", *options, *batch) for batch in batches]
+        return [self._fix_command(*options, *batch) for batch in batches]
 
-    def _as_argument(self, path: str) -> str:
+    def _path_to_name(self, path: str) -> str:
         """An output that is only in DVC's cache is reached through its pointer."""
         file = self._failed.get(path)
         if file and file.dvc_pointer and disk.is_absent(self._project.location(path)):
-            return self._shell.argument(file.dvc_pointer)
-        return self._shell.argument(path)
+            return file.dvc_pointer
+        return path
+
+    def _fix_command(self, *words: str) -> str:
+        if self._foreign_base:
+            # Without it `fix` would find nothing to do. With it, `fix` says what it lacks.
+            words += ("--base-policy", self._shell.argument(self._foreign_base.source))
+        return self._shell.edit_policy("fix", *words)
+
+    @cached_property
+    def _foreign_base(self) -> Policy | None:
+        """In CI, a base policy that whoever reads the report may not have."""
+        base = self._report.policies.base
+        is_in_ci = os.environ.get("CI") or os.environ.get("GITHUB_ACTIONS")
+        if is_in_ci and base.text and not self._shell.is_tracked(base.source):
+            return base
+        return None
 
     def _notes(self, offered: Sequence[Fix], *, runs_fix: bool) -> Iterator[str]:
         """What to know before following any of the fixes that the report shows."""
@@ -377,16 +384,25 @@ class _Suggester:
         )
         if has_ordinary_names and not self._may_edit_policy:
             yield sentences.ABOUT_ORDINARY_NAMES
-
-        base = self._report.policies.base
-        is_in_ci = os.environ.get("CI") or os.environ.get("GITHUB_ACTIONS")
-        reader_may_lack_it = is_in_ci and base.text and not self._shell.is_tracked(base.source)
-        if runs_fix and reader_may_lack_it:
-            yield sentences.about_base_policy_elsewhere(base)
+        if runs_fix and self._foreign_base:
+            yield sentences.about_base_policy_elsewhere(self._foreign_base)
 
 
 def _fails_under(file: Verdict, rule: str) -> bool:
     return any(finding.rule == rule for finding in file.findings)
+
+
+def _abridged(project: Project, paths: Sequence[str]) -> Iterator[str]:
+    """Put a pattern in the place of a run's many like files, if it matches no other on disk."""
+    alike: dict[str, set[str]] = {}
+    for path in paths:
+        alike.setdefault(lasting_pattern(path).lstrip("/"), set()).add(path)
+    for pattern, group in alike.items():
+        matches = glob.iglob(pattern, root_dir=project.root)
+        if len(group) > _FEW_PATHS and group == {each.replace(os.sep, "/") for each in matches}:
+            yield pattern
+        else:
+            yield from sorted(group)
 
 
 def _entry_options(entry: Entry) -> list[str]:
@@ -408,10 +424,10 @@ def _folder_pattern(place: Place) -> str:
     return anchored(literal_pattern(place.folder)) + "/"
 
 
-def _as_data(items: Mapping[str, Sequence[edit.Item]]) -> dict[str, list[object]]:
+def _as_data(items: _Items) -> dict[str, list[object]]:
     return {key: list(map(edit.as_data, each)) for key, each in items.items() if each}
 
 
-def _paste(policy: Policy, items: Mapping[str, Sequence[edit.Item]]) -> tuple[str, ...]:
+def _paste(policy: Policy, items: _Items) -> tuple[str, ...]:
     wanted = {key: each for key, each in items.items() if each}
     return tuple(edit.lines_to_paste(policy.text or "", policy.source, wanted))

@@ -4,8 +4,10 @@ import glob
 import os
 from typing import Literal, NamedTuple
 
+from picklegate.convert.offers import Offer
 from picklegate.gate.project import Project
 from picklegate.results import Verdict
+from picklegate.shell import Shell
 from picklegate.sources import disk, hub_cache
 
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
@@ -58,7 +60,32 @@ def installed_in(path: str) -> str | None:
     return None
 
 
-def outside_the_cache(project: Project, name: str) -> str:
+def convert_command(project: Project, shell: Shell, offer: Offer, place: Place) -> str:
+    """The `picklegate convert` for an offer. It writes beside the file, unless that is cached."""
+    spell = shell.argument
+    if place.kind != "hub-cache":
+        words = offer.words(spell)
+    elif offer.is_drop_in:
+        # A library loads a whole folder, so the whole folder is copied.
+        copy = _outside_the_cache(project, f"{place.name}-converted")
+        words = ["convert", spell(place.folder), "-o", spell(copy)]
+    else:
+        name = os.path.basename(offer.outputs[0])
+        if len(offer.inputs) > 1:
+            name = f"{place.name}-converted"  # Shards go into a folder.
+        copy = _outside_the_cache(project, name)
+        settings = offer.settings._replace(output=copy, force=False)
+        words = offer._replace(settings=settings, outputs=(copy,)).words(spell)
+
+    for option, path in project.policy_options():
+        if option == "--no-policy":
+            words.append(option)
+        elif option == "--policy" and path:
+            words += [option, spell(path)]
+    return shell.picklegate(*words)
+
+
+def _outside_the_cache(project: Project, name: str) -> str:
     """A free path for a copy: in the user's folder or, if that is the Hub's cache, at home."""
     folder = os.getcwd()
     if _is_in_the_cache(folder):

@@ -9,6 +9,7 @@ from picklegate.core.records import Finding
 from picklegate.report.totals import abbreviated
 from picklegate.results import Verdict
 from picklegate.sources.view import NOT_OPENED
+from picklegate.suggest.places import Place
 
 RENEWAL_DAYS = 90
 REVIEWED = "Reviewed and accepted."  # the `reason` of a suggested entry
@@ -36,7 +37,6 @@ RENEW = (
 )
 TRUST = "Only if you have reviewed this exact file, accept it as it is."
 EXCLUDE = "It came with an installed package, so leave that folder unchecked."
-EXPORT = "Make a converted copy of its folder, and leave the cache as it is."
 REPLACE_CONVERSION = "If you want this pickle, convert it. That replaces the committed weights."
 SET_ASIDE = "If you want the committed weights, move the pickle aside. It is kept, not deleted."
 FETCH = "Fetch the content."
@@ -51,6 +51,8 @@ EXCLUDE_ALL = (
     "To leave installed packages unchecked, `exclude` them. Paste this into the policy by hand:"
 )
 CONVERT_ALL = "To replace the pickles:"
+EITHER_KEEP = "Either keep the pickles:"
+OR_REPLACE = "Or replace them:"
 FETCH_ALL = "To fetch their content:"
 FETCH_EVERYTHING = "To fetch every LFS file:"
 
@@ -93,17 +95,19 @@ def looks_like(package: str) -> str:
     )
 
 
-def removing(finding: Finding, *, is_own: bool, is_in_git: bool) -> str:
+def removing(finding: Finding, place: Place, *, is_in_git: bool) -> str:
     """The last resort: get the file in another form, or do without it."""
     if finding.cause == "dvc-pointer":
         return "Write each `wdir` and output path out in full, inside the repository."
     instead = _REPLACING.get(finding.cause or "") or _REPLACING.get(finding.rule)
-    if instead is None and is_own:
+    if instead is None and place.is_own:
         instead = _SAVING.get(finding.rule, _STORE_PLAIN_DATA)
     elif instead is None:
         instead = f"{_DO_NOT_LOAD}. Ask for a copy that holds only data"
     if is_in_git:
         return f"{instead}, or take it out of git."
+    if place.kind == "dvc":
+        return f"{instead}, or take it out of DVC."
     return f"{instead}, or leave it out."
 
 
@@ -125,6 +129,8 @@ def hints(file: Verdict, policies: Policies, sha256: str | None) -> Iterator[str
     """What is worth knowing about a failing file, beyond its findings and their fixes."""
     rules = {finding.rule for finding in file.findings}
     causes = {finding.cause for finding in file.findings}
+    if "secret" in rules:
+        yield "If this file was ever pushed or shared, revoke the token in your Hub settings."
     if file.awaits_policy:
         yield (
             f"The change's own {policies.own.source} would pass this, but the base's is in force."

@@ -1,2 +1,0 @@
-# FORWARD
-from picklegate.commands.init import snippets as snippets

@@ -1,4 +1,0 @@
-# FORWARD
-from picklegate.report.wording import RULES
-
-WORDING = RULES

@@ -1,2 +1,0 @@
-# FORWARD
-Examiner = object

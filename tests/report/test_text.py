@@ -191,3 +191,8 @@ def test_a_file_that_was_not_read_is_named_with_its_cause_in_every_format():
         assert "no pickles" not in report and "passed" not in report
         for path, file in outcome.files.items():
             assert path in report and file["reason"].removeprefix("not read: ") in report
+
+
+def test_a_file_is_told_once_to_leave_git(repo):
+    stage({"m.pkl": pickled(call("pkg.build"), call("os.system"))})
+    assert said("check", "--staged").count("git rm") == 1

@@ -161,6 +161,7 @@ class _Suggester:
         is_stale = _fails_under(file, "stale-conversion")
         conversion = self._conversion(file, place)
         whole_file = self._allow_whole_file(file)
+        removal = self._removal(file, place)
         trust = self._trust(file, sha256) if sha256 else None
 
         for finding in file.findings:
@@ -179,7 +180,7 @@ class _Suggester:
                     found.append(self._preset(permission.preset))
                 found += [conversion, allow]
                 if allow is None or finding.rule == "dangerous":
-                    found.append(self._removal(file, finding, place))
+                    found.append(removal)
                 if calls_for_trust(finding):
                     found.append(trust)
             yield finding, [fix for fix in found if fix]
@@ -272,7 +273,8 @@ class _Suggester:
         command = convert_command(self._project, self._shell, offer, place)
         return Fix("convert", description, (command,), is_covered=is_swapped)
 
-    def _removal(self, file: Verdict, finding: Finding, place: Place) -> Fix:
+    def _removal(self, file: Verdict, place: Place) -> Fix:
+        finding = min(file.findings, key=rank)
         command = None
         if finding.cause != "dvc-pointer":  # which has to stay, or its outputs would be lost
             command = self._shell.untrack(file.path)

@@ -49,6 +49,11 @@ def test_outside_pre_commit_the_hook_judges_all_that_is_staged(
     assert hook(*names).failed == ["m.pkl"]
 
 
+def test_with_no_repository_and_no_names_the_hook_does_not_pass():
+    write("m.pkl", BAD)
+    assert hook().code == 2 and hook("m.pkl").code == 1
+
+
 def test_by_hand_an_untracked_name_does_not_displace_what_is_staged(repo):
     stage({"m.pkl": BAD})
     write("untracked.pkl", BAD)

@@ -31,24 +31,23 @@ def settle(
     if scope.view.is_recorded:
         scope.view.prefetch(project.policy_names, access)
     if policy_ref:
-        policy, notices = _policy_as_of(project, policy_ref, scope.view, access)
+        policies, notices = _as_of(project, policy_ref, scope.view, access)
     else:
-        policy = project.policies(scope.view).own
-        notices = _about_staging(project, scope.view, policy)
+        policies = project.policies(scope.view)
+        notices = _about_staging(project, scope.view, policies.own)
 
     if any(name in scope.changed for name in project.policy_names):
         before = _policy_before(project, scope, access)
         old = Policies(before or Policy(), project.base)
-        new = Policies(project.policy(scope.view), project.base)
-        notices += _newly_permitted(old, new)
-        if not policy_ref:
-            scope, about_scope = _with_files_at_risk(scope, old if before else None, new)
-            notices += about_scope
+        if policy_ref:
+            notices += _newly_permitted(old, Policies(project.policy(scope.view), project.base))
+        else:
+            scope, about_scope = _with_files_at_risk(scope, old if before else None, policies)
+            notices += [*_newly_permitted(old, policies), *about_scope]
 
-    policies = Policies(policy, project.base)
-    if policy.strict:
+    if policies.own.strict:
         message = "`strict` has an effect only in a base policy"
-        notices.append(Notice("policy", message, policy.source))
+        notices.append(Notice("policy", message, policies.own.source))
     notices += _expiring(policies.own)
     notices += _expiring(policies.base)
     return policies, scope, notices
@@ -60,19 +59,18 @@ def _policy_in_commit(project: Project, commit: str, access: Access) -> Policy:
     return project.policy(view)
 
 
-def _policy_as_of(
+def _as_of(
     project: Project, ref: str, judged: View, access: Access
-) -> tuple[Policy, list[Notice]]:
+) -> tuple[Policies, list[Notice]]:
     commit = project.git_view().repository.require_commit(ref)
     policy = _policy_in_commit(project, commit, access)
-    if policy.text is not None:
-        return policy, []
-    if project.policy_path(judged):
+    notices = []
+    if policy.text is None and project.policy_path(judged):
         message = f"{ref} has no policy, so the defaults apply"
-        return policy, [Notice("policy", message, policy.source)]
-    if project.policy_option:
+        notices.append(Notice("policy", message, policy.source))
+    elif policy.text is None and project.policy_option:
         raise UserError(f"{policy.source} is not in {ref}; check the path")
-    return policy, []
+    return Policies(policy, project.base), notices
 
 
 def _about_staging(project: Project, judged: View, policy: Policy) -> list[Notice]:

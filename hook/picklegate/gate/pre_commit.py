@@ -28,11 +28,11 @@ _NEVER_SPLIT = 2000  # characters of names; pre-commit's lowest limit is twice t
 
 def hook_scope(project: Project, names: list[str]) -> Scope:
     """What to judge, given the names that the hook was called with."""
-    if project.repository is None:
-        return scope.named(project, names or ["."])
-    if "GIT_INDEX_FILE" in os.environ:
-        project.repository.start_reading_index()
+    if project.repository is None and names:
+        return scope.named(project, names)
     index = project.git_view()
+    if "GIT_INDEX_FILE" in os.environ:
+        index.repository.start_reading_index()
     on_disk = DiskView(project.root, index)
     passed = {on_disk.as_tracked(project.path_of(name)) for name in names}
 
@@ -43,7 +43,7 @@ def hook_scope(project: Project, names: list[str]) -> Scope:
 
     branch = os.environ.get("PRE_COMMIT_LOCAL_BRANCH")
     if branch:
-        pushed = scope.whole_commit(project, project.repository.require_commit(branch))
+        pushed = scope.whole_commit(project, index.repository.require_commit(branch))
         # Here pre-commit passes the names of the checkout, which may be of another branch.
         not_in_checkout = set(pushed.paths).difference(index.tracked())
         return _less_set_aside(project, pushed, passed | not_in_checkout)

@@ -199,7 +199,6 @@ class Gate:
         """What both policies object to, and the `allow` entries that were needed."""
         from picklegate.core.formats.contents import read_contents
         from picklegate.core.policy.judge import judge
-        from picklegate.core.policy.secrets import secret_findings
 
         # The repository's lower limits must hide nothing from the base policy.
         fullest = contents
@@ -215,8 +214,6 @@ class Gate:
             from picklegate.core.weights_only.objections import weights_only_findings
 
             findings += weights_only_findings(blob, fullest, job.path, job.demands, limits)
-        if job.demands.own:
-            findings += secret_findings(blob, contents, job.path, self.policies.limits)
         return findings, frozenset(entries)
 
     def _warn(self, path: str, contents: Contents) -> None:

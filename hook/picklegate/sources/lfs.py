@@ -16,9 +16,8 @@ import os
 import re
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -29,7 +28,7 @@ from picklegate.core.errors import ContentMissing, FetchFailed
 from picklegate.results import Access
 from picklegate.sources.git import Repository, Variables, decode, encode, parse_config
 from picklegate.sources.lfs_api import AT_ONCE, DEFAULT_ENDING, Client, Session, http_setting
-from picklegate.sources.network import TICK, Network, StallDeadline, as_http
+from picklegate.sources.network import Network, as_http
 from picklegate.sources.pointers import Pointer, lfs_object_location, lfs_store, open_local
 from picklegate.sources.ranges import Unserved
 
@@ -100,17 +99,23 @@ class _Fetch:
             return client.open(self._pointers[path], path)
 
         def open_content(path: str) -> Blob:
-            return _Borrowed(kept(path), session, self._deadline if is_over else None)
+            return _Borrowed(kept(path), has_fallback=not is_over)
 
-        tasks = [partial(read, path, partial(open_content, path)) for path in self._pointers]
         results = {}
-        for path, outcome in zip(self._pointers, _race(tasks, self._deadline), strict=True):
-            if isinstance(outcome, Unserved):
-                self._http_errors[path] = str(outcome)
-            else:
-                results[path] = outcome
+
+        def try_to_read(path: str) -> None:
+            try:
+                results[path] = read(path, partial(open_content, path))
+            except Unserved as error:
+                self._http_errors[path] = str(error)
+
+        with ThreadPoolExecutor(AT_ONCE) as threads:
+            try:
+                list(threads.map(try_to_read, self._pointers))
+            except BaseException:
+                self._deadline.expire()  # as after Ctrl-C, so that the threads stop
+                raise
         is_over = True
-        session.close()
         return results
 
     # The second attempt: git-lfs
@@ -144,9 +149,9 @@ class _Fetch:
                 stdout=subprocess.DEVNULL,
                 stderr=log,
             )
-            with process, self._deadline.waiting():
+            with process:
                 try:
-                    has_ended = self._watch(process, store)
+                    has_ended = self._deadline.wait(partial(self._has_ended, process, store))
                 finally:
                     process.terminate()  # which git passes on to git-lfs
             if not has_ended:
@@ -165,17 +170,18 @@ class _Fetch:
             variables |= {"GIT_DIR": self._repository.git_dir, "GIT_WORK_TREE": scratch}
         return variables
 
-    def _watch(self, git_lfs: subprocess.Popen[bytes], store: "_StoreWatcher") -> bool:
-        """Keep the time while git-lfs runs, and say whether it ended before the deadline."""
-        while not self._deadline.has_expired:
-            with suppress(subprocess.TimeoutExpired):
-                git_lfs.wait(TICK)
-                return True
-            byte_count, object_count = store.look()
-            self._on_bytes(byte_count)
-            self._deadline.earn(byte_count, object_count)
-            if self._url is not None:  # a transfer agent can work for long with nothing to show
-                self._deadline.spend(TICK)
+    def _has_ended(
+        self, git_lfs: subprocess.Popen[bytes], store: "_StoreWatcher", timeout: float
+    ) -> bool:
+        """Wait a little for git-lfs, and count what it has downloaded meanwhile."""
+        with suppress(subprocess.TimeoutExpired):
+            git_lfs.wait(timeout)
+            return True
+        byte_count, object_count = store.look()
+        if self._url is None:
+            object_count += 1  # a transfer agent can work for long with nothing to show
+        self._on_bytes(byte_count)
+        self._deadline.earn(byte_count, object_count)
         return False
 
     def open_downloaded(self, path: str) -> Blob:
@@ -204,57 +210,24 @@ class _Fetch:
         return causes
 
 
-def _race(
-    tasks: Iterable[Callable[[], Result]], deadline: StallDeadline
-) -> list[Result | Unserved]:
-    """Run tasks in other threads until the deadline expires. This thread keeps the time."""
-    outcomes: list[Result | Unserved] = []
-    threads = ThreadPoolExecutor(AT_ONCE)
-    try:
-        for future in [threads.submit(task) for task in tasks]:
-            while not deadline.has_expired and not future.done():
-                started = time.monotonic()
-                wait([future], TICK)
-                elapsed = time.monotonic() - started
-                deadline.spend(min(elapsed, TICK))  # a laptop may have slept
-            try:
-                outcomes.append(future.result() if future.done() else Unserved(deadline.reason))
-            except Unserved as error:
-                outcomes.append(error)
-    except BaseException:
-        deadline.expire()  # as after Ctrl-C, so that the threads stop
-        raise
-    finally:
-        # A thread that hangs on a socket is left behind.
-        threads.shutdown(wait=False, cancel_futures=True)
-    return outcomes
-
-
 class _Borrowed(Blob):
-    """An object on the server, whose blocks are freed once it is neither borrowed nor kept.
+    """An object on the server, whose blocks are freed once it is neither borrowed nor kept."""
 
-    After the fetch it is given the `deadline`, since nobody else keeps the time then, and there is
-    no second attempt to fall back on.
-    """
-
-    def __init__(self, remote: Blob, session: Session, deadline: StallDeadline | None) -> None:
+    def __init__(self, remote: Blob, *, has_fallback: bool) -> None:
         self.known_size = remote.size()
         self._remote = remote
-        self._session = session
-        self._deadline = deadline
+        self._has_fallback = has_fallback
 
     def read_at(self, offset: int, count: int) -> bytes:
-        if self._deadline is None:
+        try:
             return self._remote.read_at(offset, count)
-        (outcome,) = _race([partial(self._remote.read_at, offset, count)], self._deadline)
-        if isinstance(outcome, Unserved):
-            raise FetchFailed("its content could not be downloaded a second time")
-        return outcome
+        except Unserved:
+            if self._has_fallback:
+                raise
+            raise FetchFailed("its content could not be downloaded a second time") from None
 
     def close(self) -> None:
         self._remote = BytesBlob(b"")
-        if self._deadline:
-            self._session.close()
 
 
 def _trusted_lfsconfig(repository: Repository, network: Network, base: str | None) -> bytes:

@@ -8,8 +8,6 @@ does not get them, a redirect to one drops them, and none is followed from HTTPS
 other scheme. Every wait counts against the run's deadline, which only an object's bytes put off.
 """
 
-from __future__ import annotations
-
 import base64
 import json
 import re
@@ -17,10 +15,11 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import cache, partial
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote, urljoin
 
 import urllib3
@@ -32,6 +31,8 @@ from picklegate.sources.git import Repository, decode, encode
 from picklegate.sources.network import TOKEN_USER, Network, StallDeadline, origin_of
 from picklegate.sources.pointers import Pointer
 from picklegate.sources.ranges import ATTEMPTS, RangedBlob, Reply, Unserved
+
+Result = TypeVar("Result")
 
 AT_ONCE = 4  # downloads
 DEFAULT_ENDING = ".git/info/lfs"  # of a server's address, after the remote's
@@ -64,7 +65,7 @@ class Client:
         self,
         repository: Repository,
         network: Network,
-        session: Session,
+        session: "Session",
         url: str,
         pointers: Iterable[Pointer],
     ) -> None:
@@ -192,7 +193,8 @@ class Session:
     def __init__(self, deadline: StallDeadline, on_bytes: Callable[[int], object]) -> None:
         self._deadline = deadline
         self._on_bytes = on_bytes
-        self._pools: dict[str, urllib3.PoolManager] = {}
+        self._threads = ThreadPoolExecutor(2 * AT_ONCE)
+        self._pool = cache(_new_pool)  # by origin
         # Why an origin cannot be reached, so that it does not cost a time-out for each file.
         self._unreachable: dict[str, str] = {}
 
@@ -227,12 +229,14 @@ class Session:
         response = self.request(url, {**headers, "Range": byte_range})
         if response.status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
             raise Unserved(self.read_error(response))
-        with closing(response):
+        try:
             yield Reply(response.status, response.headers, self._chunks(response))
+        finally:
+            self._close(response)
 
     def _chunks(self, response: BaseHTTPResponse) -> Iterator[bytes]:
         try:
-            while chunk := self._receive(response, _CHUNK):
+            while chunk := self._in_time(partial(response.read, _CHUNK)):
                 self._deadline.earn(len(chunk), download_count=int(response.closed))
                 self._on_bytes(len(chunk))
                 yield chunk
@@ -241,9 +245,12 @@ class Session:
 
     def read_json(self, response: BaseHTTPResponse) -> Any:
         """Read and close a reply. None if it is no JSON, or breaks off."""
-        with suppress(*_NETWORK_ERRORS, ValueError, RecursionError), closing(response):
-            return json.loads(self._receive(response, _LARGEST_REPLY))
-        return None
+        try:
+            return json.loads(self._in_time(partial(response.read, _LARGEST_REPLY)))
+        except (*_NETWORK_ERRORS, ValueError, RecursionError):
+            return None
+        finally:
+            self._close(response)
 
     def read_error(self, response: BaseHTTPResponse) -> str:
         """Read and close an error reply, and say what it means."""
@@ -251,10 +258,6 @@ class Session:
         if response.status == HTTPStatus.TOO_MANY_REQUESTS:
             error += ", a rate limit"
         return _with_message(error, self.read_json(response))
-
-    def close(self) -> None:
-        for pool in list(self._pools.values()):
-            pool.clear()
 
     def _send_until_answered(
         self, url: str, headers: dict[str, str], body: bytes | None
@@ -270,29 +273,28 @@ class Session:
             asked_pause = _retry_after(response)
             if asked_pause >= max(self._deadline.seconds_left, 1):
                 self._deadline.expire(f"{error}; try again in {asked_pause:,.0f} seconds")
-            self._stop_if_expired()
+                raise Unserved(self._deadline.reason)
             if attempt + 1 < ATTEMPTS:
-                with self._deadline.waiting():
-                    time.sleep(asked_pause or _FIRST_PAUSE * 2**attempt)
+                self._in_time(partial(time.sleep, asked_pause or _FIRST_PAUSE * 2**attempt))
         raise Unserved(error)
 
     def _send(self, url: str, headers: dict[str, str], body: bytes | None) -> BaseHTTPResponse:
-        self._stop_if_expired()
         origin = origin_of(url)
         if origin in self._unreachable:
             raise Unserved(self._unreachable[origin])
         try:
-            with self._deadline.waiting():
-                return self._pool(origin).request(
-                    "POST" if body else "GET",
-                    url,
-                    body=body,
-                    headers={"User-Agent": f"git-lfs (picklegate {__version__})", **headers},
-                    retries=_RETRY,
-                    redirect=False,
-                    preload_content=False,
-                    decode_content=False,
-                )
+            send = partial(
+                self._pool(origin).request,
+                "POST" if body else "GET",
+                url,
+                body=body,
+                headers={"User-Agent": f"git-lfs (picklegate {__version__})", **headers},
+                retries=_RETRY,
+                redirect=False,
+                preload_content=False,
+                decode_content=False,
+            )
+            return self._in_time(send)
         except ValueError:  # its text would repeat a header, which may be a credential
             raise Unserved("the LFS server's address or headers are malformed") from None
         except _NETWORK_ERRORS as error:
@@ -300,21 +302,19 @@ class Session:
             self._unreachable[origin] = f"the LFS server cannot be reached ({kind})"
             raise Unserved(self._unreachable[origin]) from None
 
-    def _receive(self, response: BaseHTTPResponse, count: int) -> bytes:
-        self._stop_if_expired()
-        with self._deadline.waiting():
-            data = response.read(count)
-        self._stop_if_expired()
-        return data
+    def _in_time(self, call: Callable[[], Result]) -> Result:
+        """Make a call that waits for a server, or raise Unserved when the deadline expires.
 
-    def _pool(self, origin: str) -> urllib3.PoolManager:
-        if origin not in self._pools:
-            self._pools.setdefault(origin, _new_pool(origin))  # another thread may come first
-        return self._pools[origin]
+        A socket can drip for ever, so the call is made in a thread that can be left behind.
+        """
+        if not self._deadline.has_expired:
+            future = self._threads.submit(call)
+            if self._deadline.wait(lambda seconds: wait([future], seconds).done):
+                return future.result()
+        raise Unserved(self._deadline.reason)
 
-    def _stop_if_expired(self) -> None:
-        if self._deadline.has_expired:
-            raise Unserved(self._deadline.reason)
+    def _close(self, response: BaseHTTPResponse) -> None:
+        self._threads.submit(response.close)  # it waits for a read that was left behind
 
 
 def _with_message(sentence: str, error: object) -> str:

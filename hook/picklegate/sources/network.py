@@ -11,8 +11,8 @@ Promises:
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Sequence
 from subprocess import CompletedProcess
 from urllib.parse import urlsplit
 
@@ -44,7 +44,7 @@ _SSH_URL = r"(?:(?:git\+)?ssh|git)://(?:[^@/]+@)?(?P<host>[^:/]+)(?::\d+)?/(?P<p
 _SHORT_SSH_URL = r"(?:[^@/]+@)?(?P<host>[\w.-]{2,}):(?!//)/?(?P<path>.+)"
 
 SECONDS = 60.0  # that servers may stall
-TICK = 0.25  # how many seconds pass between two looks at the deadline
+_TICK = 0.25  # how many seconds pass between two looks at the deadline
 _STALLED = "the server stalled or sent next to nothing for a minute; try again later"
 _BYTES_PER_SECOND = 4096
 _SECONDS_PER_DOWNLOAD = 2
@@ -158,26 +158,24 @@ class StallDeadline:
         self.seconds_left = SECONDS
         self.has_expired = False
         self.reason = _STALLED  # what to tell the user if it expires
-        self._waiters = 0
+        self._spent_until = 0.0  # threads that wait together spend their time only once
         self._lock = threading.Lock()
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Mark a wait for a server. Other time, such as judging a file, is not spent."""
-        with self._lock:
-            self._waiters += 1
-        try:
-            yield
-        finally:
+    def wait(self, is_done: Callable[[float], object]) -> bool:
+        """Wait for a server, and say whether it came in time. `is_done` takes a time-out."""
+        while not self.has_expired:
+            started = time.monotonic()
+            has_come = is_done(_TICK)
             with self._lock:
-                self._waiters -= 1
-
-    def spend(self, seconds: float) -> None:
-        with self._lock:
-            if self._waiters:
-                self.seconds_left -= seconds
-            if self.seconds_left <= 0:
-                self.has_expired = True
+                now = time.monotonic()
+                elapsed = now - max(started, self._spent_until)
+                self._spent_until = now
+                self.seconds_left -= min(elapsed, _TICK)  # a laptop may have slept
+                if self.seconds_left <= 0:
+                    self.has_expired = True
+            if has_come:
+                return True
+        return False
 
     def earn(self, byte_count: int, download_count: int) -> None:
         earned = byte_count / _BYTES_PER_SECOND + download_count * _SECONDS_PER_DOWNLOAD

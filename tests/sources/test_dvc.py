@@ -359,6 +359,8 @@ def test_a_damaged_object_in_the_cache_is_missing(repo, name, cached):
     assert outcome.json["summary"]["not_read"] == 1 and "damaged" in warnings(outcome)[name]
     write("../org.yaml", "strict: true")
     assert check("--staged", *BASE).verdicts == {("content-missing", None)}
+    write(name, BAD)
+    assert check("--staged").verdicts == {("dangerous", "os.system")}
 
 
 def test_a_cached_folder_must_add_up_to_its_pointers_size(project):

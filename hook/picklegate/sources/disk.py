@@ -107,15 +107,6 @@ def folders_above(path: str) -> Iterator[str]:
         yield path
 
 
-def folded(path: str) -> str:
-    """One spelling for all the paths that some file system takes for the same."""
-    if path.isascii():
-        return path.lower()
-    import unicodedata
-
-    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", path).casefold())
-
-
 def as_typed(argument: str) -> str:
     """A path from the command line, where Windows users write backslashes on any system."""
     if os.path.lexists(argument):

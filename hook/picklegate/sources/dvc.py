@@ -31,6 +31,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 import yaml
@@ -116,8 +117,8 @@ class DvcView(View):
         self._project_files = project_files
         self._tracked = set(project_files.tracked())
         self._refuses_other_versions = refuses_other_versions
-        self._cache_locations: dict[Output, str | None] = {}
-        self._file_md5s: dict[str, str] = {}
+        self._cache_location = cache(self._search_caches)
+        self._file_md5 = cache(self._hash_file)
         self._opened_in_workspace: set[str] = set()
         # For each file, the output whose hash covers it: the file itself, or its folder.
         # A folder whose files are not all here is listed too, so that it is reported as missing.
@@ -142,23 +143,21 @@ class DvcView(View):
     def open(self, path: str) -> Blob:
         output = self.files[path]
         has_own_hash = output.path == path and not output.is_folder
-        if has_own_hash and self._is_cached(output):
-            return self._open_cached(output)
+        cached = self._cache_location(output)
+        if has_own_hash and cached:
+            # Most of what DVC keeps is data in no known format, and too much to hash.
+            md5 = output.md5 if output.is_md5_exact and has_checkpoint_suffix(path) else None
+            with suppress(ContentMissing):
+                file = disk.open_regular(cached)
+                return verified(file, Pointer(md5, output.size, "md5"), path, _DAMAGED)
         if not os.path.isfile(self._location(path)):
-            if self._cache_location(output):
+            if cached:
                 raise ContentMissing(_DAMAGED)
             raise ContentMissing(_NOT_HERE, _PULL)
         if has_own_hash and self._refuses_other_versions and self._differs(output):
             raise ContentMissing(_OTHER_VERSION, _PULL)
         self._opened_in_workspace.add(path)
         return disk.open_regular(self._location(path))
-
-    def _open_cached(self, output: Output) -> Blob:
-        file = disk.open_regular(str(self._cache_location(output)))
-        # Most of what DVC keeps is data in no format that the gate knows, and too much to hash.
-        if output.is_md5_exact and has_checkpoint_suffix(output.path):
-            return verified(file, Pointer(output.md5, output.size, "md5"), output.path, _DAMAGED)
-        return file
 
     def unmatched(self, paths: Iterable[str]) -> Iterator[str]:
         """The outputs for which these files came from the workspace, and have another hash."""
@@ -213,25 +212,13 @@ class DvcView(View):
             if each in links:
                 raise Unreadable(f"the way to its output {path} goes through a tracked link")
 
-    def _is_cached(self, output: Output) -> bool:
-        """Whether the cache has a file with the pointer's size, or a folder's listing."""
-        location = self._cache_location(output)
-        if location is None:
-            return False
-        return output.is_folder or output.size in (None, os.path.getsize(location))
-
-    def _cache_location(self, output: Output) -> str | None:
-        """Where the cache of a DVC project around the output has its content or its listing."""
-        if output not in self._cache_locations:
-            self._cache_locations[output] = self._search_caches(output)
-        return self._cache_locations[output]
-
     def _search_caches(self, output: Output) -> str | None:
+        """Where the cache of a DVC project around the output has its content or its listing."""
         if output.md5 is None:
             return None
         for project in disk.folders_above(output.path):
-            for cache in _CACHE_FOLDERS:
-                path = posixpath.join(project, cache, output.md5[:2], output.md5[2:])
+            for folder in _CACHE_FOLDERS:
+                path = posixpath.join(project, folder, output.md5[:2], output.md5[2:])
                 location = self._location(path)
                 # Only DVC vouches for the name, and a change could commit a file or link there.
                 if path in self._tracked or not os.path.isfile(location):
@@ -260,11 +247,11 @@ class DvcView(View):
         ]
         return disk.hash_of([json.dumps(listing).encode()], "md5") + ".dir"
 
-    def _file_md5(self, path: str) -> str | None:
-        if path not in self._file_md5s and path not in self._project_files.links():
+    def _hash_file(self, path: str) -> str | None:
+        if path not in self._project_files.links():
             with suppress(OSError, Unreadable), disk.open_regular(self._location(path)) as blob:
-                self._file_md5s[path] = disk.hash_of(blob.chunks(), "md5")
-        return self._file_md5s.get(path)
+                return disk.hash_of(blob.chunks(), "md5")
+        return None
 
     def _location(self, path: str) -> str:
         # `os.path.join` would take the `a:` of `a:b.pkl` for a drive on Windows.

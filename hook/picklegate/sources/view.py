@@ -19,6 +19,7 @@ from typing import TypeVar
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
+from picklegate.core.policy.paths import folded
 from picklegate.results import Access
 from picklegate.sources import disk, pointers
 from picklegate.sources.git import (
@@ -331,6 +332,7 @@ class DiskView(View):
     ) -> None:
         self.root = root
         self.index = index
+        self._recorded = index or View()  # which records nothing
         self._follow_links = follow_links
         self._prefix = os.path.join(root, "")
         # Git for Windows writes a link as a file that holds the target.
@@ -352,19 +354,17 @@ class DiskView(View):
         return [path for path in inside if f"S {path}" in tagged]
 
     def tracked(self) -> list[str]:
-        if self.index is None:
-            return []
-        return self.index.tracked()
+        return self._recorded.tracked()
 
     def find_tracked(self, paths: Iterable[str]) -> list[str]:
-        return [path for path in paths if self.index and self.index.recorded(self.as_tracked(path))]
+        return [path for path in paths if self._recorded.find_tracked([self.as_tracked(path)])]
 
     def as_tracked(self, path: str) -> str:
         """A path as git spells it, where the file system takes `models/` for git's `Models/`."""
-        if self.index is None or self.index.recorded(path):
+        if self._recorded.find_tracked([path]):
             return path
         for part in (path, *disk.folders_above(path)):
-            spellings = self._spellings.get(disk.folded(part), [])
+            spellings = self._spellings.get(folded(part), [])
             if part in spellings:
                 break
             for spelling in spellings:
@@ -380,17 +380,14 @@ class DiskView(View):
         folders = parents.union(*map(disk.folders_above, parents))
         spellings: dict[str, list[str]] = {}
         for path in (*files, *folders):
-            spellings.setdefault(disk.folded(path), []).append(path)
+            spellings.setdefault(folded(path), []).append(path)
         return spellings
 
     def links(self) -> dict[str, str]:
-        if self.index is None:
-            return {}
-        return self.index.links()
+        return self._recorded.links()
 
     def prefetch(self, paths: Iterable[str], access: Access) -> None:
-        if self.index:
-            self.index.prefetch(paths, access)
+        self._recorded.prefetch(paths, access)
 
     def open(self, path: str) -> Blob:
         location = self._prefix + path  # much cheaper than joining, and this runs for every file

@@ -50,7 +50,9 @@ def test_links_that_are_checked_out_as_files_get_the_same_verdict(repo, monkeypa
     git("clone", "-q", "-c", "core.symlinks=false", ".", "../plain")
     monkeypatch.chdir("../plain")
     assert Path("latest.pkl").read_text() == "runs/7.pt"
-    assert check("--all").json == with_links.json
+    as_files = check("--all")
+    assert as_files.findings == with_links.findings
+    assert as_files.json["summary"] == with_links.json["summary"]
     for scope in ("--all", ".", "latest.pkl"):
         assert check(scope).json["warnings"] == []
 

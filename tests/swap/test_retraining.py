@@ -295,6 +295,14 @@ def test_where_both_forms_are_committed_the_pickle_stays(repo):
     assert shell(way_back(outcome.out)).code == 0 and state() == before
 
 
+def test_a_pickle_that_dvc_keeps_stays_beside_its_new_conversion(repo):
+    convert_a_model()
+    commit({".dvc/config": "", "m/.gitignore": "/pytorch_model.bin"})
+    save_model(2)
+    convert_and_commit(PICKLE)
+    assert converted_lengths() == [2] and Path(PICKLE).exists()
+
+
 def test_naming_a_pickle_swaps_it_for_the_conversion_just_made(repo):
     commit({"best.pt": with_arguments(1, b"}")})
     assert picklegate("convert", "best.pt").code == 0

@@ -107,7 +107,7 @@ class _Planner:
         path = verdict.path
         if leaves_no_choice(verdict):
             self._forced.add(path)
-        if path in self._settled or verdict.dvc_pointer:
+        if path in self._settled or (verdict.dvc_pointer and not _is_stale(verdict)):
             return
         model = self._on_disk.find_index(path) or path
         if model in self._obstacles:
@@ -126,7 +126,7 @@ class _Planner:
 
     def _choose(self, verdict: Verdict) -> Swap | None:
         """A pickle that was converted before is converted the same way, since code reads that."""
-        is_stale = any(finding.rule == "stale-conversion" for finding in verdict.findings)
+        is_stale = _is_stale(verdict)
         if not verdict.contents.has_pickle and not is_stale:
             return None
         offer = self._adviser.replacement(verdict)
@@ -223,11 +223,13 @@ class _Planner:
         for swap in self._swaps:
             # However its pickle stands with git, a tracked conversion must be able to follow it.
             renews_tracked = any(path in self._index.entries for path in swap.outdated)
-            is_ignored = not ignored.isdisjoint(swap.offer.inputs) and not renews_tracked
-            if is_ignored or not self._is_inside(swap.offer.path):
+            is_ignored = not ignored.isdisjoint(swap.offer.inputs)
+            if (is_ignored and not renews_tracked) or not self._is_inside(swap.offer.path):
                 plan.ignored.append(swap.offer)
-            else:
-                swaps.append(_keeping_spellings(swap))
+                continue
+            if is_ignored and self._on_disk.exists(".dvc"):
+                swap = swap._replace(keeps_pickle=True)  # It may be an output that DVC expects.
+            swaps.append(_keeping_spellings(swap))
 
         attributes = self._index.attributes(inside, ["filter"])
         filters = {path: found["filter"] for path, found in attributes.items()}
@@ -314,6 +316,10 @@ class _Planner:
                 " it"
             )
         return None
+
+
+def _is_stale(verdict: Verdict) -> bool:
+    return any(finding.rule == "stale-conversion" for finding in verdict.findings)
 
 
 def _as_one_file(path: str) -> str:

@@ -199,7 +199,7 @@ def test_advice_names_the_field_that_holds_bytecode():
         for name, value in {"lr_schedule": FUNCTION, "policy_class": ref("a.B")}.items()
     }
     archive = zipped({"data": json.dumps(data), "_stable_baselines3_version": "2.0.0"})
-    assert "The bytecode is in `lr_schedule`. Stable" in advice_on("agent.zip", archive)
+    assert "(`lr_schedule`, `clip_range`) as bytecode" in advice_on("agent.zip", archive)
     state = pickled(mapping(config=mapping(policy_mapping_fn=FUNCTION)))
     rllib = advice_on("algorithm_state.pkl", state)
     assert "in `config.policy_mapping_fn`" in rllib and "msgpack" in rllib

@@ -59,7 +59,7 @@ def test_converting_writes_no_policy(repo):
 
 
 @pytest.mark.parametrize("ignored", ["", "*.bin"])
-@pytest.mark.parametrize("arguments", [[], ["--all"], ["m"], ["."]])
+@pytest.mark.parametrize("arguments", [[], ["--all"], ["m"], ["*"]])
 def test_a_pickle_left_lying_replaces_nothing_until_it_is_named(repo, ignored, arguments):
     convert_a_model(3)
     commit({".gitignore": ignored})
@@ -68,6 +68,14 @@ def test_a_pickle_left_lying_replaces_nothing_until_it_is_named(repo, ignored, a
     assert picklegate("fix", "--convert", *arguments).code == 1 and state() == before
     convert_and_commit(PICKLE)
     assert converted_lengths() == [2]
+
+
+@pytest.mark.parametrize(("way", "length"), [("--convert", 2), ("--set-aside", 3)])
+def test_a_pattern_names_the_files_that_it_matches(repo, way, length):
+    convert_a_model(3)
+    save_model(2)
+    assert picklegate("fix", way, "*/pytorch_*.bin").code == 0
+    assert converted_lengths() == [length] and not Path(PICKLE).exists()
 
 
 def test_a_committed_pickle_replaces_nothing_until_it_is_named(repo):
@@ -91,9 +99,13 @@ def test_the_time_of_a_staged_pickle_does_not_matter(repo, date):
 
 
 def test_the_same_pickle_again_only_goes(repo):
-    convert_a_model()
+    save_model(1)
+    same = Path(PICKLE).read_bytes()
+    stage({PICKLE: same, "m/config.json": Path("m/config.json").read_bytes()})
+    convert_and_commit()
     before = state()
-    convert_a_model()
+    stage({PICKLE: same})
+    convert_and_commit()
     assert state() == before
 
 
@@ -273,11 +285,12 @@ def test_a_plain_copy_is_made_again_after_retraining(repo, name, arguments):
 
 
 def test_an_unmarked_plain_copy_is_made_again_under_no_pickle(repo):
-    commit({POLICY.name: "no-pickle: [/best.pt]", "best.plain.pt": with_arguments(1, b"}")})
+    earlier = with_arguments(1, b"}")
+    commit({POLICY.name: "no-pickle: [/best.pt]", "best.plain.pt": earlier})
     stage({"best.pt": with_arguments(2)})
     convert_and_commit()
     assert git("ls-files").split() == [POLICY.name, "best.plain.pt"]
-    assert with_arguments(1, b"}") in kept()
+    assert earlier in kept()
 
 
 @posix_only

@@ -5,6 +5,7 @@ transaction. A run that replaces or moves a checkpoint keeps the original, and c
 """
 
 import argparse
+import glob
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -114,7 +115,7 @@ class _Fixing:
         self._files = Files(project.repository, project.root)
         self._file = editing.read_policy(project)
         self._access = access_from(args, allow_missing=args.allow_missing)
-        self._named = {project.path_of(path) for path in args.paths}
+        self._named: set[str] = set()
         self._plan = Plan([], [], [])
         self._remarks: list[str] = []
         project.grant(self._access)
@@ -184,11 +185,11 @@ class _Fixing:
             named = scope.named(self._project, self._args.paths)
             if not self._args.convert:
                 return named
+            self._named = set(_named_files(self._project, self._args.paths))
             # An index holds no pickle itself, and stands for its shards.
             for index in filter(naming.is_index, sorted(self._named)):
-                self._named.update(_whole_model(index, self._files))
-            shards = [path for path in self._named if os.path.isfile(self._files.location(path))]
-            return named._replace(paths=sorted({*named.paths, *shards}))
+                self._named.update(filter(self._files.exists, _whole_model(index, self._files)))
+            return named._replace(paths=sorted({*named.paths, *self._named}))
         if not self._args.all:
             staged = scope.staged(self._project)
             if staged.changed:
@@ -347,14 +348,13 @@ def _set_aside(
     files = Files(project.repository, project.root)
     paths: dict[str, None] = {}
     for argument in arguments:
-        path = project.path_of(argument)
-        location = project.location(path)
+        if os.path.isdir(disk.as_typed(argument)):
+            raise UserError(f"{argument} is a folder; name each pickle itself")
+    for path in _named_files(project, arguments):
         if not disk.is_inside(path) or ".git" in path.split("/"):
-            raise UserError(f"{argument} is not in this repository's work tree; move it by hand")
-        if os.path.isdir(location) or disk.is_link(location):
-            raise UserError(f"{argument} is a folder or a link; name each pickle itself")
-        if not os.path.isfile(location) and path not in pending.index.entries:
-            raise UserError(f"{argument}: no such file; check the path")
+            raise UserError(f"{path} is not in this repository's work tree; move it by hand")
+        if disk.is_link(project.location(path)):
+            raise UserError(f"{path} is a link; move it by hand")
         if path not in paths:
             paths |= dict.fromkeys(_whole_model(path, files))
 
@@ -368,6 +368,15 @@ def _set_aside(
         pending.delete(path)
     _apply(pending, lines, _keep_originals(project, pending, project.policy_names[0]))
     return 0
+
+
+def _named_files(project: Project, arguments: Sequence[str]) -> Sequence[str]:
+    """The files that are named one by one or by a pattern. Naming a folder chooses none."""
+    locations = []
+    for argument in map(disk.as_typed, arguments):
+        matches = glob.glob(argument, recursive=True) if disk.is_absent(argument) else []
+        locations += matches or [argument]
+    return scope.named(project, [each for each in locations if not os.path.isdir(each)]).paths
 
 
 def _whole_model(path: str, files: Files) -> list[str]:

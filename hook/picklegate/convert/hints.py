@@ -1,7 +1,5 @@
 """The sentences of advice that go under a file's findings."""
 
-import base64
-import json
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -10,14 +8,11 @@ from picklegate.convert.libraries import Library, Reads
 from picklegate.convert.routes import KERAS_MODEL, is_keras_model
 from picklegate.convert.walk import mask
 from picklegate.core import graph
-from picklegate.core.budget import Budget
-from picklegate.core.formats import zipdir
 from picklegate.core.names import canonical
 from picklegate.core.opcodes.values import Node
-from picklegate.core.records import Contents, Limits
+from picklegate.core.records import Contents
 from picklegate.prose import listed
 from picklegate.results import Verdict
-from picklegate.sources.view import NOT_OPENED
 
 _SAVE_PLAIN_VALUES = (
     "To mend it for good, have the code that saves it store only tensors and plain Python values,"
@@ -41,21 +36,13 @@ _NUMPY_SCALAR = (
 
 _BYTECODE_HELPER = r"cloudpickle\.[\w.]*_(make_(function|skel)|fill_function|builtin_type)"
 _MOST_FIELDS = 6
-_LONGEST_FIELD = 40
-_LARGEST_JSON = 16 << 20
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 def about_the_file(verdict: Verdict, library: Library, value: Any) -> Iterator[str]:
     """What anyone who has the file should know. `value` is its top-level object, if it was read."""
     if library.advice and _suits(library, verdict.contents):
         yield library.advice
-    if not holds_bytecode(verdict.contents):
-        return
-    if verdict.contents.format == "sb3-zip":
-        fields = _bytecode_in_sb3(verdict)
-    else:
-        fields = _bytecode_in_value(value)
+    fields = _bytecode_in_value(value) if holds_bytecode(verdict.contents) else []
     if fields:
         quoted = [f"`{mask(field)}`" for field in fields]
         yield f"The bytecode is in {listed(quoted, _MOST_FIELDS)}."
@@ -120,24 +107,3 @@ def _bytecode_in_value(root: Any) -> list[str]:
         if path and isinstance(value, Node) and is_bytecode(value)
     ]
     return list(dict.fromkeys(fields))
-
-
-def _bytecode_in_sb3(verdict: Verdict) -> list[str]:
-    """Stable-Baselines3 pickles each attribute on its own, into the JSON member `data`."""
-    if verdict.reopen is None:
-        return []
-    try:
-        with verdict.reopen() as blob:
-            budget = Budget(Limits(), blob.size())
-            *_, archive = zipdir.open_zip(blob, budget)
-            members = {member.name: member for member in archive.members}
-            with zipdir.open_member(blob, members["data"], budget) as member:
-                attributes = json.loads(member.read_at(0, _LARGEST_JSON))
-        return [
-            name[:_LONGEST_FIELD]
-            for name, attribute in attributes.items()
-            if isinstance(attribute, dict)
-            and b"cloudpickle" in base64.b64decode(attribute.get(":serialized:", ""))
-        ]
-    except (*NOT_OPENED, *_MALFORMED):
-        return []

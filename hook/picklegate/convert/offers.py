@@ -102,9 +102,13 @@ class _Tried(NamedTuple):
     error: UserError | None  # why it could not be read, if the user can mend that
 
 
+def fails_under(verdict: Verdict, rules: Collection[str]) -> bool:
+    return any(finding.rule in rules for finding in verdict.findings)
+
+
 def leaves_no_choice(verdict: Verdict) -> bool:
     """Whether no entry or preset could clear a file's findings."""
-    return _fails_under(verdict, _RULES_WITHOUT_CHOICE)
+    return fails_under(verdict, _RULES_WITHOUT_CHOICE)
 
 
 def is_our_json(path: str, files: Files) -> bool:
@@ -214,17 +218,11 @@ class Adviser:
             sentences = list(hints.about_the_file(verdict, trial.library, trial.value))
         if trial.is_too_long and trial.could_be_forced:
             sentences.append(_TOO_LONG)
-        if offer and offer.in_the_way and not self._is_for_fix_to_replace(verdict, offer):
+        # In git, `fix --convert` replaces such a file, or its plan says why it cannot.
+        if offer and offer.in_the_way and self.files.repository is None:
             sentences.append(_about_file_in_the_way(offer))
         self._tried[key] = _Tried(trial.library, sentences, offer, trial.error)
         return self._tried[key]
-
-    def _is_for_fix_to_replace(self, verdict: Verdict, offer: Offer) -> bool:
-        """In git, `fix --convert` replaces an earlier conversion, and more if it has no choice."""
-        if self.files.repository is None:
-            return False
-        is_marked = any(map(self.files.provenance_of, offer.in_the_way))
-        return is_marked or leaves_no_choice(verdict) or _fails_under(verdict, ["stale-conversion"])
 
     def _is_worth_reading(self, verdict: Verdict, library: Library) -> bool:
         if verdict.contents.problems:
@@ -251,7 +249,7 @@ class _Trial:
         self._path = verdict.path
         self._files = files
         self._is_brief = not is_thorough
-        self._forbids_pickles = _fails_under(verdict, _RULES_AGAINST_ANY_PICKLE)
+        self._forbids_pickles = fails_under(verdict, _RULES_AGAINST_ANY_PICKLE)
         self._is_torch_file = verdict.contents.format in TORCH_FORMATS
         self._source: Source | None = None
         self.library = _identify_unread(verdict, files)
@@ -308,7 +306,7 @@ class _Trial:
             for_library = self._safetensors(Settings(output=name and self._beside(name)))
             if for_library and for_library.is_drop_in:
                 return for_library
-        if reads is Reads.TORCH_OF_SAME_NAME or _fails_under(self._verdict, ["weights-only"]):
+        if reads is Reads.TORCH_OF_SAME_NAME or fails_under(self._verdict, ["weights-only"]):
             in_place = self._in_place()
             if in_place and in_place.covers == "everything":
                 return in_place
@@ -447,10 +445,6 @@ class _Trial:
 
     def _beside(self, name: str) -> str:
         return naming.beside(self._path, name)
-
-
-def _fails_under(verdict: Verdict, rules: Collection[str]) -> bool:
-    return any(finding.rule in rules for finding in verdict.findings)
 
 
 def _identify_unread(verdict: Verdict, files: Files) -> Library:

@@ -19,7 +19,7 @@ from picklegate import provenance
 from picklegate.convert import naming
 from picklegate.convert.conversion import Settings
 from picklegate.convert.inputs import Files
-from picklegate.convert.offers import Adviser, Offer, is_our_json, leaves_no_choice
+from picklegate.convert.offers import Adviser, Offer, fails_under, is_our_json, leaves_no_choice
 from picklegate.core.errors import UserError
 from picklegate.gate.project import Project
 from picklegate.provenance import Provenance, folded
@@ -107,7 +107,9 @@ class _Planner:
         path = verdict.path
         if leaves_no_choice(verdict):
             self._forced.add(path)
-        if path in self._settled or (verdict.dvc_pointer and not _is_stale(verdict)):
+        is_stale = fails_under(verdict, ["stale-conversion"])
+        is_candidate = is_stale or (verdict.contents.has_pickle and not verdict.dvc_pointer)
+        if path in self._settled or not is_candidate:
             return
         model = self._on_disk.find_index(path) or path
         if model in self._obstacles:
@@ -115,7 +117,7 @@ class _Planner:
             self._obstacles[model] = obstacle._replace(inputs=(*obstacle.inputs, path))
             return
         try:
-            swap = self._choose(verdict)
+            swap = self._choose(verdict, is_stale=is_stale)
         except UserError as error:
             cause = str(error).removeprefix(f"{path}: ")
             self._obstacles[model] = Obstacle(model, (path,), cause)
@@ -124,11 +126,8 @@ class _Planner:
             self._swaps.append(swap._replace(outdated=self._outdated_by(swap.offer)))
             self._settled.update(swap.offer.inputs)
 
-    def _choose(self, verdict: Verdict) -> Swap | None:
+    def _choose(self, verdict: Verdict, *, is_stale: bool) -> Swap | None:
         """A pickle that was converted before is converted the same way, since code reads that."""
-        is_stale = _is_stale(verdict)
-        if not verdict.contents.has_pickle and not is_stale:
-            return None
         offer = self._adviser.replacement(verdict)
         earlier = self._conversions_of(verdict.path)
         if verdict.path in self._forced and not is_stale:
@@ -152,7 +151,10 @@ class _Planner:
             )
         # Where both forms are committed and nothing speaks against the pickle, both are in use.
         has_both = offer is None and all(map(self._index.is_committed, [verdict.path, *earlier]))
-        return Swap(again, keeps_pickle=has_both or again.covers != "everything")
+        keeps_pickle = has_both or again.covers != "everything"
+        if keeps_pickle and not is_stale:
+            return None  # That would clear no finding.
+        return Swap(again, keeps_pickle=keeps_pickle)
 
     # What earlier conversions have left, in whichever clone they were made
 
@@ -170,13 +172,10 @@ class _Planner:
     def _earlier_outputs(self, offer: Offer) -> set[str]:
         """A model's marked conversions, with the JSON files and the indexes that go with them."""
         marked = {path for pickle in offer.inputs for path in self._conversions_of(pickle)}
-        json_files = map(naming.json_file, marked)
+        beside = map(naming.json_file, marked)
+        json_files = [path for path in beside if is_our_json(path, self._staged)]
         indexes = filter(None, map(self._staged.find_index, marked))
-        return {
-            *marked,
-            *indexes,
-            *(each for each in json_files if is_our_json(each, self._staged)),
-        }
+        return {*marked, *indexes, *json_files}
 
     def _conversions_of(self, pickle: str) -> list[str]:
         """The files that say they were converted from some version of this pickle."""
@@ -316,10 +315,6 @@ class _Planner:
                 " it"
             )
         return None
-
-
-def _is_stale(verdict: Verdict) -> bool:
-    return any(finding.rule == "stale-conversion" for finding in verdict.findings)
 
 
 def _as_one_file(path: str) -> str:

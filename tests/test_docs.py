@@ -12,7 +12,7 @@ import yaml
 from picklegate.cli import COMMANDS
 from picklegate.core.policy import catalog
 from picklegate.policy_editing.patterns import lasting_pattern
-from picklegate.report.rules import WORDING
+from picklegate.report.wording import RULES
 from tests.support import (
     BAD,
     ROOT,
@@ -98,7 +98,7 @@ def test_json_examples_have_the_real_fields():
 
 def test_everything_that_users_can_name_is_documented():
     manual = "\n".join(text for _, text in PAGES.values())
-    for name in (*COMMANDS, *WORDING, *catalog.names(), *ACTION["inputs"], *ACTION["outputs"]):
+    for name in (*COMMANDS, *RULES, *catalog.names(), *ACTION["inputs"], *ACTION["outputs"]):
         assert f"`{name}`" in manual or f"picklegate {name}" in manual
     for command in COMMANDS:
         for option in set(re.findall(r"--[a-z][a-z0-9-]+", picklegate(command, "--help").out)):

@@ -4,7 +4,7 @@ import sys
 import pytest
 import yaml
 
-from picklegate.commands.installation import snippets
+from picklegate.commands.init import snippets
 from tests.support import BAD, git, posix_only, run, sample, stage, write
 
 

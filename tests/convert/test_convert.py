@@ -407,3 +407,18 @@ def test_a_model_can_have_more_shards_than_files_may_be_open(arguments):
     outcome = shell(f"ulimit -n 256; {sys.executable} -m picklegate convert {arguments} -o out")
     assert outcome.code == 0, outcome.err
     assert len(list(Path("out").glob("*.safetensors"))) == 300
+
+
+def test_tensors_that_paddle_cut_into_pieces_are_refused():
+    content = pickled(mapping(**{"w@@.0": UINT16, "UnpackBigParamInfor@@": b"}"}))
+    outcome = convert("m.pdparams", content)
+    assert outcome.code == 1 and "protocol=4" in outcome.err
+
+
+def test_nothing_is_written_into_the_hubs_cache():
+    snapshot = "hub/models--a--b/snapshots/c0ffee"
+    os.makedirs("hub/models--a--b/blobs")
+    outcome = convert(f"{snapshot}/m.pt", "torch/state_dict.pt")
+    assert outcome.code == 2 and f" convert {snapshot} -o converted" in outcome.err
+    assert os.listdir(snapshot) == ["m.pt"]
+    assert picklegate("convert", f"{snapshot}/m.pt", "-o", "out/").code == 0

@@ -11,6 +11,7 @@ import json
 import math
 import re
 import struct
+import zoneinfo
 from datetime import date, datetime, timedelta, timezone, tzinfo
 from functools import cache
 from typing import Any, NamedTuple
@@ -401,6 +402,7 @@ def _from_numpy(pickled: Any, data: Any) -> object:
 DATES = ("datetime.date", "datetime.datetime")
 
 _FOLD = 128  # a bit of the month: it is the second time that the clocks showed this hour
+_known_zones = cache(zoneinfo.available_timezones)
 
 
 def _date_as_text(node: Node) -> str:
@@ -449,19 +451,10 @@ def _fixed(offset: Node) -> tzinfo:
 
 
 def _named(key: str) -> tzinfo:
-    import zoneinfo
-
     # The file chooses among this machine's zones, and cannot have anything else looked up.
     if key not in _known_zones():
         raise _unknown(key[:80])
     return zoneinfo.ZoneInfo(key)
-
-
-@cache
-def _known_zones() -> set[str]:
-    import zoneinfo
-
-    return zoneinfo.available_timezones()
 
 
 def _unknown(zone: str) -> NoEquivalent:

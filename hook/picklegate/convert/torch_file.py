@@ -7,10 +7,11 @@ Made("torch.Size", args=((2, 3),)) is pickled as `torch.Size((2, 3))`.
 
 from __future__ import annotations
 
-import pickle  # only for the names of opcodes
+import pickle  # only for the names of opcodes, and to spell numbers
 import struct
 from collections.abc import Container, Iterable, Sequence
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, Any, NamedTuple
+from zipfile import ZipFile, ZipInfo
 
 from picklegate.convert.checkpoint import Data
 from picklegate.convert.strided import OnBytes, swapped
@@ -18,18 +19,12 @@ from picklegate.convert.tensors import REBUILD, Storage, Tensor
 from picklegate.core.blobs import CHUNK
 from picklegate.core.opcodes.dtypes import TORCH_STORAGES
 
-if TYPE_CHECKING:
-    from zipfile import ZipFile
-
 _ALIGNMENT = 64  # of each member's data, as torch's own, so that `mmap=True` works
 _LARGE_MEMBER = 1 << 30  # from here on, a member gets zip64 sizes
 # The parts of a member's header, apart from its name.
 _FIXED_FIELDS = 30
 _ZIP64_FIELD = 20
 _PADDING_FIELD = struct.Struct("<2sH")
-
-
-_CONSTANT_TYPES = {type(None), bool, int, float, str}
 
 # The newer dtypes have no storage class of their own, and use this one.
 _UNTYPED = "UntypedStorage"
@@ -83,8 +78,11 @@ class Pickler:
         return bytes(self._out + pickle.STOP)
 
     def _save(self, value: object) -> None:
-        if type(value) in _CONSTANT_TYPES:
-            self._out += _constant(value)
+        if value is None or type(value) in (bool, int, float):
+            self._out += pickle.dumps(value, protocol=2)[2:-1]  # without PROTO and STOP
+        elif type(value) is str:
+            data = value.encode("utf-8", "surrogatepass")
+            self._out += pickle.BINUNICODE + struct.pack("<I", len(data)) + data
         elif type(value) is tuple:
             self._marked(value, pickle.TUPLE)
         elif isinstance(value, Made | Tensor):
@@ -179,32 +177,7 @@ class Pickler:
         self._out += pickle.LONG_BINPUT + struct.pack("<I", self._memo[key])
 
     def _recall(self, key: str | int) -> None:
-        index = self._memo[key]
-        if index < 256:
-            self._out += pickle.BINGET + bytes([index])
-        else:
-            self._out += pickle.LONG_BINGET + struct.pack("<I", index)
-
-
-def _constant(value: object) -> bytes:
-    if value is None:
-        return pickle.NONE
-    if value is True:
-        return pickle.NEWTRUE
-    if value is False:
-        return pickle.NEWFALSE
-    if isinstance(value, float):
-        return pickle.BINFLOAT + struct.pack(">d", value)
-    if isinstance(value, str):
-        data = value.encode("utf-8", "surrogatepass")
-        return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
-    assert isinstance(value, int)
-    if 0 <= value < 256:
-        return pickle.BININT1 + bytes([value])
-    if abs(value) < 1 << 31:
-        return pickle.BININT + struct.pack("<i", value)
-    size = value.bit_length() // 8 + 1
-    return pickle.LONG1 + bytes([size]) + value.to_bytes(size, "little", signed=True)
+        self._out += pickle.LONG_BINGET + struct.pack("<I", self._memo[key])
 
 
 class TorchFile:
@@ -219,8 +192,6 @@ class TorchFile:
         self.byte_count = sum(storage.data.size for storage in self._storages)
 
     def write(self, file: IO[bytes], comment: bytes, on_bytes: OnBytes) -> None:
-        from zipfile import ZipFile
-
         small_members = {"data.pkl": self._pickle, "byteorder": b"little", "version": b"3\n"}
         with ZipFile(file, "w") as archive:
             archive.comment = comment
@@ -235,8 +206,6 @@ class TorchFile:
 
 def _add_member(archive: ZipFile, name: str, size: int, *, at: int) -> IO[bytes]:
     """Start a member whose header lies `at` an offset, padded so that its data is aligned."""
-    from zipfile import ZipInfo
-
     member = ZipInfo(f"archive/{name}")
     is_large = size > _LARGE_MEMBER
     header_end = at + _FIXED_FIELDS + len(member.filename) + _PADDING_FIELD.size

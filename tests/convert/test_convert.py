@@ -422,3 +422,14 @@ def test_nothing_is_written_into_the_hubs_cache():
     assert outcome.code == 2 and f" convert {snapshot} -o converted" in outcome.err
     assert os.listdir(snapshot) == ["m.pt"]
     assert picklegate("convert", f"{snapshot}/m.pt", "-o", "out/").code == 0
+
+
+@posix_only
+@pytest.mark.parametrize(
+    "arguments", [["link.pt"], ["m.pt", "-o", "other"], ["m.pt", "--no-policy"]], ids=" ".join
+)
+def test_the_swap_is_not_offered_where_it_would_not_be_made(repo, arguments):
+    write("m.pt", sample("torch/state_dict.pt"))
+    os.symlink("m.pt", "link.pt")
+    printed = picklegate("convert", *arguments).out
+    assert "Add the result to git" in printed and "--convert" not in printed

@@ -189,12 +189,14 @@ def _how_to_swap(conversion: Conversion, project: Project) -> Iterator[str]:
     shell = Shell(project)
     inputs = conversion.source.paths
     paths = map(project.path_of, [*inputs, *conversion.outputs])
+    fix_makes_the_same = conversion.has_provenance and not conversion.settings.share_tied
+    fix_can_run = not project.no_policy and not any(map(disk.is_link, inputs))
     if not all(map(shell.is_addable, paths)):
         yield "The input is unchanged."
-    elif conversion.has_provenance and not conversion.settings.share_tied:
+    elif fix_makes_the_same and fix_can_run:
         yield "The input is unchanged. To swap the files in git:"
-        yield "    " + shell.picklegate("fix", "--convert", _operand(inputs[0]))
-    else:  # `fix --convert` would not make the same files.
+        yield "    " + shell.edit_policy("fix", "--convert", _operand(inputs[0]))
+    else:
         yield "The input is unchanged. Add the result to git, and move the input away."
 
 

@@ -28,13 +28,19 @@ from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Refused
 from picklegate.core.names import LOAD_FROM_BYTES
 from picklegate.core.opcodes.dtypes import (
-    TORCH_STORAGES,
     NumpyType,
     element_count,
     parse_type_code,
     pickled_dtype,
 )
-from picklegate.core.opcodes.values import WRAPPERS, Global, Node, is_kind, open_bytes
+from picklegate.core.opcodes.values import (
+    TORCH_STORAGES,
+    WRAPPERS,
+    Global,
+    Node,
+    is_kind,
+    open_bytes,
+)
 from picklegate.core.records import Limits
 
 # The dtypes that safetensors has, by torch's name: its own name, and bytes per element.

@@ -17,7 +17,7 @@ from picklegate.convert.checkpoint import Data
 from picklegate.convert.strided import OnBytes, swapped
 from picklegate.convert.tensors import REBUILD, Storage, Tensor
 from picklegate.core.blobs import CHUNK
-from picklegate.core.opcodes.dtypes import TORCH_STORAGES
+from picklegate.core.opcodes.values import TORCH_STORAGES
 
 _ALIGNMENT = 64  # of each member's data, as torch's own, so that `mmap=True` works
 _LARGE_MEMBER = 1 << 30  # from here on, a member gets zip64 sizes

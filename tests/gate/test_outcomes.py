@@ -3,13 +3,16 @@
 import gzip
 import hashlib
 import json
+import os
 import pickle
 from collections import OrderedDict
+from contextlib import redirect_stdout
 from datetime import date, timedelta
 from pathlib import Path
 
 import pytest
 
+from picklegate.cli import main
 from tests.support import (
     BAD,
     GOOD,
@@ -246,3 +249,10 @@ def test_mending_a_broken_policy_rechecks(repo):
     commit({"m.pkl": BAD, ".picklegate.yaml": "alow: []"})
     stage({".picklegate.yaml": "version: 1"})
     assert check("--staged").failed == ["m.pkl"]
+
+
+def test_a_report_can_go_to_a_device_that_only_claims_to_be_a_terminal(monkeypatch):
+    write("m.pkl", BAD)
+    with open(os.devnull, "w") as device, redirect_stdout(device):
+        monkeypatch.setattr(device, "isatty", lambda: True)  # as NUL does on Windows
+        assert main(["check", "m.pkl"]) == 1

@@ -137,5 +137,10 @@ def test_init_adopts_them_all(repo):
     assert picklegate("init").code == 0
     rules = {rule for rule, _ in check(".").verdicts}
     assert {"dangerous", "unreadable"} <= rules
-    for file in check(".").json["files"]:
-        assert {finding["rule"] for finding in file["findings"]} != {"not-allowed"}
+    only_not_allowed = [
+        file["path"]
+        for file in check(".").json["files"]
+        if {finding["rule"] for finding in file["findings"]} == {"not-allowed"}
+    ]
+    # It holds another package's method, and a function is left to `allow`.
+    assert only_not_allowed == ["files/archives/project_with_joblib.zip"]

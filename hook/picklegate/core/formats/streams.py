@@ -53,7 +53,6 @@ _LINE_ENDS = (
     "it is a text pickle (protocol 0) whose line ends were converted to CRLF, so it does not load"
     " as it was saved"
 )
-_TOKEN = "it holds a Hugging Face token; revoke that if the file was ever shared"
 _PATHS_THAT_IMPORT = "it is a list of paths, though an unpickler would import a module from it"
 _MISPLACED_WRAPPER = "it holds one of joblib's array wrappers, where joblib never writes one"
 _NOT_FOR_PICKLE_LOAD = (
@@ -186,7 +185,7 @@ def _report_main_reading(scan: Scan, run: Run, main: Reading, place: Place) -> l
         sightings, main.top, f"{scan.path}!{place.member}"
     )
     if is_arguments and any(secrets.has_token(run.blob, *extent) for extent in main.extents):
-        scan.secret = Finding("secret", _TOKEN, member=place.member)
+        scan.secret = Finding("secret", "it holds a Hugging Face token", member=place.member)
     return sightings
 
 

@@ -20,9 +20,9 @@ def main() -> int:
     args = parser.parse_args()
 
     outcome = attack(range(args.first_seed, sys.maxsize), args.seconds)
-    print(
-        f"{outcome.attempts:,} attempts, in which {outcome.loaded:,} pickles passed and were loaded"
-    )
+    print(f"{outcome.attempts:,} attempts")
+    print(f"{outcome.loaded:,} pickles passed and were loaded")
+    print(f"{outcome.files:,} files passed and were given to the four loaders")
     args.folder.mkdir(parents=True, exist_ok=True)
     for label, found in (("breach", outcome.breaches), ("crash", outcome.crashes)):
         for each in found:

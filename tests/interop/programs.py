@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from picklegate.core.policy import catalog
-from tests.support import binary, ref, text
+from tests.support import binary, text
 
 
 @dataclass
@@ -324,14 +324,25 @@ def _places(root):
     return among(root, [0], 0)
 
 
-def assemble(root):
-    """The program as a pickle. A value that occurs twice is fetched from the memo."""
+def assemble(root, shares_words=False):
+    """The program as a pickle. A value that occurs twice is fetched from the memo.
+
+    With `shares_words`, so is a module's name, as Python's own pickler does it.
+    """
     memo = {}
     begun = set()
 
     def remember(value):
         memo[id(value)] = len(memo)
         return b"\x94"
+
+    def word(value):
+        if not shares_words:
+            return text(value)
+        if value in memo:
+            return b"j" + struct.pack("<I", memo[value])
+        memo[value] = len(memo)
+        return text(value) + b"\x94"
 
     def several(values):
         return b"(" + b"".join(map(one, values))
@@ -340,7 +351,8 @@ def assemble(root):
         if isinstance(value, Made | list | dict) and id(value) in memo:
             return b"j" + struct.pack("<I", memo[id(value)])
         if isinstance(value, Name):
-            return ref(value.dotted)
+            module, _, name = value.dotted.rpartition(".")
+            return word(module) + text(name) + b"\x93"
         if isinstance(value, Made):
             return call(value)
         if isinstance(value, tuple):

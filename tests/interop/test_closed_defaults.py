@@ -5,6 +5,7 @@ import inspect
 import io
 import pickle
 import types
+import zipfile
 import zoneinfo
 
 import joblib
@@ -15,9 +16,10 @@ import torch
 
 from picklegate.core.opcodes.state import TENSOR_WRITERS
 from picklegate.core.policy import catalog
+from tests.interop import programs_in_files, watching
 from tests.interop.programs import CLASSES, FUNCTIONS, REAL
 from tests.interop.watching import attack, effects_of, passes
-from tests.support import ROOT, call, pickled, text
+from tests.support import ROOT, call, pickled, text, torch_zip
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -28,6 +30,21 @@ def test_nothing_that_passes_imports_evaluates_opens_or_changes_anything():
     outcome = attack(range(3000))
     assert outcome.breaches == []
     assert outcome.loaded > 1000
+    assert outcome.files > 300
+
+
+def test_the_generator_finds_a_wrapper_that_hides_an_import_from_torch(monkeypatch):
+    def passes_if_only_joblib_counts(data, name="m.pkl"):
+        if not data.startswith(b"PK"):
+            return False
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            return passes(archive.read(archive.namelist()[0]), "m.joblib")
+
+    monkeypatch.setattr(watching, "passes", passes_if_only_joblib_counts)
+    monkeypatch.setattr(programs_in_files, "CONTAINERS", {"torch-zip": torch_zip})
+    monkeypatch.setattr(programs_in_files, "WRAPPERS", [programs_in_files.as_objects])
+    found = [breach.what for breach in attack(range(100)).breaches]
+    assert any(what.startswith("imports ") and " in torch," in what for what in found)
 
 
 @pytest.mark.parametrize(

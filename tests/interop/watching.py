@@ -2,6 +2,7 @@
 
 Each seed is one attempt. It composes a program, and loads it if picklegate passes it. If loading
 fails, the attempt plants one of the attributes that the failing line asked for, and tries again.
+Last it puts the program into a container, and gives that to all four loaders if it passes.
 Loading happens in a child process, so a crash or a changed class harms nothing.
 """
 
@@ -39,6 +40,7 @@ from picklegate.core.blobs import BytesBlob
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.policy.judge import judge
 from picklegate.core.policy.model import Demands, Policies, Policy
+from tests.interop import programs_in_files
 from tests.interop.programs import REAL, SPECIAL, Composer, assemble
 from tests.support import torch_zip
 
@@ -60,13 +62,14 @@ class Breach(NamedTuple):
 class Outcome(NamedTuple):
     attempts: int
     loaded: int  # programs that passed, and were given to a loader
+    files: int  # programs that passed in a container, and were given to the four loaders
     breaches: list[Breach]
     crashes: list[Breach]  # in native code, which the promise leaves out
 
 
-def passes(data):
-    contents = read_contents(BytesBlob(data), path="m.pkl")
-    findings, _ = judge(contents, "m.pkl", DEFAULTS, Demands())
+def passes(data, name="m.pkl"):
+    contents = read_contents(BytesBlob(data), path=name)
+    findings, _ = judge(contents, name, DEFAULTS, Demands())
     return contents.has_pickle and not findings
 
 
@@ -90,8 +93,9 @@ class Watch:
 
     def _note(self, event, frame):
         # What a library's own module does while it is imported is no choice of the file's.
+        # Nor is it that numpy parses an npy header as a Python literal.
         while frame:
-            if frame.f_code.co_name == "_load_unlocked":
+            if frame.f_code.co_name in ("_load_unlocked", "_read_array_header"):
                 return
             frame = frame.f_back
         self._events.append(event)
@@ -162,7 +166,7 @@ class _Child:
                     self._progress.note_load(data)
                     events, error = self._watch.load(data, loader)
                     if events:
-                        print(json.dumps([seed, events[0], data.hex()]), file=self._log, flush=True)
+                        self._report(seed, events[0], data)
                         return False
                     if error is None:
                         break
@@ -173,28 +177,50 @@ class _Child:
                     break
                 candidate = copy.deepcopy(program)
                 composer.plant(candidate, wanted)
+        with contextlib.suppress(RecursionError):
+            return self._load_as_file(seed, programs_in_files.file_of(random, program))
         return True
+
+    def _load_as_file(self, seed, file):
+        if not passes(file.checked, file.name):
+            return True
+        self._progress.note_load(file.checked, is_file=True)
+        for loader in file.loaders:
+            events, _ = self._watch.load(file.loaded, programs_in_files.LOADERS[loader])
+            if events:
+                what = f"{events[0]} in {loader}, from {file.name} ({file.layers})"
+                self._report(seed, what, file.checked)
+                return False
+        return True
+
+    def _report(self, seed, what, data):
+        print(json.dumps([seed, what, data.hex()]), file=self._log, flush=True)
 
 
 class _Progress:
     """Memory that the child shares, so that the parent knows where it was if it crashes."""
 
-    HEADER = struct.Struct("<QQQ")  # the seed, the number of loads, and the last pickle's size
+    # The seed, how many pickles and how many files were loaded, and the last one's size.
+    HEADER = struct.Struct("<QQQQ")
 
     def __init__(self, seed):
         self._memory = mmap.mmap(-1, 1 << 20)
-        self.HEADER.pack_into(self._memory, 0, seed, 0, 0)
+        self.HEADER.pack_into(self._memory, 0, seed, 0, 0, 0)
 
     def read(self):
-        seed, loads, size = self.HEADER.unpack_from(self._memory)
-        return seed, loads, self._memory[self.HEADER.size : self.HEADER.size + size]
+        seed, pickles, files, size = self.HEADER.unpack_from(self._memory)
+        return seed, pickles, files, self._memory[self.HEADER.size : self.HEADER.size + size]
 
     def note_seed(self, seed):
         struct.pack_into("<Q", self._memory, 0, seed)
 
-    def note_load(self, data):
-        seed, loads, _ = self.HEADER.unpack_from(self._memory)
-        self.HEADER.pack_into(self._memory, 0, seed, loads + 1, len(data))
+    def note_load(self, data, is_file=False):
+        seed, pickles, files, _ = self.HEADER.unpack_from(self._memory)
+        if is_file:
+            files += 1
+        else:
+            pickles += 1
+        self.HEADER.pack_into(self._memory, 0, seed, pickles, files, len(data))
         self._memory[self.HEADER.size : self.HEADER.size + len(data)] = data
 
 
@@ -231,6 +257,10 @@ def _warm_up():
         for loader in LOADERS * 100:
             with contextlib.suppress(Exception):
                 loader(assemble([composer.ordinary()]))
+        for container in programs_in_files.CONTAINERS.values():
+            for loader in programs_in_files.LOADERS.values():
+                with contextlib.suppress(Exception):
+                    loader(container(assemble([composer.ordinary()])))
 
 
 def effects_of(data):
@@ -263,10 +293,11 @@ def attack(seeds, seconds=float("inf")):
                 finally:
                     os._exit(0)
             _, status = os.waitpid(child, 0)
-            last_seed, _, data = progress.read()
+            last_seed, _, _, data = progress.read()
             if os.WIFSIGNALED(status):
                 crashes.append(Breach(last_seed, signal.Signals(os.WTERMSIG(status)).name, data))
             next_seed = last_seed + 1
         log.seek(0)
         breaches = [Breach(s, what, bytes.fromhex(data)) for s, what, data in map(json.loads, log)]
-    return Outcome(next_seed - seeds.start, progress.read()[1], breaches, crashes)
+    _, pickles, files, _ = progress.read()
+    return Outcome(next_seed - seeds.start, pickles, files, breaches, crashes)

@@ -5,6 +5,8 @@ import pytest
 
 from picklegate.core import budget
 from picklegate.core.blobs import BytesBlob
+from picklegate.core.errors import LimitExceeded
+from picklegate.core.opcodes import memory
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.records import Limits
 from tests.core.opcodes.generators import asked_for
@@ -35,3 +37,26 @@ def test_a_reading_that_keeps_values_skips_none():
     data = pickle.dumps(WORDS, 4)
     machine = Machine(BytesBlob(data), 0, budget.Budget(Limits(), len(data)), keep_values=True)
     assert machine.load().items == WORDS
+
+
+@pytest.mark.parametrize("start", [b"", ref("builtins.int")], ids=["nameless", "named"])
+def test_a_flood_of_marks_is_refused_long_before_its_end(start):
+    data = pickled(start, b"(" * 30_000_000, b"N")
+    machine = Machine(BytesBlob(data), 0, budget.Budget(Limits(), len(data)))
+    with pytest.raises(LimitExceeded, match="its stack and memo hold over"):
+        machine.load()
+    assert len(machine.marked) < 500_000
+
+
+@pytest.mark.parametrize("opcode", [b"N", b"\x94"])
+def test_a_small_gzip_is_refused_for_its_stack_without_counting_it_again_and_again(
+    opcode, monkeypatch
+):
+    counts = []
+    count_values = memory._count_values
+    monkeypatch.setattr(
+        memory, "_count_values", lambda *args: counts.append(1) or count_values(*args)
+    )
+    data = gzip.compress(pickled(ref("builtins.int"), opcode * 20_000_000))
+    assert "its stack and memo hold over" in problems_in(data)[0]
+    assert len(counts) <= 2

@@ -499,3 +499,23 @@ def test_a_later_pickle_may_use_the_kept_memo_only_near_its_end():
     own = text("collections") + MEMOIZE + text("Counter") + MEMOIZE
     second = pickled(own, b"N0" * 600, b"h\0h\1\x93)R", b"N0" * 9)
     assert names_in(first + second) == {"collections.Counter", CANARY}
+
+
+@pytest.mark.parametrize(
+    ("module", "could_be_text"),
+    [
+        (call("builtins.str", text("os")), True),
+        (call("numpy.object_", text("os")), True),
+        (call("pkg.Net"), True),
+        (ref("pkg.NAME"), True),
+        (b"Px\n", True),
+        (call("collections.OrderedDict"), False),
+        (ref("numpy.ndarray"), False),
+        (b"]", False),
+    ],
+    ids=repr,
+)
+def test_a_name_is_unresolved_only_if_its_parts_could_be_text(module, could_be_text):
+    data = pickled(module, text("system"), b"\x93")
+    assert ("?.system" in names_in(data)) == could_be_text
+    assert ("a global's name is not a string" in problems_in(data)) != could_be_text

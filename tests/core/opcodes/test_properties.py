@@ -265,3 +265,54 @@ def test_no_cut_or_flipped_byte_crashes_the_reader(path):
         for data in (whole[:index], flipped):
             contents = read(data)
             assert contents.has_pickle or not contents.sightings
+
+
+def state_dict(tensors):
+    """Tensors as `torch.save` spells them. From the first, the loop learns their calls."""
+    known = [ref("torch._utils._rebuild_tensor_v2"), text("storage"), ref("torch.FloatStorage")]
+    known += [text("cpu"), ref("collections.OrderedDict"), ref("pkg.Other"), text("module")]
+    slots = itertools.count(len(known))
+
+    def put():
+        return b"r" + next(slots).to_bytes(4, "little")
+
+    spelled = b"".join(value + b"\x940" for value in known) + b"]("
+    for number in range(tensors):
+        spelled += b"h\0((h\1h\2" + text(str(number)) + put() + b"h\3M\0\1t" + put() + b"QK\0"
+        spelled += b"K\2K\3\x86" + put() + b"(K\1K\1K\1K\1t" + put()
+        spelled += b"\x89h\4)R" + put() + b"t" + put() + b"R" + put()
+    return b"\x80\x02" + spelled + b"e" + b"N0" * 10
+
+
+def outcome_of(data):
+    ids = []
+    reader = machine.Machine(BytesBlob(data), 0, Budget(Limits(), 0))
+    try:
+        reader.load(on_persistent_id=lambda found: ids.append((reader.offset, described(found))))
+    except Damaged as damage:
+        return str(damage)
+    *_, sightings, oddities = state_of(reader)
+    objects = [described(value) for value in reader.memo.dense if isinstance(value, Node)]
+    return ids, sightings, oddities, objects, len(reader.memo.dense), reader.memo.sparse.keys()
+
+
+def test_a_tensor_in_one_step_is_what_the_machine_makes_of_it(monkeypatch):
+    sound = state_dict(4) + b"."
+    third = sound.index(text("2")) - 8
+    inputs = [sound]
+    for at, byte in itertools.product(range(third, sound.index(text("3")) - 8), b"\0\1\2\3\4\5\6K"):
+        inputs.append(sound[:at] + bytes([byte]) + sound[at + 1 :])
+    plain = [outcome_of(data) for data in inputs]
+
+    taken = []
+    repeat = QuickLoop._repeat_tensor
+
+    def watched(*args):
+        taken.append(repeat(*args))
+        return taken[-1]
+
+    monkeypatch.setattr(QuickLoop, "_repeat_tensor", watched)
+    monkeypatch.setattr(machine, "BATCH", 5)
+    for data, expected in zip(inputs, plain, strict=True):
+        assert outcome_of(data) == expected, data
+    assert taken[:4] == [False, True, True, True]

@@ -170,4 +170,6 @@ def test_what_the_libraries_really_write_passes(dump, values, protocol):
         except (TypeError, pickle.PicklingError):
             assert protocol < 2  # the oldest protocols cannot write every class
             continue
-        assert passes(file.getvalue()), repr(value)
+        # Under another name, joblib's arrays of objects can make `pickle.load` import nonsense.
+        name = "m.joblib" if dump is joblib.dump else "m.pkl"
+        assert passes(file.getvalue(), name), repr(value)

@@ -1,7 +1,11 @@
 """Fresh files from the real libraries, against the names that their own loaders look up."""
 
+import argparse
+import gzip
+import io
 import pickle
 import types
+import zipfile
 
 import joblib
 import numpy as np
@@ -12,7 +16,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassif
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
-from tests.support import check, policy
+from tests.support import check, policy, tarred, write, zipped
 
 
 def listed(path):
@@ -107,3 +111,60 @@ def test_numpy(array, monkeypatch):
     )
     np.load("a.npy", allow_pickle=True)
     assert listed("a.npy") == listed("a.npz") == names
+
+
+class Scorer:
+    def __init__(self, data):
+        self.data = data
+
+    def score(self):
+        pass
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("data", [np.array(["a", None]), np.ones(3)], ids=["objects", "numbers"])
+@pytest.mark.parametrize("name", ["m.joblib", "m.pkl"])
+@pytest.mark.parametrize("hold", [lambda f: f, lambda f: {"a": [f]}], ids=["alone", "in a dict"])
+def test_a_bound_method_is_no_more_dangerous_in_joblibs_file(hold, name, data, protocol):
+    value = hold(Scorer(data).score)
+    joblib.dump(value, name, protocol=protocol)
+    write("plain.pkl", pickle.dumps(value, protocol))
+    assert {rule for rule, _ in check("plain.pkl").verdicts} == {"not-allowed"}
+    assert check(name).verdicts == check("plain.pkl").verdicts
+
+
+def saved_by_torch(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file, **options)
+    return file.getvalue()
+
+
+def deflated(data):
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    return zipped(members, zipfile.ZIP_DEFLATED)
+
+
+LAYOUTS = {
+    "zip": saved_by_torch,
+    "protocol 4": lambda value: saved_by_torch(value, pickle_protocol=4),
+    "legacy": lambda value: saved_by_torch(value, _use_new_zipfile_serialization=False),
+    "zipped again": lambda value: deflated(saved_by_torch(value)),
+    "pickle": pickle.dumps,
+    "protocol 0": lambda value: pickle.dumps(value, 0),
+}
+
+
+@pytest.mark.parametrize("save", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("kind", ["TrainingArguments", "Namespace", "dict"])
+@pytest.mark.parametrize("token", ["hf_" + "AbCdEfGhIjKlMnOpQ" * 2, "<HUB_TOKEN>", "hf_...", None])
+def test_a_hub_token_is_found_in_each_layout_of_training_arguments(save, kind, token):
+    import transformers
+
+    make = {"Namespace": argparse.Namespace, "dict": dict}.get(kind, transformers.TrainingArguments)
+    data = save(make(output_dir="out", hub_token=token))
+    write("training_args.bin", data)
+    write("model.tar.gz", gzip.compress(tarred({"run/training_args.bin": data})))
+    is_real = token is not None and token[3:].isalpha()
+    for path in ("training_args.bin", "model.tar.gz"):
+        assert (("secret", None) in check(path).verdicts) == is_real

@@ -55,18 +55,13 @@ def walk(root: Any, stop_at: Callable[[Node], bool] | None = None) -> Iterator[V
             pending.pop()
 
 
-def steps(path: Path | None) -> list[Any]:
-    """The keys and indexes that lead from the root to a value."""
-    found = []
-    while path is not None:
-        found.append(path.step)
-        path = path.parent
-    return found[::-1]
-
-
 def spell(path: Path | None) -> str:
     """A path as messages give it, such as `logging.dice[0]`. The root's is empty."""
-    parts = [_spell_step(step) for step in steps(path)]
+    parts = []
+    while path is not None:
+        parts.append(_spell_step(path.step))
+        path = path.parent
+    parts.reverse()
     if len(parts) > _MOST_STEPS:
         parts[_MOST_STEPS:] = ["..."]
     return "".join(parts).removeprefix(".")

@@ -74,7 +74,7 @@ class Call:
 
 class Calls:
     def __init__(self, record: Record, attributes: Attributes, budget: Budget) -> None:
-        # Until then, which object a call is handed does not matter. See `is_decided_by_types`.
+        # Once there is a partial of a default name, it matters which object a call is handed.
         self.has_default_partial = False
         self._record = record
         self._attributes = attributes

@@ -53,15 +53,11 @@ class Cursor:
         self._index = position - self._base
         self._safe_end = 0
 
-    def fork(self) -> "Cursor":
-        """A second cursor at the same place, to read ahead with."""
-        ahead = Cursor(self.blob, self.position, self.longest_inline)
-        ahead.catch_up(self)
-        return ahead
+    def bookmark(self) -> dict[str, Any]:
+        return dict(vars(self))
 
-    def catch_up(self, ahead: "Cursor") -> None:
-        """Go on from where another cursor over the same blob has got to."""
-        vars(self).update(vars(ahead))
+    def roll_back(self, bookmark: dict[str, Any]) -> None:
+        vars(self).update(bookmark)
 
     def peek(self, count: int) -> bytes:
         """The next `count` bytes, or as many as are left."""

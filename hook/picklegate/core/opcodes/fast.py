@@ -44,7 +44,7 @@ from picklegate.core.opcodes.values import (
 _QUICK_BATCH = 4000  # opcodes
 _MOST_MACHINE_STEPS = 64  # between two tries of the quick loop
 _LONG_BATCH = 200  # after a batch of so many items, more of the same are likely
-_LITERALS_PER_OPCODE = 8  # so many are skipped for the memory that one opcode can take
+_LITERALS_PER_OPCODE = 8  # so many placeholders take about the memory of one other value
 
 
 class MachineParts(Protocol):
@@ -137,16 +137,16 @@ def _skim_to_the_end(machine: MachineParts) -> bool:
     """A pickle that names nothing can do nothing, so its stack need not be followed."""
     if machine.record.recently_named or machine.record.keeps_values:
         return False
-    ahead = machine.cursor.fork()
+    cursor = machine.cursor
+    bookmark = cursor.bookmark()
     try:
-        for opcode, _ in skim(ahead, machine.budget, over=_PLAIN_OPCODES):
+        for opcode, _ in skim(cursor, machine.budget, over=_PLAIN_OPCODES):
             if opcode.name not in ("FRAME", "STOP"):
+                cursor.roll_back(bookmark)
                 return False
     except Damaged:
-        machine.offset = ahead.opcode_start
-        machine.cursor.catch_up(ahead)
+        machine.offset = cursor.opcode_start
         raise
-    machine.cursor.catch_up(ahead)
     machine.stack = [DROPPED]
     return True
 
@@ -242,7 +242,8 @@ _read_uint32 = struct.Struct("<I").unpack_from
 _read_int32 = struct.Struct("<i").unpack_from
 _read_float = struct.Struct(">d").unpack_from
 
-# STOP ends the pickle, and a MARK that gets this far starts a run of literals to skip.
+# The loop has the machine carry these out, and goes on. It returns at STOP, and at the MARK of
+# a long batch, so that `finish` can skip the literals in it.
 _FOR_THE_MACHINE = {
     code
     for code, opcode in OPCODES.items()

@@ -121,10 +121,10 @@ class Machine:
         self.protocol = 0
         self.on_persistent_id: Callable[[Any], object] | None = None
 
-        # These three describe the pickle that was read last.
+        # These describe the pickle that was read last.
         self.memo_matters = False  # with another memo, a name or its use could have been different
         self.top_container: str | None = None  # "dict", "list" or "set", if it starts with one
-        self.last_batch = 0  # how many values were last taken off the stack at once
+        self.last_batch = 0  # about how many items a container was last given at once
 
     @property
     def first_array(self) -> FirstArray | None:
@@ -193,9 +193,7 @@ class Machine:
     def _clear_stack(self) -> None:
         """A global that still waits on the stack when the loader stops was never used."""
         for stack in [*self.marked, self.stack]:
-            for value in stack:
-                if type(value) is Global:
-                    value.tally -= 1
+            _count_as_unused(stack)
         self.stack = []
         self.marked = []
 
@@ -309,7 +307,8 @@ class Machine:
 
     def _on_frame(self, opcode: Opcode, argument: bytes) -> None:
         self.cursor.enter_frame(argument)
-        self.last_batch = 4 * len(self.stack)  # a guess: a frame can end within a batch
+        # A frame can end in the middle of a long batch, which fast.py should then go on skipping.
+        self.last_batch = 4 * len(self.stack)
 
     # Plain data.
 
@@ -376,6 +375,7 @@ class Machine:
     def _on_stack_global(self, opcode: Opcode, argument: None) -> None:
         module = self.stack.pop(-2)
         name = self.stack.pop()
+        _count_as_unused([module, name])
         self.stack.append(self.record.named(module, name, self.offset, python2=self._is_python2))
 
     def _on_extension(self, opcode: Opcode, argument: bytes) -> None:
@@ -496,6 +496,13 @@ class Machine:
             self.stack.append(Node("persistent", identity))
         else:
             self.stack.append(PERSISTENT)
+
+
+def _count_as_unused(values: list[Any]) -> None:
+    """Take the globals among some values off their tallies, since the loader keeps none of them."""
+    for value in values:
+        if type(value) is Global:
+            value.tally -= 1
 
 
 def _count_call(callee: Global, args: Any) -> None:

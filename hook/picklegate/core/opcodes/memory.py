@@ -79,8 +79,8 @@ class MemoryWatch:
         self._forgotten_up_to = len(memo)
 
     def _refuse_a_flood(self, stacks: list[list[Any]]) -> None:
-        """What no pickler piles up counts for more than its size, so that it is refused early."""
-        # A value and its place in the memo take two bytes at least.
+        """Refuse a stack far higher than any pickler makes, without waiting for the slow count."""
+        # A pickler needs two bytes or more for each memo entry, so further entries are a flood too.
         surplus_entries = max(0, len(self._memo.dense) - self._cursor.position // 2)
         height = sum(map(len, stacks)) + len(self._memo.sparse)
         height += _POINTERS_PER_VALUE * (len(stacks) + surplus_entries)

@@ -42,7 +42,8 @@ class Record:
         # In these two, each entry is the offset of a call or a BUILD, and the bytes that it takes.
         self.nested_files: dict[object, tuple[int, Any]] = {}  # for `_load_from_bytes`
         self.handed_bytes: dict[object, tuple[int, Any]] = {}  # for names outside the defaults
-        self.looked_into: list[Any] = []  # by default code, if values are kept: see state.py
+        # The values that the defaults' code reads, if values are kept. See Attributes in state.py.
+        self.looked_into: list[Any] = []
         self.name_parts: set[str] = set()  # the strings that names were made of
         self.has_wrapper = False  # one of the globals is joblib's
         self.has_overlong_name = False

@@ -57,7 +57,7 @@ _IDENTITY_ATTRIBUTES = ("__dict__", "__class__")
 # Setting one of these on a tensor writes into its memory, which it may share with other values.
 TENSOR_WRITERS = ("real", "imag")
 _CONSTANT_KINDS = ("dtype", "constant")
-_MOST_ITEMS_OF_STATE = 16  # that the quick loop looks through
+_MOST_ITEMS_OF_STATE = 16  # the quick loop leaves a longer tuple of state to the machine
 
 _HOOK_IS_CALLED = "it gives an object a method, and has that called"
 _NOT_SPELLED_OUT = "it gives an object attributes whose names are not spelled out"
@@ -464,7 +464,7 @@ def is_default_callable(value: Any) -> bool:
 
 
 def _could_be_a_method(element: Any) -> bool:
-    # Each array inside another passes its class to a call, which makes that no element.
+    # A class that was only passed to a call, as `ndarray` is for an inner array, is no element.
     if type(element) is Global and not element.is_stored:
         return False
     return is_default_callable(element)

@@ -69,7 +69,7 @@ TORCH_STORAGES = {
 # The makers of the Nodes that are data, and no call's result.
 PLAIN_CONTAINERS = ("list", "dict", "set", "bytearray")
 
-# How far along an object is that the reader does not keep. See state.py.
+# What has been done so far to an object that the reader does not keep. See state.py.
 Stage = Literal["fresh", "hooked", "finished"]
 
 # Each way to name a global has one of these: a line end, STACK_GLOBAL, or an extension code.
@@ -96,9 +96,9 @@ class Global:
         TUPLE2
         STOP                              int: 1, so it is stored.
 
-    Invariant: `is_held` is never wrongly false, and neither is `is_stored` for a default function.
-    For other names `is_stored` can be, so no rule may rest on it there: late in a long pickle, a
-    tuple that was a call's arguments may be forgotten, and fetching that again is not counted.
+    `is_held` can always be relied on, and so can `is_stored` for a default function. For other
+    names `is_stored` can be wrongly false in a long pickle, so no rule uses it for them: memory.py
+    may forget a call's tuple of arguments, and the globals in it are not counted if it is fetched.
     """
 
     def __init__(

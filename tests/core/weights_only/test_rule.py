@@ -9,9 +9,11 @@ import zipfile
 import pytest
 
 from picklegate.core.blobs import BytesBlob
+from picklegate.core.budget import Budget
 from picklegate.core.opcodes.table import LINES, OPCODES
+from picklegate.core.records import Limits
 from picklegate.core.weights_only import torch_rules
-from picklegate.core.weights_only.survey import Survey
+from picklegate.core.weights_only.objections import _skim_pickles
 from tests.support import (
     GOOD,
     ROOT,
@@ -107,17 +109,23 @@ def test_a_fault_is_found_after_any_amount_of_plain_data(value, expected, paddin
 
 def test_the_skim_passes_over_no_opcode_that_torch_lacks():
     for opcode in OPCODES.values():
-        survey = Survey(
-            BytesBlob(b"N" + bytes([opcode.code]) + example_argument(opcode) + b"N." * 20)
-        )
-        survey.read_pickle()
-        assert (survey.foreign_opcode is None) == (opcode.name in torch_rules.OPCODES), opcode.name
+        data = b"N" + bytes([opcode.code]) + example_argument(opcode) + b"N." * 20
+        _, found = _skim_pickles(BytesBlob(data), 1, Budget(Limits(), len(data)))
+        assert (not found) == (opcode.name in torch_rules.OPCODES), opcode.name
 
 
 def example_argument(opcode):
     if opcode.layout == LINES:
         return b"1\n" * opcode.width
     return bytes(opcode.width)
+
+
+@pytest.mark.parametrize("length", [200, 4000, 5000, 100_000])
+def test_a_name_of_any_length_is_an_objection(length):
+    write("m.pt", torch_zip(b"\x80\x02cpkg\n" + b"n" * length + b"\n."))
+    write("base.yaml", UNDER_THE_KEY)
+    policy("exclude: [m.pt]")
+    assert check("m.pt", "--base-policy", "base.yaml").verdicts == {("weights-only", None)}
 
 
 def test_text_that_spells_opcodes_is_only_text():

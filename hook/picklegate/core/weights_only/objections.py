@@ -5,21 +5,22 @@ It has no objection only if it is laid out as torch requires, and asks of the re
 opcodes, globals and changes to objects that it permits by default. Whatever could not be read is an
 objection.
 
-Nothing is run, and the quick steps keep no stack. So a pickle that was assembled by hand can draw
+Nothing is run, and the quick steps keep no values. So a pickle that was assembled by hand can draw
 no objection and still fail in torch: one that hands torch's own functions arguments that they
 reject, or that changes a plain container as no pickler would, such as by appending to a dict.
 
 The work is done in steps, and a file that passes costs only the first two:
 
 1. Find the pickles, as torch would.
-2. Survey them for opcodes, globals and storages. How the globals are used is known already, from
-   the sightings of the gate's own reading.
+2. Skim them for opcodes and globals, and list their storages. How the globals are used is known
+   already, from the sightings of the gate's own reading.
 3. Read the values, to say where each fault lies. That costs several times the gate's own reading.
 """
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from picklegate.core import graph
@@ -29,17 +30,20 @@ from picklegate.core.errors import Damaged, LimitExceeded, Unreadable
 from picklegate.core.formats import legacy, zipdir
 from picklegate.core.formats.contents import read_contents
 from picklegate.core.formats.scan import Place
+from picklegate.core.opcodes.cursor import Cursor
+from picklegate.core.opcodes.fast import skim
 from picklegate.core.opcodes.machine import Machine
-from picklegate.core.opcodes.values import Global, Node
+from picklegate.core.opcodes.values import Global, Node, NotKept
 from picklegate.core.policy.model import Demands
 from picklegate.core.records import Contents, Finding, Limits, Sighting
 from picklegate.core.weights_only import torch_rules
-from picklegate.core.weights_only.survey import Survey
 
 _TORCH_FORMATS = ("torch-zip", "torch-legacy", *torch_rules.OTHER_LAYOUTS)
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt")
 _DEFAULT_PROTOCOL = 2
 _MOST_FINDINGS = 10
+_LONGEST_LINE = 4096  # a file with a longer name has been refused by then
+_PLAIN_OPCODES = torch_rules.OPCODES - {"PROTO", "GLOBAL", "SHORT_BINSTRING"}
 
 # What people call the results of some globals.
 _DESCRIPTIONS = {
@@ -82,6 +86,10 @@ class Objection(NamedTuple):
 _NO_TORCH_FILE = Objection(
     "is named like a torch file, but is not laid out as `torch.save` writes one",
     "write it with `torch.save`, or give it another suffix",
+)
+_NOT_UTF8 = Objection(
+    "has a Python 2 string that is not UTF-8",
+    'load it with `encoding="latin1"` as well, and save it again',
 )
 
 
@@ -160,15 +168,17 @@ def _examine(blob: Blob, contents: Contents, name: str, limits: Limits) -> Torch
             return _refused(f"cannot be checked: {problem.detail}")
     if name.endswith(".safetensors"):  # `torch.load` goes by that suffix
         return _refused("is named as a safetensors file, and is none", "rename it")
-    budget = Budget(limits, blob.size())
+    # Each pass over the pickles may cost what the gate's own reading did.
+    new_budget = partial(Budget, limits, blob.size())
+    budget = new_budget()
     try:
         if contents.format == "torch-legacy":
             _check_legacy_header(blob, budget)
-            return _examine_pickles(blob, contents, budget, records=None)
+            return _examine_pickles(blob, contents, new_budget, records=None)
         records = _zip_records(blob, budget)
         _check_small_records(blob, records, budget)
         with zipdir.open_member(blob, records["data.pkl"], budget) as pickle:
-            return _examine_pickles(pickle, contents, budget, records)
+            return _examine_pickles(pickle, contents, new_budget, records)
     except Unreadable as error:
         return _refused(f"cannot be loaded: {error}")
 
@@ -222,30 +232,29 @@ def _check_small_records(blob: Blob, records: dict[str, zipdir.Member], budget: 
 
 
 def _examine_pickles(
-    blob: Blob, contents: Contents, budget: Budget, records: Mapping[str, zipdir.Member] | None
+    blob: Blob,
+    contents: Contents,
+    new_budget: Callable[[], Budget],
+    records: Mapping[str, zipdir.Member] | None,
 ) -> TorchFile:
     """Examine the pickles that `blob` starts with. A legacy file has no `records`."""
     count = torch_rules.LEGACY_PICKLES if records is None else 1
-    survey = Survey(blob)
-    for _ in range(count):
-        survey.read_pickle()
-
-    to_file = list(_objections_to_opcodes(survey))
-    if records is not None:
-        _check_storages(survey.storage_sizes, records)
-    elif "torch.storage.UntypedStorage" in survey.names:
+    names, to_file = _skim_pickles(blob, count, new_budget())
+    if records is not None and not to_file:
+        _check_storages(blob, records, new_budget)
+    if records is None and "torch.storage.UntypedStorage" in names:
         predicate = "has a dtype, such as uint16 or float8, that torch writes in the legacy format"
         remedy = "save it again in the default format"
         to_file.append(Objection(f"{predicate} but cannot read back", remedy))
     if contents.problems:  # by now, only irregular uses of globals are left
         to_file.append(Objection(f"is irregular: {contents.problems[0].detail}", "save it again"))
-    unknown_names = sorted(survey.names - torch_rules.BUILT_IN)
+    unknown_names = sorted(names - torch_rules.BUILT_IN)
     to_names = [Objection(f"names `{name}`") for name in unknown_names]
     has_unusual_uses = any(_is_used_unusually(each) for each in contents.sightings)
     if not (to_file or to_names or has_unusual_uses):
         return TorchFile([])
 
-    machine = Machine(blob, 0, budget, keep_values=True)
+    machine = Machine(blob, 0, new_budget(), keep_values=True)
     try:
         values = [machine.load() for _ in range(count)]
     except LimitExceeded:
@@ -265,31 +274,60 @@ def _examine_pickles(
     return TorchFile(to_file + (to_values or to_names), unlisted=unlisted, value=value)
 
 
-def _check_storages(sizes: Mapping[str, int], records: Mapping[str, zipdir.Member]) -> None:
+def _skim_pickles(blob: Blob, count: int, budget: Budget) -> tuple[set[str], list[Objection]]:
+    """The names that the loader would look up, and the objections to opcodes.
+
+    Like the loader, this stops at the first opcode that it lacks.
+    """
+    names: set[str] = set()
+    objections = []
+    protocol = 0
+    cursor = Cursor(blob, 0, _LONGEST_LINE)
+    for _ in range(count):
+        for opcode, argument in skim(cursor, budget, over=_PLAIN_OPCODES):
+            if opcode.name not in torch_rules.OPCODES:
+                return names, [_objection_to_opcode(opcode.name, protocol), *objections]
+            if opcode.name == "PROTO":
+                protocol = argument[0]
+            elif opcode.name == "GLOBAL":
+                module, name = (line.decode(errors="replace") for line in argument)
+                names.add(torch_rules.torch_spelling(module, name))
+            elif opcode.name == "SHORT_BINSTRING" and not _is_utf8(argument):
+                objections = [_NOT_UTF8]
+    return names, objections
+
+
+def _is_utf8(text: bytes) -> bool:
+    return text.decode(errors="ignore").encode() == text
+
+
+def _objection_to_opcode(opcode: str, protocol: int) -> Objection:
+    if protocol == _DEFAULT_PROTOCOL:
+        return Objection(
+            f"has the pickle opcode {opcode}, which torch's restricted loader lacks",
+            "save it again from Python 3, without huge integers or values that contain themselves",
+        )
+    number = protocol or "0 or 1"
+    return Objection(
+        f"was saved with pickle protocol {number}, and torch's restricted loader needs 2",
+        "save it with the default `pickle_protocol=2`",
+    )
+
+
+def _check_storages(
+    blob: Blob, records: Mapping[str, zipdir.Member], new_budget: Callable[[], Budget]
+) -> None:
     """Torch requires each storage's member to be there, with exactly the size that its id gives."""
+    sizes: dict[str, int] = {}
+    note_size = partial(legacy.note_size, sizes)
+    try:
+        Machine(blob, 0, new_budget()).load(on_persistent_id=note_size)
+    except NotKept:
+        Machine(blob, 0, new_budget(), keep_values=True).load(on_persistent_id=note_size)
     for key, size in sizes.items():
         member = records.get(f"data/{key}")
         if member is None or member.size != size:
             raise Damaged(f"the data of a tensor, `data/{key}`, is missing or the wrong size")
-
-
-def _objections_to_opcodes(survey: Survey) -> Iterator[Objection]:
-    if survey.foreign_opcode and survey.protocol != _DEFAULT_PROTOCOL:
-        protocol = survey.protocol or "0 or 1"
-        yield Objection(
-            f"was saved with pickle protocol {protocol}, and torch's restricted loader needs 2",
-            "save it with the default `pickle_protocol=2`",
-        )
-    elif survey.foreign_opcode:
-        yield Objection(
-            f"has the pickle opcode {survey.foreign_opcode}, which torch's restricted loader lacks",
-            "save it again from Python 3, without huge integers or values that contain themselves",
-        )
-    if survey.has_undecodable_text:
-        yield Objection(
-            "has a Python 2 string that is not UTF-8",
-            'load it with `encoding="latin1"` as well, and save it again',
-        )
 
 
 def _is_used_unusually(sighting: Sighting) -> bool:

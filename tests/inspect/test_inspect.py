@@ -217,3 +217,17 @@ def test_a_policy_outside_a_repository_counts_only_if_it_is_named():
     policy("allow: [pkg.Net]")
     outcome = picklegate("inspect", "m.pkl", names_policy=False)
     assert outcome.code == 2 and "--policy" in outcome.err and "--no-policy" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("path", "route"),
+    [
+        (CASES / "unpacked/data.pkl", "zipfile -c"),
+        (WRITTEN / "torch/dcp/.metadata", "dcp_to_torch"),
+    ],
+    ids=["unzipped", "distributed"],
+)
+def test_a_part_of_a_checkpoint_is_named_as_such(path, route):
+    answer = picklegate("inspect", path, "--format", "json").json["files"][0]["weights_only"]
+    assert answer["verdict"] == "blocked"
+    assert "one part of" in answer["reason"] and route in answer["reason"]

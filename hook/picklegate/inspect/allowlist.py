@@ -64,7 +64,7 @@ class Loading(NamedTuple):
 
 def loading_of(blob: Blob, contents: Contents, path: str, limits: Limits) -> Loading | None:
     """None stands for a file that nobody would hand to `torch.load`, whole or in part."""
-    if not contents.has_pickle:
+    if not (contents.has_pickle or contents.has_torch_file):
         return None
     names_torch = any(each.module.startswith("torch.") for each in contents.sightings)
     if contents.format == "pickle" and names_torch:

@@ -22,6 +22,7 @@ from picklegate.results import Report, Verdict
 from picklegate.shell import Shell
 from picklegate.sources import pointers
 from picklegate.sources.view import NOT_OPENED
+from picklegate.suggest import places
 
 _MOST_PICKLES = 200
 _PROTO = 0x80
@@ -99,6 +100,10 @@ class _Explainer:
         plain_copy = None
         if loading and loading.verdict != "loads" and not loading.members:
             plain_copy = self._plain_copy(verdict)
+        if loading and contents.format == "pickle" and self._adviser.why_kept(verdict):
+            # Its library knows better what it is, such as one part of an unzipped checkpoint.
+            hints, _ = self._adviser.advise(verdict, is_own=False)
+            loading = loading._replace(reason=" ".join(hints) or loading.reason)
         if loading:
             loading = self._loading_of_pointer(verdict.path, loading) or loading
         decided = decisions(contents, verdict.path, self._policies)
@@ -125,7 +130,8 @@ class _Explainer:
         offer = self._adviser.plain_copy(verdict)
         if offer is None or offer.in_the_way:
             return None
-        command = self._shell.picklegate(*offer.words(self._shell.argument))
+        place = places.place_of(self._project, verdict)
+        command = places.convert_command(self._project, self._shell, offer, place)
         return PlainCopy(command, offer.why, offer.is_drop_in)
 
     def _loading_of_pointer(self, path: str, of_content: Loading) -> Loading | None:

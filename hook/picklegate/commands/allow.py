@@ -43,7 +43,7 @@ def allow(parser: Parser, arguments: list[str]) -> int:
 
         for preset in args.preset:
             if preset not in Policies(file.policy).presets:
-                file.add("presets", preset)
+                file.add_all("presets", [preset])
         _add_or_update(file, entries)
         editing.finish(project, file)
 
@@ -240,7 +240,7 @@ def _set_trust(file: PolicyFile, path: str, entry: Trust) -> None:
         position for position, old in enumerate(file.policy.trust) if old.path in spellings
     ]
     if not positions:
-        file.add("trust", entry)
+        file.add_all("trust", [entry])
         return
     first, *others = positions
     file.remove({"trust": others})

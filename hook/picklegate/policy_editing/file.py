@@ -44,9 +44,6 @@ class PolicyFile:
         else:
             self.policy = load.load(self._original, source)
 
-    def add(self, key: str, item: Item) -> None:
-        self.add_all(key, [item])
-
     def add_all(self, key: str, items: Sequence[Item]) -> None:
         if not items:
             return

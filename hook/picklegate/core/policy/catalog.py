@@ -12,7 +12,7 @@ In a library's preset, what a name makes may be given state and items, unless it
     sealed       what it makes is shared, as an enum's member is, and is never changed
     effects      calling it has effects, so it may not be stored either
 
-The three default presets are closed (docs/guarantees.md), so there everything needs a mark:
+The three default presets are closed (docs/audit/guarantees.md), so there everything needs a mark:
 
     function     it is a function, which may be called and never stored
     codec        its second argument names a codec

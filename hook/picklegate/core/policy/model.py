@@ -178,9 +178,6 @@ class Policies:
             return Demands(of_base, frozenset(), "trusted")
         return Demands(of_base, _path_demands(self.own, path) | {"names"})
 
-    def allows_pickle(self, path: str) -> bool:
-        return "no-pickle" not in self.demands(path).all
-
 
 def _path_demands(policy: Policy, path: str) -> frozenset[Demand]:
     demands: set[Demand] = set()

@@ -49,6 +49,7 @@ class View:
     """One state of the project's files. Paths count from its root, and are separated by `/`."""
 
     is_recorded = False  # these are git's own bytes, from the index or a commit
+    is_remote = False  # the files are on a server, and have nothing to do with the project
     commit: str | None = None
     may_lack_content = False  # most clones lack it, so missing content fails only under `strict`
 

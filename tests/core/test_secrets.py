@@ -92,3 +92,8 @@ def test_only_an_exemption_lifts_the_rule(settings):
     policy(settings)
     write("a.bin", arguments(TOKEN))
     assert (("secret", None) in check("a.bin").verdicts) == settings.startswith("no-pickle")
+
+
+def test_the_report_says_to_revoke_the_token():
+    write("training_args.bin", arguments(TOKEN))
+    assert "revoke" in picklegate("check", "training_args.bin").out

@@ -280,7 +280,7 @@ def _skim_pickles(blob: Blob, count: int, budget: Budget) -> tuple[set[str], lis
     Like the loader, this stops at the first opcode that it lacks.
     """
     names: set[str] = set()
-    objections = []
+    objections: list[Objection] = []
     protocol = 0
     cursor = Cursor(blob, 0, _LONGEST_LINE)
     for _ in range(count):

@@ -265,6 +265,22 @@ def test_an_ignored_pickle_such_as_dvcs_is_neither_offered_nor_converted(repo):
     assert state() == before
 
 
+@posix_only
+@pytest.mark.parametrize("place", ["linked", "inner"])
+def test_nothing_changes_behind_a_link_or_in_another_repository(repo, place):
+    commit({"m/training_args.bin": ARGUMENTS})
+    os.symlink("m", "linked")
+    git("clone", "-q", ".", "inner")
+    write("inner/training_args.bin", ARGUMENTS)
+    git("add", "linked", "inner")
+    before = state()
+    path = f"{place}/training_args.bin"
+    report = picklegate("check", path)
+    assert report.code == 1 and "fix --convert" not in report.out
+    assert "not converted" in picklegate("fix", "--convert", path).out
+    assert picklegate("fix", "--set-aside", path).code == 2 and state() == before
+
+
 def test_a_clone_that_lacks_the_base_policy_says_why_nothing_changes(repo):
     commit({"a.pkl": naming()})
     said = " ".join(picklegate("fix", "--convert", "a.pkl").out.split())

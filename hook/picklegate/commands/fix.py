@@ -351,7 +351,7 @@ def _set_aside(
         if os.path.isdir(disk.as_typed(argument)):
             raise UserError(f"{argument} is a folder; name each pickle itself")
     for path in _named_files(project, arguments):
-        if not disk.is_inside(path) or ".git" in path.split("/"):
+        if not pending.index.can_hold(path):
             raise UserError(f"{path} is not in this repository's work tree; move it by hand")
         if disk.is_link(project.location(path)):
             raise UserError(f"{path} is a link; move it by hand")

@@ -197,7 +197,7 @@ _TABLE: tuple[tuple[Callable[[Subject], object], Library | Callable[[Subject], L
             "torch",
             "This is one part of a torch checkpoint that was unzipped. Load or convert the archive"
             " that it came from, or zip its folder again: `python -m zipfile -c model.pt FOLDER`.",
-            why_kept="it is one part of a checkpoint",
+            why_kept="it is part of an unzipped checkpoint; convert the archive that it came from",
         ),
     ),
     (
@@ -206,7 +206,7 @@ _TABLE: tuple[tuple[Callable[[Subject], object], Library | Callable[[Subject], L
             "torch",
             "This is one part of a distributed checkpoint. To make one torch file of its folder:"
             " `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`.",
-            why_kept="it is one part of a checkpoint",
+            why_kept="it is part of a distributed checkpoint, which torch's `dcp_to_torch` joins",
         ),
     ),
     (

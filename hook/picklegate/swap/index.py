@@ -10,7 +10,7 @@ from functools import cached_property
 from picklegate import atomic
 from picklegate.core.errors import UserError
 from picklegate.provenance import folded
-from picklegate.sources.disk import is_inside
+from picklegate.sources.disk import folders_above, is_inside, is_link
 from picklegate.sources.git import SYMLINK, Recorded, Repository, decode, encode
 
 # The entry that each path is to have in the index. None takes the path out.
@@ -83,6 +83,14 @@ class Index:
     def hides_changes(self, path: str) -> bool:
         """Whether the file is marked skip-worktree or assume-unchanged."""
         return path in self._marked
+
+    def can_hold(self, path: str) -> bool:
+        """Whether a path is in this work tree: not behind a link, nor in another repository."""
+        if not is_inside(path) or ".git" in path.split("/"):
+            return False
+        root = self.repository.root
+        folders = [os.path.join(root, each) for each in folders_above(path) if each]
+        return not any(is_link(each) or os.path.lexists(f"{each}/.git") for each in folders)
 
     def ignored(self, paths: Iterable[str]) -> set[str]:
         """Those of the paths that git ignores. It never ignores a tracked file."""

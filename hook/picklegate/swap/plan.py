@@ -250,7 +250,7 @@ class _Planner:
     def _is_inside(self, path: str) -> bool:
         """Whether a file is in the work tree, and not in a cache of the Hub's that lies there."""
         folder = os.path.dirname(self._on_disk.location(path))
-        return disk.is_inside(path) and not hub_cache.repository_folder(folder)
+        return self._index.can_hold(path) and not hub_cache.repository_folder(folder)
 
     def _objection_from_disk(self, swap: Swap) -> str | None:
         for path in swap.paths:

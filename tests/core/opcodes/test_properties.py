@@ -61,7 +61,7 @@ def test_generated_opcodes_hide_no_name():
             expected = asked_for(data)
             sound_with_names += bool(expected)
             assert expected <= names_in(data), data
-            # A kept memo can put an ordinary name in another module; see docs/guarantees.md.
+            # A kept memo can put an ordinary name in another module; see docs/audit/guarantees.md.
             listed = {sighting.name for sighting in contents.sightings}
             for name in asked_for(data, one_unpickler=True):
                 assert name.endswith(tuple(listed)), data

@@ -1,7 +1,7 @@
 """What each call in a pickle amounts to.
 
 Contract: `Calls.call` records that the callee was called and which globals it was handed, and
-returns a value that stands for the result. uses.py later holds those facts against the marks.
+returns a value that stands for the result. judge.py later holds those facts against the marks.
 
 For most callees that is all. The names in `_FOLLOWERS` pass a call on, or fetch another global,
 or read an argument in a way that matters, so they are followed to what they really do:

@@ -26,7 +26,6 @@ from picklegate.core.opcodes.values import (
     require_details,
     require_kept,
 )
-from picklegate.core.opcodes.values import TORCH_STORAGES as TORCH_STORAGES  # FORWARD
 
 _STRING_DTYPE = "numpy._core._internal._convert_to_stringdtype_kwargs"
 _TYPE_CODE = r"(?a)[<>|=]?([biufcSUVMmO])(\d{0,18})(\[\w+\])?"

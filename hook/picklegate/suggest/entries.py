@@ -131,10 +131,12 @@ def _can_be_cleared(file: Verdict, permitted: Permissions) -> bool:
 
 def _short_patterns(paths_by_name: Mapping[str, list[str]]) -> dict[str, tuple[str, ...]]:
     """Each name's patterns. They are by folder if they would otherwise be too many to review."""
-    patterns = {name: lasting_patterns(paths) for name, paths in paths_by_name.items()}
-    if sum(map(len, patterns.values())) > _MOST_PATTERNS:
-        return {name: folder_patterns(paths) for name, paths in paths_by_name.items()}
-    return patterns
+    # Most names occur in the same files as others do.
+    distinct = set(map(tuple, paths_by_name.values()))
+    patterns = {paths: lasting_patterns(paths) for paths in distinct}
+    if sum(len(patterns[tuple(paths)]) for paths in paths_by_name.values()) > _MOST_PATTERNS:
+        patterns = {paths: folder_patterns(paths) for paths in distinct}
+    return {name: patterns[tuple(paths)] for name, paths in paths_by_name.items()}
 
 
 def calls_for_trust(finding: Finding) -> bool:
@@ -228,6 +230,7 @@ def _is_class(sighting: Sighting) -> bool:
     return is_capitalised and "bound" not in sighting.uses and not is_imported_danger(last)
 
 
+@cache
 def imitated_package(name: str, policies: Policies) -> str | None:
     """`torch` for `torchh.Size`, which a reviewer could read as a name that is allowed already."""
     package, _, rest = name.partition(".")

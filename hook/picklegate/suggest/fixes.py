@@ -212,6 +212,8 @@ class _Suggester:
 
     def _allow_whole_file(self, file: Verdict) -> Fix | None:
         """One `allow` command for all of a file's names, since `fix` will add none of them."""
+        if not held_back(self._permissions[file.path]):
+            return None
         presets, entries, paths = for_one_command([file], self._permissions)
         if not paths:
             return None

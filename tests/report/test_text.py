@@ -36,7 +36,7 @@ def test_what_a_preset_trusts_is_said_once_wherever_one_is_offered():
     write("c.joblib", (ROOT / "tests/data/cases/reports/search.joblib").read_bytes())
     for paths in (["."], ["c.joblib"], [".", "--verbose"]):
         assert said("check", *paths).count(WHAT_A_PRESET_TRUSTS) == 1
-    assert WHAT_A_PRESET_TRUSTS in check("a.pkl").findings[0]["fixes"][0]["description"]
+    assert WHAT_A_PRESET_TRUSTS not in check("a.pkl").out
     assert WHAT_A_PRESET_TRUSTS not in said("allow", "--preset", "sklearn")
     assert WHAT_A_PRESET_TRUSTS not in said("fix", "b.pkl")
 

@@ -9,7 +9,7 @@ from picklegate import __version__
 from picklegate.core.records import Finding
 from picklegate.escape import printable
 from picklegate.prose import listed
-from picklegate.remedies import NO_FIXES, Fix, Fixes
+from picklegate.remedies import Fix, Fixes
 from picklegate.report import totals, wording
 from picklegate.results import Report, Verdict
 
@@ -24,7 +24,7 @@ _SARIF_ESCAPES = str.maketrans({"[": "\\[", "]": "\\]", "{": "{{", "}": "}}"})
 Record = dict[str, object]
 
 
-def as_json(report: Report, fixes: Fixes = NO_FIXES) -> str:
+def as_json(report: Report, fixes: Fixes) -> str:
     files = [file_record(file, fixes) for file in report.files]
     return json.dumps(document(report, files)) + "\n"
 
@@ -47,7 +47,7 @@ def document(report: Report, files: list[Record]) -> Record:
     }
 
 
-def file_record(file: Verdict, fixes: Fixes = NO_FIXES) -> Record:
+def file_record(file: Verdict, fixes: Fixes) -> Record:
     findings = []
     hints: tuple[str, ...] = ()
     if failure := fixes.failures.get(file.path):
@@ -88,7 +88,7 @@ def _finding_record(finding: Finding, fixes: tuple[Fix, ...]) -> Record:
     }
 
 
-def as_sarif(report: Report, fixes: Fixes = NO_FIXES) -> str:
+def as_sarif(report: Report, fixes: Fixes) -> str:
     rules = [
         {
             "id": rule,

@@ -17,7 +17,7 @@ from picklegate.escape import (
     workflow_property,
 )
 from picklegate.prose import counted, shortened
-from picklegate.remedies import NO_FIXES, Fixes
+from picklegate.remedies import Fixes
 from picklegate.report import text, totals, wording
 from picklegate.results import Notice, Report
 
@@ -31,7 +31,7 @@ _MOST_PATHS = 50  # in one cell
 _MOST_NAMES = 20  # in one cell
 
 
-def log(report: Report, fixes: Fixes = NO_FIXES) -> str:
+def log(report: Report, fixes: Fixes) -> str:
     """The annotations, and then the text report, since GitHub shows only ten of them."""
     lines = []
     for failure in fixes.failures.values():
@@ -63,7 +63,7 @@ def annotation(
     return f"::{level} {','.join(properties)}::{body[:_LONGEST_MESSAGE]}"
 
 
-def step_summary(report: Report, fixes: Fixes = NO_FIXES) -> str:
+def step_summary(report: Report, fixes: Fixes) -> str:
     widenings = [notice for notice in report.notices if notice.kind == "policy-widened"]
     others = [notice for notice in report.notices if notice.kind != "policy-widened"]
     groups = text.fold(fixes.failures.values())

@@ -9,9 +9,7 @@ from picklegate.core.records import Finding, Rule
 from picklegate.results import Notice
 
 ABOUT_PRESETS = (
-    "A preset allows one library's names, and trusts that library with whatever state a file"
-    " holds. It keeps out unknown code and accidents, but a crafted file can still run code. For"
-    " strangers' files, rely on the defaults (`--no-policy`) and `weights_only=True`."
+    "A preset allows a library's names and trusts that library: a crafted file can still run code."
 )
 
 

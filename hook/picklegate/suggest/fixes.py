@@ -193,8 +193,8 @@ class _Suggester:
         yield Fix("remove", sentences.SET_ASIDE, (moving,))
 
     def _preset(self, preset: str) -> Fix:
-        description = f"Turn on the `{preset}` preset. {ABOUT_PRESETS}"
-        return self._addition(description, [preset])._replace(kind="preset", is_covered=True)
+        fix = self._addition(f"Turn on the `{preset}` preset.", [preset])
+        return fix._replace(kind="preset", is_covered=True)
 
     def _allow(
         self, finding: Finding, permission: Permission, whole_file: Fix | None

@@ -196,3 +196,12 @@ def test_a_file_that_was_not_read_is_named_with_its_cause_in_every_format():
 def test_a_file_is_told_once_to_leave_git(repo):
     stage({"m.pkl": pickled(call("pkg.build"), call("os.system"))})
     assert said("check", "--staged").count("git rm") == 1
+
+
+def test_what_pre_commit_set_aside_is_said_in_every_format(repo, monkeypatch):
+    stage({"given.pkl": GOOD, "left-out.pkl": BAD})
+    monkeypatch.setenv("PRE_COMMIT", "1")
+    monkeypatch.setenv("GIT_INDEX_FILE", ".git/index")
+    for name in ("text", "github", "sarif"):
+        assert "1 other file set aside" in said("hook", "given.pkl", "--format", name)
+    assert picklegate("hook", "given.pkl", "--format", "json").json["summary"]["set_aside"] == 1

@@ -216,11 +216,11 @@ def test_a_masked_word_is_a_loss(repo):
     assert "Keep it" in picklegate("convert", "words.pkl").out
 
 
-def test_the_swap_that_convert_prints_stages_an_ignored_output(repo):
+def test_convert_offers_no_swap_for_an_output_that_git_ignores(repo):
     stage({".gitignore": "*.pt", "m.pth": sample("torch/state_dict.pt")})
-    lines = picklegate("convert", "m.pth", "--to", "torch").out.splitlines()
-    assert [shell(line).code for line in lines if line.startswith("    git ")] == [0, 0]
-    assert staged() == [".gitignore", "m.plain.pt"]
+    outcome = picklegate("convert", "m.pth", "--to", "torch")
+    assert outcome.code == 0 and "fix --convert" not in outcome.out
+    assert Path("m.plain.pt").exists() and staged() == [".gitignore", "m.pth"]
 
 
 def test_it_converts_what_the_policy_leaves_no_other_way(repo):

@@ -83,7 +83,9 @@ def zipped(members, method=zipfile.ZIP_STORED):
     with zipfile.ZipFile(buffer, "w", method) as archive, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about a name that occurs twice
         for name, data in members.items() if isinstance(members, dict) else members:
-            archive.writestr(name, data)
+            # A member with a plain name would get the time, and the same input other bytes.
+            member = zipfile.ZipInfo(name) if isinstance(name, str) else name
+            archive.writestr(member, data, method if isinstance(name, str) else None)
     return buffer.getvalue()
 
 

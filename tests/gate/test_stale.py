@@ -4,7 +4,6 @@ import os
 import random
 import shutil
 import time
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -35,7 +34,6 @@ CONVERSION = "run/model.safetensors"
 STALE = {("stale-conversion", None)}
 
 
-@cache  # A zip has the time in it.
 def weights(number, key="weight"):
     """A torch file with one tensor of eight bytes, which spell the number."""
     storage = (

@@ -32,6 +32,7 @@ _EXAMPLES = (
     "check runs",
     "check --staged",
     "check --no-policy downloaded-model",
+    "check hf://ORG/NAME",
     "fix",
     "fix --convert --dry-run",
     "init",

@@ -13,7 +13,7 @@ class Fix(NamedTuple):
 
     kind: FixKind
     description: str
-    commands: tuple[str, ...] = ()  # several only if the files do not fit on one command line
+    commands: tuple[str, ...] = ()  # to run in this order
     policy: Mapping[str, list[object]] | None = None  # what it adds to the policy, as parsed YAML
     is_covered: bool = False  # a shared fix does this, so a report for people need not repeat it
     preview: tuple[str, ...] = ()  # what a shared fix would change

@@ -18,6 +18,7 @@ Outcome = Literal["failed", "passed", "trusted", "skipped", "excluded", "not_rea
 
 NoticeKind = Literal[
     "changes",  # the globals that a file gained and lost
+    "commit",  # the one that an address on the Hub stood for
     "content-missing",
     "expiring",  # a policy entry
     "line-ends",  # a text pickle has CRLF
@@ -117,7 +118,7 @@ class Report(NamedTuple):
     policies: Policies
     notices: tuple[Notice, ...] = ()
     policy_ref: str | None = None  # the commit that the policy was taken from
-    ignores_policy: bool = False  # `--no-policy` was given
+    why_no_policy: str | None = None  # such as "--no-policy", if none was looked for
     set_aside: int = 0  # the changed files that pre-commit's own `files` and `exclude` left out
 
     @property

@@ -3,8 +3,9 @@
 import argparse
 import os
 import sys
+from contextlib import ExitStack
 
-from picklegate.commands.parser import Parser, access_from
+from picklegate.commands.parser import Parser, access_from, is_on_hub
 from picklegate.gate import run, scope
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
@@ -14,7 +15,7 @@ from picklegate.results import OFFLINE, Access, Report
 
 def check(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument(
-        "paths", nargs="*", metavar="PATH", help="files or folders (default: --all)"
+        "paths", nargs="*", metavar="PATH", help="files, folders or hf://ORG/NAME (default: --all)"
     )
     args = _parse(parser, arguments)
     has_range = args.from_ref is not None
@@ -22,6 +23,8 @@ def check(parser: Parser, arguments: list[str]) -> int:
         parser.error("paths cannot be combined with --staged, --all or --from-ref")
 
     access = access_from(args, allow_missing=args.allow_missing)
+    if any(map(is_on_hub, args.paths)):
+        return _check_with_hub(args, access)
     with Project(args.policy, base_option=args.base_policy, no_policy=args.no_policy) as project:
         project.grant(access)
         if args.paths:
@@ -34,6 +37,17 @@ def check(parser: Parser, arguments: list[str]) -> int:
         return print_report(
             project, chosen, report, access, format_name=args.format, verbose=args.verbose
         )
+
+
+def _check_with_hub(args: argparse.Namespace, access: Access) -> int:
+    from picklegate.commands.parts import check_parts, joined_fixes, joined_report
+
+    with ExitStack() as resources:
+        parts = list(check_parts(args, access, resources, args.policy_ref))
+        fixes = joined_fixes(parts, access)
+    report = joined_report(parts)
+    sys.stdout.write(render(report, fixes, args.format, verbose=args.verbose))
+    return 1 if report.failed else 0
 
 
 def hook(parser: Parser, arguments: list[str]) -> int:

@@ -34,11 +34,11 @@ def check(
     policies, scope, notices = settle(project, scope, access, policy_ref)
     report = check_by(project, scope, policies, access)
     if project.no_policy:
-        notices += _about_remote_code(scope)
+        notices += about_remote_code(scope)
     report = report._replace(
         notices=(*notices, *report.notices),
         policy_ref=policy_ref,
-        ignores_policy=project.no_policy,
+        why_no_policy="--no-policy" if project.no_policy else None,
     )
     if with_changes or policy_ref or any(notice.exempts for notice in notices):
         from picklegate.gate.review import reviewed
@@ -57,10 +57,11 @@ def check_by(
     gate.prefetch(scope.view, jobs, is_a_change=scope.base is not None)
 
     verdicts = gate.judge_all(jobs)
-    verdicts |= aliases.once_checked_out(gate, scope, jobs, verdicts)
-    verdicts |= aliases.behind_dvc_pointers(gate, scope, verdicts)
-    verdicts |= aliases.through_links(gate, scope, verdicts)
-    if project.repository:
+    if not scope.view.is_remote:
+        verdicts |= aliases.once_checked_out(gate, scope, jobs, verdicts)
+        verdicts |= aliases.behind_dvc_pointers(gate, scope, verdicts)
+        verdicts |= aliases.through_links(gate, scope, verdicts)
+    if project.repository and not scope.view.is_remote:
         from picklegate.gate.stale import with_stale_conversions
 
         verdicts = with_stale_conversions(project, scope, policies, access, verdicts)
@@ -69,7 +70,7 @@ def check_by(
     return Report(tuple(verdicts.values()), policies, tuple(notices), set_aside=scope.set_aside)
 
 
-def _about_remote_code(scope: Scope) -> Iterator[Notice]:
+def about_remote_code(scope: Scope) -> Iterator[Notice]:
     """Warn, once for each folder, where a config tells transformers to import Python files."""
     warned_folders = set()
     # Tokenizers and processors have configs of their own, such as tokenizer_config.json.

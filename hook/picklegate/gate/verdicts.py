@@ -16,7 +16,7 @@ from functools import partial
 from typing import NamedTuple
 
 from picklegate.core.blobs import Blob
-from picklegate.core.errors import ContentMissing, NotAFile, Unreadable
+from picklegate.core.errors import ContentMissing, FetchFailed, NotAFile, Unreadable
 from picklegate.core.formats import sniff
 from picklegate.core.policy.model import (
     PATH_DEMANDS,
@@ -114,7 +114,7 @@ class Gate:
         except ContentMissing as missing:
             if self._should_fetch(job):
                 return job
-            return self._missing(job, missing, fetch_failed=False)
+            return self._missing(job, missing, fetch_failed=isinstance(missing, FetchFailed))
         except NotAFile as error:
             return self._skipped(job, str(error))
         except (Unreadable, OSError) as error:

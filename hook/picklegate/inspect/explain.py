@@ -82,6 +82,7 @@ class _Explainer:
         self._project = project
         self._policies = policies
         self._decompile = decompile
+        self._is_on_disk = not scope.view.is_remote
         self._shell = Shell(project)
         files = Files(project.repository, project.root, scope.view)
         self._adviser = Adviser(files, is_thorough=True)
@@ -98,13 +99,13 @@ class _Explainer:
             return Explanation(verdict)
 
         plain_copy = None
-        if loading and loading.verdict != "loads" and not loading.members:
-            plain_copy = self._plain_copy(verdict)
-        if loading and contents.format == "pickle" and self._adviser.why_kept(verdict):
-            # Its library knows better what it is, such as one part of an unzipped checkpoint.
-            hints, _ = self._adviser.advise(verdict, is_own=False)
-            loading = loading._replace(reason=" ".join(hints) or loading.reason)
-        if loading:
+        if loading and self._is_on_disk:
+            if loading.verdict != "loads" and not loading.members:
+                plain_copy = self._plain_copy(verdict)
+            if contents.format == "pickle" and self._adviser.why_kept(verdict):
+                # Its library knows better what it is, such as one part of an unzipped checkpoint.
+                hints, _ = self._adviser.advise(verdict, is_own=False)
+                loading = loading._replace(reason=" ".join(hints) or loading.reason)
             loading = self._loading_of_pointer(verdict.path, loading) or loading
         decided = decisions(contents, verdict.path, self._policies)
         by_name = tuple(sorted(decided, key=lambda pair: pair[0].dotted))

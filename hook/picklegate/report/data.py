@@ -74,7 +74,7 @@ def _finding_record(finding: Finding, fixes: tuple[Fix, ...]) -> Record:
             "kind": fix.kind,
             "description": fix.description,
             "policy": fix.policy,
-            "command": next(iter(fix.commands), None),
+            "command": "\n".join(fix.commands) or None,
         }
         for fix in fixes
     ]
@@ -132,8 +132,9 @@ def _sarif_result(path: str, finding: Finding) -> Record:
     text = wording.message(finding)
     if finding.member:
         text += f" (member {finding.member})"
+    unquoted = "/:@" if path.startswith("hf://") else "/"
     location = {
-        "artifactLocation": {"uri": quote(path, errors="surrogateescape")},
+        "artifactLocation": {"uri": quote(path, unquoted, errors="surrogateescape")},
         "region": _START_OF_FILE,
     }
     # This identifies a finding in a way that lasts when the model is trained again.

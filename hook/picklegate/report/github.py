@@ -39,7 +39,7 @@ def log(report: Report, fixes: Fixes) -> str:
         messages = map(wording.message, failure.findings)
         lines.append(annotation("error", messages, title=rules, path=failure.path))
     for each in report.notices:
-        level = "notice" if each.kind == "scope" else "warning"
+        level = "notice" if wording.level(each) == "note" else "warning"
         lines.append(
             annotation(level, [each.message], title=each.kind, path=each.path, line=each.line)
         )

@@ -135,7 +135,7 @@ def _opening(report: Report) -> str:
     if not any(finding.name for finding in findings):
         return "These files fail:"
     why_it_matters = "Loading a pickle imports and calls the names inside it."
-    if report.ignores_policy or any(finding.rule != "not-allowed" for finding in findings):
+    if report.why_no_policy or any(finding.rule != "not-allowed" for finding in findings):
         return f"{why_it_matters} These files fail:"
     return f"{why_it_matters} These are not allowed yet:"
 
@@ -160,7 +160,8 @@ def _notices(report: Report, style: Style) -> list[str]:
     if report.failed:
         room = _NOTICE_LINES_BESIDE_FAILURES
     notices = [*report.notices, *_changes(report, style)]
-    notices.sort(key=lambda notice: wording.level(notice) == "note")
+    # What is cut comes last, and which commit was checked is never cut.
+    notices.sort(key=lambda notice: (notice.kind != "commit", wording.level(notice) == "note"))
 
     lines: list[str] = []
     for shown, notice in enumerate(notices):

@@ -78,9 +78,7 @@ def policy_in_force(report: Report) -> str:
             return f"policy {own.source}{as_of} over {base.source}"
         return f"policy {own.source}{as_of}"
 
-    cause = f"no policy file{as_of}"
-    if report.ignores_policy:
-        cause = "--no-policy"
+    cause = report.why_no_policy or f"no policy file{as_of}"
     if not has_base:
         return f"{cause}, so the defaults applied"
     # `--no-policy` cuts the base policy in git's configuration down to its restrictions.

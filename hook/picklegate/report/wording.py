@@ -138,6 +138,6 @@ def notice_text(notice: Notice) -> str:
 
 
 def level(notice: Notice) -> str:
-    if notice.kind in ("scope", "changes"):
+    if notice.kind in ("scope", "changes", "commit"):
         return "note"
     return "warning"

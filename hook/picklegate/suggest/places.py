@@ -67,13 +67,13 @@ def convert_command(project: Project, shell: Shell, offer: Offer, place: Place) 
         words = offer.words(spell)
     elif offer.is_drop_in:
         # A library loads a whole folder, so the whole folder is copied.
-        copy = _outside_the_cache(project, f"{place.name}-converted")
+        copy = outside_the_cache(project, f"{place.name}-converted")
         words = ["convert", spell(place.folder), "-o", spell(copy)]
     else:
         name = os.path.basename(offer.outputs[0])
         if len(offer.inputs) > 1:
             name = f"{place.name}-converted"  # Shards go into a folder.
-        copy = _outside_the_cache(project, name)
+        copy = outside_the_cache(project, name)
         settings = offer.settings._replace(output=copy, force=False)
         words = offer._replace(settings=settings, outputs=(copy,)).words(spell)
 
@@ -85,7 +85,7 @@ def convert_command(project: Project, shell: Shell, offer: Offer, place: Place) 
     return shell.picklegate(*words)
 
 
-def _outside_the_cache(project: Project, name: str) -> str:
+def outside_the_cache(project: Project, name: str) -> str:
     """A free path for a copy: in the user's folder or, if that is the Hub's cache, at home."""
     folder = os.getcwd()
     if _is_in_the_cache(folder):

@@ -19,6 +19,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parent))
+from tests.hub_server import Hub  # noqa: E402
+
 PEERS = ["picklescan==1.0.5", "hayward==1.4.1"]
 WRITERS = ["torch==2.13.0", "numpy", "joblib", "scikit-learn", "pandas", "safetensors", "packaging"]
 EVERYDAY = [
@@ -44,6 +47,7 @@ CHECKED_BY_ALL = [
     "labels.tar.gz",
 ]
 SECONDS_FOR_A_COMMAND = 20
+SECONDS_TO_A_HUB = 0.05  # added to each request
 SECONDS_THAT_DWARF_A_WARM_UP = 5
 MAXRSS_PER_MEGABYTE = 1 << 20 if sys.platform == "darwin" else 1 << 10
 # What the tools print when they have not read their input.
@@ -77,6 +81,7 @@ class Workload(NamedTuple):
     folder: Path
     commands: dict[str, Command]
     is_refused: bool = False  # picklegate's exit code is meant to be 1
+    hub: Hub | None = None  # the server whose bytes are counted
 
 
 class Programs(NamedTuple):
@@ -90,6 +95,7 @@ class Programs(NamedTuple):
 class Sample(NamedTuple):
     seconds: float
     megabytes: float
+    downloaded: int = 0
 
 
 def main() -> None:
@@ -99,7 +105,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the workloads whose title matches this")
     args = parser.parse_args()
     programs = Programs(
-        ours=environment(args.folder / "env-picklegate", [str(HERE.parent)], reinstall=True),
+        ours=environment(args.folder / "env-picklegate", [f"{HERE.parent}[hub]"], reinstall=True),
         peers=environment(args.folder / "env-peers", PEERS),
         writers=environment(args.folder / "env-writers", WRITERS),
     )
@@ -108,7 +114,7 @@ def main() -> None:
         write_workloads(data, programs)
 
     print("| Workload | picklegate | Others (their time over picklegate's) |\n|---|---|---|")
-    for workloads in (beside_peers, on_its_own, with_advice, converting):
+    for workloads in (beside_peers, committing, on_its_own, with_advice, converting, on_a_hub):
         for workload in workloads(data, programs):
             if re.search(args.only, workload.title):
                 print(table_row(workload, take_samples(workload, args.runs)), flush=True)
@@ -147,6 +153,15 @@ def beside_peers(data: Path, programs: Programs) -> Iterator[Workload]:
         if name == "records.pkl":
             commands["`pickle.load`"] = [programs.ours / "python", "-c", UNPICKLE, name]
         yield Workload(f"`{name}`", data, commands, is_refused=name == "many-failing.pt")
+
+
+def committing(data: Path, programs: Programs) -> Iterator[Workload]:
+    commands: dict[str, Command] = {
+        "picklegate": [programs.ours / "picklegate", "hook", "README.md"],
+        "`python -c pass`": [programs.ours / "python", "-c", "pass"],
+    }
+    yield Workload("The hook, a commit without a checkpoint", data / "small", commands)
+    yield Workload("The same, with 50,000 files and 200 conversions", data / "sources", commands)
 
 
 def on_its_own(data: Path, programs: Programs) -> Iterator[Workload]:
@@ -194,6 +209,28 @@ def converting(data: Path, programs: Programs) -> Iterator[Workload]:
         yield Workload(f"`convert {name}`", data, commands)
 
 
+def on_a_hub(data: Path, programs: Programs) -> Iterator[Workload]:
+    """picklescan's `--huggingface` cannot be given another server, so a download stands in."""
+    with Hub() as hub:
+        os.environ["HF_ENDPOINT"] = hub.url
+        os.environ["HF_HOME"] = str(data / "hub-home")
+        for name in ("DISABLE_TELEMETRY", "DISABLE_UPDATE_CHECK", "DISABLE_IMPLICIT_TOKEN"):
+            os.environ[f"HF_HUB_{name}"] = "1"
+        hub.commit("lab/big", {"big.pt": data / "big.pt"})
+        commands: dict[str, Command] = {
+            "picklegate": [programs.ours / "picklegate", "check", "hf://lab/big"],
+            "`hf download`": [programs.ours / "hf", "download", "--force-download", "lab/big"],
+        }
+        yield Workload("`hf://`, `big.pt`", data, commands, hub=hub)
+
+        names = {"pytorch_model.bin": "big.pt", "training_args.bin": "training_args.bin"}
+        run = {f"checkpoint-{n}/{name}": data / names[name] for n in range(30) for name in names}
+        hub.commit("lab/run", run)
+        hub.delay = SECONDS_TO_A_HUB
+        commands = {"picklegate": [programs.ours / "picklegate", "check", "hf://lab/run"]}
+        yield Workload("`hf://`, 30 checkpoints", data, commands, is_refused=True, hub=hub)
+
+
 def take_samples(workload: Workload, runs: int) -> dict[str, list[Sample]]:
     """Time each command, taking turns to share out the machine's noise.
 
@@ -206,7 +243,7 @@ def take_samples(workload: Workload, runs: int) -> dict[str, list[Sample]]:
                 continue
             # The peers have exit codes for their warnings.
             may_fail = workload.is_refused or name != "picklegate"
-            sample = measure(workload.commands[name], workload.folder, may_fail=may_fail)
+            sample = measure(workload.commands[name], workload, may_fail=may_fail)
             is_warm_up = round_number == 0
             if sample is None:
                 del samples[name]
@@ -217,12 +254,14 @@ def take_samples(workload: Workload, runs: int) -> dict[str, list[Sample]]:
     return samples
 
 
-def measure(command: Command, folder: Path, *, may_fail: bool) -> Sample | None:
+def measure(command: Command, workload: Workload, *, may_fail: bool) -> Sample | None:
     """Run a command once. Returns None if it did not really read its input."""
     words = [str(word) for word in command]
+    if workload.hub:
+        workload.hub.bytes_sent = 0
     with tempfile.TemporaryFile() as output:
         start = time.perf_counter()
-        process = subprocess.Popen(words, cwd=folder, stdout=output, stderr=output)
+        process = subprocess.Popen(words, cwd=workload.folder, stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
@@ -231,7 +270,8 @@ def measure(command: Command, folder: Path, *, may_fail: bool) -> Sample | None:
     expected_codes = (0, 1) if may_fail else (0,)
     if process.returncode not in expected_codes or NOT_READ.search(printed):
         return None
-    return Sample(seconds, usage.ru_maxrss / MAXRSS_PER_MEGABYTE)
+    downloaded = workload.hub.bytes_sent if workload.hub else 0
+    return Sample(seconds, usage.ru_maxrss / MAXRSS_PER_MEGABYTE, downloaded)
 
 
 def table_row(workload: Workload, samples: dict[str, list[Sample]]) -> str:
@@ -252,7 +292,11 @@ def median_seconds(samples: list[Sample]) -> float:
 
 def time_and_memory(samples: list[Sample]) -> str:
     megabytes = max(sample.megabytes for sample in samples)
-    return f"{median_seconds(samples):.3f} s, {megabytes:.0f} MB"
+    figures = f"{median_seconds(samples):.3f} s, {megabytes:.0f} MB"
+    downloaded = max(sample.downloaded for sample in samples)
+    if downloaded:
+        figures += f", {downloaded // 1000:,} kB fetched"
+    return figures
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Write the benchmark's workloads. Needs torch, numpy, joblib, scikit-learn, pandas and git-lfs."""
+"""Write the benchmark's workloads. Needs git-lfs, and the libraries that `run.py` installs."""
 
 import gzip
 import io
@@ -15,11 +15,12 @@ import joblib
 import numpy as np
 import pandas as pd
 import torch
+from safetensors.torch import save_file
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "run" / "checkpoint-2" / "training_args.bin"
-REPOSITORIES = ("sources", "staged", "staged-lfs", "nested")
+REPOSITORIES = ("sources", "staged", "staged-lfs", "nested", "small")
 SOURCE_OPENINGS = [
     '"""Module."""',
     "import os",
@@ -112,7 +113,7 @@ def write_repositories(folder: Path) -> None:
     def git(name: str, *arguments: str) -> None:
         subprocess.run(["git", *arguments], cwd=folder / name, check=True, capture_output=True)
 
-    for name in ("sources", "staged", "staged-lfs"):
+    for name in ("sources", "staged", "staged-lfs", "small"):
         (folder / name).mkdir()
     for name in REPOSITORIES:
         git(name, "init")
@@ -125,6 +126,15 @@ def write_repositories(folder: Path) -> None:
     git("staged-lfs", "lfs", "track", "*.pt")
     for name in ("staged", "staged-lfs"):
         (folder / name / "big.pt").hardlink_to(folder / "big.pt")
+    for number in range(200):
+        source = {"$picklegate.source": f"sha256:{number:064} pytorch_model.bin"}
+        path = folder / "sources" / f"package{number}" / "model.safetensors"
+        save_file({"weight": torch.zeros(8)}, path, metadata=source)
+    for name in ("small", "sources"):
+        shutil.copyfile(folder / "policy.yaml", folder / name / ".picklegate.yaml")
+        git(name, "add", ".")
+        git(name, "-c", "user.name=benchmark", "-c", "user.email=", "commit", "-m", "Start")
+        (folder / name / "README.md").write_text("A change that holds no checkpoint.\n")
     for name in REPOSITORIES:
         git(name, "add", ".")
 

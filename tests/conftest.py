@@ -5,6 +5,7 @@ import sysconfig
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+from tests.hub_server import Hub  # noqa: E402
 from tests.support import ROOT, commit, git  # noqa: E402
 
 
@@ -39,6 +40,17 @@ def folder(tmp_path, monkeypatch):
 def repo(folder):
     git("init", "-q")
     return folder
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    with Hub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub-home"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+        yield server
 
 
 @pytest.fixture(scope="session")

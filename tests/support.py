@@ -194,6 +194,19 @@ def policy(content):
     write(".picklegate.yaml", content)
 
 
+def follow(lines):
+    """Run the lines that a report prints for a repository on the Hub."""
+    quiet = {f"HF_HUB_DISABLE_{each}": "1" for each in ("TELEMETRY", "UPDATE_CHECK", "XET")}
+    for line in lines:
+        outcome = shell(line, env=quiet)
+        assert outcome.code == 0, (line, outcome)
+
+
+def printed_commands(report):
+    lines = map(str.strip, report.splitlines())
+    return [line for line in lines if line.startswith(("hf ", "picklegate convert"))]
+
+
 def git(*arguments, cwd=None):
     outcome = run("git", *arguments, cwd=cwd)
     assert outcome.code == 0, outcome.out + outcome.err

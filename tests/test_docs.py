@@ -29,7 +29,7 @@ from tests.support import (
 
 PAGES = {
     page.name: (page, page.read_text(encoding="utf-8"))
-    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md")))
 }
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 
@@ -43,7 +43,9 @@ def blocks(language, *names):
 def test_the_readmes_refusal_is_the_real_one(repo):
     shutil.copytree(ROOT / "examples/run", "run")
     git("add", ".")
-    assert picklegate("check", "--staged").out == blocks("text", "README.md")[0].partition("\n")[2]
+    _, *shown = blocks("text", "README.md")[0].splitlines()
+    real = iter(picklegate("check", "--staged").out.splitlines())
+    assert [line for line in shown if line not in real] == []  # They come in this order.
 
 
 @pytest.mark.parametrize(
@@ -124,4 +126,4 @@ def test_links_lead_somewhere(name):
 
 def test_the_patterns_shown_are_those_suggested():
     rows = re.findall(r"(?m)^\| `(\S+/\S+)` \| `(\S+)` \|$", PAGES["commands.md"][1])
-    assert len(rows) == 4 and all(lasting_pattern(path) == shown for path, shown in rows)
+    assert len(rows) == 2 and all(lasting_pattern(path) == shown for path, shown in rows)

@@ -12,10 +12,12 @@ from tests.support import (
     WRITTEN,
     check,
     commit,
+    follow,
     git,
     picklegate,
     policy,
     posix_only,
+    printed_commands,
     sample,
     shell,
     stage,
@@ -38,6 +40,7 @@ def read_tasks():
 
 TASKS = read_tasks()
 REFUSED = TASKS.pop("My commit was refused")
+FLAGGED = TASKS.pop("The Hub says that my model is unsafe")
 HUB = TASKS.pop("Make a folder ready for the Hub")
 ONE_FILE = TASKS.pop("Make `weights_only=True` work")
 EVERY_FILE = TASKS.pop("Keep `weights_only=True` working")
@@ -66,6 +69,13 @@ def test_no_task_goes_untested():
 def test_a_refused_commit(trainer_run, block):
     assert exit_codes(block) == [0, 0]
     assert check("--all").code == 0 and git("status", "--porcelain") == ""
+
+
+def test_a_model_that_the_hub_flags(hub):
+    hub.commit("YOUR-ORG/YOUR-MODEL", {"training_args.bin": sample("hub/sft/training_args.bin")})
+    follow(printed_commands(shell(FLAGGED["sh"][0]).out))
+    assert list(hub.files("YOUR-ORG/YOUR-MODEL")) == ["training_args.json"]
+    assert exit_codes(FLAGGED["sh"][0]) == [0]
 
 
 def test_a_folder_for_the_hub(trainer_run):

@@ -4,7 +4,6 @@ The client reads its settings when it is imported, so each command is a process 
 """
 
 import json
-import os
 import pickle
 import shutil
 import sys
@@ -13,17 +12,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.hub_server import Hub
 from tests.support import (
     BAD,
     COMMAND,
     WRITTEN,
+    follow,
     git,
     policy,
     posix_only,
+    printed_commands,
     run,
     sample,
-    shell,
     torch_zip,
     write,
 )
@@ -36,35 +35,12 @@ CORPUS = {
 }
 
 
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
-        monkeypatch.delenv(name)
-    with Hub() as server:
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub-home"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
-        yield server
-
-
 def command(*arguments):
     return run(*COMMAND, *arguments, timeout=120)
 
 
 def check(*arguments):
     return command("check", "--format", "json", *arguments)
-
-
-def follow(lines):
-    quiet = {f"HF_HUB_DISABLE_{each}": "1" for each in ("TELEMETRY", "UPDATE_CHECK", "XET")}
-    for line in lines:
-        outcome = shell(line, env=quiet)
-        assert outcome.code == 0, (line, outcome)
-
-
-def printed_commands(report):
-    lines = map(str.strip, report.splitlines())
-    return [line for line in lines if line.startswith(("hf ", "picklegate convert"))]
 
 
 def test_files_get_the_verdicts_that_they_get_on_disk_and_nothing_is_stored(hub, tmp_path):

@@ -1,4 +1,12 @@
-"""Regenerate the libraries' presets from recipes.toml. Needs Python 3.11 or later."""
+"""Regenerate the libraries' presets from recipes.toml. Needs Python 3.11 or later.
+
+It downloads each release's wheel, reads it without importing it, and derives the marks. It fails on
+code that unpickling would run and that seems to load or evaluate something, until the recipe drops
+that name or lists the method under `reviewed`. It goes by the spelling of calls, so read the diff.
+
+A recipe with `modules`, or with objects in samples.py, needs the real libraries too. They are
+installed in the cache, which takes gigabytes, unless `--python` has them.
+"""
 
 import argparse
 import json

@@ -16,7 +16,7 @@ from picklegate.report import totals
 from picklegate.results import Report
 
 if TYPE_CHECKING:
-    from picklegate.remedies import Fixes
+    from picklegate.report.fixes import Fixes
 
 FORMATS = ("text", "json", "sarif", "github")
 
@@ -31,9 +31,9 @@ def render(
     if format_name == "text" and not has_news and not verbose:
         return printable(totals.summary_line(report)) + "\n"
 
-    from picklegate.remedies import NO_FIXES
+    from picklegate.report.fixes import Fixes
 
-    fixes = fixes or NO_FIXES
+    fixes = fixes or Fixes()
     if format_name == "text":
         from picklegate.report import text
 

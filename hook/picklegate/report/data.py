@@ -9,8 +9,8 @@ from picklegate import __version__
 from picklegate.core.records import Finding
 from picklegate.escape import printable
 from picklegate.prose import listed
-from picklegate.remedies import Fix, Fixes
 from picklegate.report import totals, wording
+from picklegate.report.fixes import Fix, Fixes
 from picklegate.results import Report, Verdict
 
 _SARIF_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"

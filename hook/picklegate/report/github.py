@@ -17,8 +17,8 @@ from picklegate.escape import (
     workflow_property,
 )
 from picklegate.prose import counted, shortened
-from picklegate.remedies import Fixes
 from picklegate.report import text, totals, wording
+from picklegate.report.fixes import Fixes
 from picklegate.results import Notice, Report
 
 _LONGEST_MESSAGE = 3000  # The runner cuts a message at 4,096 characters.

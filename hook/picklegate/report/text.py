@@ -27,8 +27,8 @@ from typing import NamedTuple
 from picklegate.core.records import Finding
 from picklegate.escape import printable
 from picklegate.prose import counted, listed, shortened
-from picklegate.remedies import Failure, Fix, Fixes
 from picklegate.report import totals, wording
+from picklegate.report.fixes import Failure, Fix, Fixes
 from picklegate.results import Changes, Notice, Report
 
 # The terminal's escape codes, by the role that a piece of text plays.

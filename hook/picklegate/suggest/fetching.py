@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from picklegate.escape import shell_line
 from picklegate.gate.project import Project
-from picklegate.remedies import Fix
+from picklegate.report.fixes import Fix
 from picklegate.results import Verdict
 from picklegate.sources.view import View
 from picklegate.suggest import sentences

@@ -16,7 +16,7 @@ from typing import IO
 Writer = Callable[[IO[bytes]], object]
 
 _Handler = Callable[[int, FrameType | None], object]
-_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+_STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 _KEPT_OF_NAME = 50  # characters, so that the name of a draft fits in 255 bytes
 
 
@@ -127,11 +127,9 @@ def _write_draft(draft: str, location: str, write: Writer, mode: int | None) -> 
         os.fsync(file.fileno())
 
 
-@contextmanager
-def signals_as_interrupts() -> Iterator[None]:
+def signals_as_interrupts() -> ExitStack:
     """Make being terminated, or losing the terminal, raise KeyboardInterrupt as Ctrl-C does."""
-    with _handled_by(_interrupt):
-        yield
+    return _handled_by(_interrupt)
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
@@ -156,18 +154,14 @@ def uninterrupted() -> Iterator[None]:
             signal.raise_signal(received[0])
 
 
-@contextmanager
-def _handled_by(handler: _Handler) -> Iterator[None]:
-    with ExitStack() as restore:
-        for number in _signals_to_handle():
+def _handled_by(handler: _Handler) -> ExitStack:
+    """Handle the signals that stop a process, until the result is closed."""
+    restore = ExitStack()
+    if threading.current_thread() is not threading.main_thread():
+        return restore  # Python delivers signals to the main thread alone.
+    for number in _STOP_SIGNALS:
+        # What is ignored stays ignored, as SIGHUP is under `nohup`. None is a handler written in C.
+        if signal.getsignal(number) not in (signal.SIG_IGN, None):
             previous = signal.signal(number, handler)
             restore.callback(signal.signal, number, previous)
-        yield
-
-
-def _signals_to_handle() -> list[int]:
-    if threading.current_thread() is not threading.main_thread():
-        return []  # Python delivers signals to the main thread alone
-    known = [getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)]
-    # What is ignored stays ignored, as SIGHUP is under `nohup`. None is a handler written in C.
-    return [number for number in known if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    return restore

@@ -17,7 +17,7 @@ import pytest
 from picklegate import load
 from picklegate.convert.checkpoint import open_checkpoint
 from picklegate.convert.to_torch import Rewrite
-from picklegate.convert.torch_file import Pickler
+from picklegate.convert.torch_file import TorchFile
 from picklegate.core.blobs import BytesBlob
 from picklegate.core.budget import Budget
 from picklegate.core.records import Limits
@@ -210,7 +210,7 @@ def test_converting_a_checkpoint_leaves_it_as_it_was():
     with ExitStack() as resources:
         opened = open_checkpoint(blob, Budget(Limits(), blob.size()), resources)
         rewrites = [Rewrite(opened, None, ()) for _ in range(2)]
-    first, second = (Pickler(each.repeated).dumps(each.tree) for each in rewrites)
+    first, second = (TorchFile(each.tree).pickled for each in rewrites)
     assert first == second
 
 

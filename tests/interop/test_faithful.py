@@ -85,6 +85,28 @@ def test_dateutils_time_zones_keep_their_offsets(zone):
     assert load("m.json")["saved"].isoformat() == moment.isoformat()
 
 
+def test_modules_in_a_dict_come_back_under_their_keys():
+    modules = {"model": torch.nn.Linear(2, 2), "ema": torch.nn.Linear(2, 2)}
+    assert convert(modules).code == 0
+    found = load("m.safetensors")
+    assert list(found) == ["model", "ema"]
+    assert tensors_in(found["ema"]) == tensors_in(modules["ema"].state_dict())
+
+
+def test_the_keys_of_an_npz_file_may_differ_only_in_case():
+    np.savez("m.npz", X=np.ones(2), x=np.zeros(1))
+    found = loaded_as_printed("m.npz")
+    assert {key: array.tolist() for key, array in found.items()} == {"X": [1, 1], "x": [0]}
+
+
+def test_tensors_that_need_no_json_load_beside_the_users_own():
+    Path("m.json").write_text('{"hidden_size": 2}')
+    assert convert(layers()).code == 0
+    assert tensors_in(load("m.safetensors")) == tensors_in(layers())
+    with pytest.raises(ValueError, match="not written by"):
+        load("m.json")
+
+
 class Scaled(torch.Tensor):
     pass
 

@@ -12,12 +12,10 @@ from picklegate.convert.inputs import Files, Source
 from picklegate.convert.offers import is_our_json
 from picklegate.convert.walk import Blocked
 from picklegate.core.errors import Refused, UserError
+from picklegate.core.policy.paths import folded
 from picklegate.gate.project import Project
-from picklegate.provenance import folded
 from picklegate.shell import Shell
 from picklegate.sources import disk, hub_cache
-
-_NOTHING_WRITTEN = "nothing was written"
 
 
 def convert(parser: Parser, arguments: list[str]) -> int:
@@ -38,9 +36,7 @@ def convert(parser: Parser, arguments: list[str]) -> int:
         parser.error("--to torch takes one checkpoint; name a shard, not the index")
     has_only_an_output = settings.output and settings == Settings(output=settings.output)
     if os.path.isdir(path) and not has_only_an_output:
-        parser.error(
-            "a folder takes `-o OUT`, the new folder to write, and no other conversion option"
-        )
+        parser.error("a folder takes `-o OUT`, the new folder, and no other conversion option")
 
     with Project(args.policy, no_policy=args.no_policy) as project, signals_as_interrupts():
         if settings.output and os.path.isdir(path):
@@ -95,8 +91,7 @@ def _convert_folder(project: Project, folder: str, output: str) -> int:
 def _convert_file(project: Project, path: str, settings: Settings) -> int:
     with ExitStack() as resources:
         conversion = _plan(project, path, settings, resources)
-        source = conversion.source
-        library = libraries.identify_in(source, source.paths[0])
+        library = libraries.identify_in(conversion.source, conversion.source.paths[0])
         _require_outside_the_cache(conversion, project)
         _require_free(conversion)
         with progress("converting", conversion.byte_count) as on_bytes:
@@ -120,19 +115,12 @@ def _plan(project: Project, path: str, settings: Settings, resources: ExitStack)
     try:
         source = Source(path, Files(project.repository), resources, alone=settings.to == "torch")
         return Conversion(source, settings)
-    except Blocked as blocked:
-        other = way_round(source, settings, blocked)
-        if other is None:
-            raise Refused(*blocked.args, _NOTHING_WRITTEN) from None
-        aim = "to leave those keys out"
-        if other.to != settings.to:
-            aim = "for a plain torch file, which can hold them"
-        elif other.key != settings.key:
-            aim = "to convert one branch alone"
-        command = Shell(project).picklegate("convert", _operand(path), *other.arguments())
-        raise Refused(*blocked.args, f"{_NOTHING_WRITTEN}; {aim}, run: {command}") from None
     except Refused as refusal:
-        raise Refused(*refusal.args, _NOTHING_WRITTEN) from None
+        ending = "nothing was written"
+        if isinstance(refusal, Blocked) and (other := way_round(source, settings, refusal)):
+            command = Shell(project).picklegate("convert", _operand(path), *other.arguments())
+            ending += f"; for the nearest conversion that works, run: {command}"
+        raise Refused(*refusal.args, ending) from None
 
 
 def _require_outside_the_cache(conversion: Conversion, project: Project) -> None:

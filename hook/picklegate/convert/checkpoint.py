@@ -5,7 +5,7 @@ Only the pickle is read here. A tensor's data stays in the file until a writer c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +14,6 @@ from picklegate.core.blobs import Blob, Window
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Refused
 from picklegate.core.formats import compression, legacy, npy, sniff, zipdir, zips
-from picklegate.core.formats.contents import read_contents
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.values import Node, Span, is_kind
 from picklegate.core.records import Limits
@@ -25,11 +24,7 @@ _OTHER_ZIPS = {
     "pt2": "an exported program; load it and save its `state_dict`",
     "sb3-zip": "a Stable-Baselines3 archive; unzip it and convert `policy.pth`",
 }
-_ANY_ZIP = "a zip archive; extract it and convert the checkpoint inside"
-_TORCH_TAR = (
-    "in torch's oldest format; if you trust it, save it again:"
-    ' `torch.save(torch.load(path, map_location="cpu", weights_only=False), path)`'
-)
+_ANY_ARCHIVE = "an archive; extract it and convert the checkpoint inside"
 _DISTRIBUTED = (
     "it is one part of a distributed checkpoint; make one torch file of its folder first:"
     " `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`"
@@ -44,29 +39,18 @@ class Bytes(NamedTuple):
     open: Callable[[], AbstractContextManager[Blob]]
 
 
-class _MemberBytes:
-    """The same for a zip member. It is kept small, since a file can have 300,000."""
+class _MemberBytes(NamedTuple):
+    """The same for a zip member. It takes less memory, and a file can have 300,000."""
 
-    __slots__ = ("_archive", "_flags", "_method", "_offset", "_stored_size", "size")
+    archive: Blob
+    member: zipdir.Member
 
-    def __init__(self, archive: Blob, member: zipdir.Member) -> None:
-        self._archive = archive
-        self._flags = member.flags
-        self._method = member.method
-        self._offset = member.header_offset
-        self._stored_size = member.stored_size
-        self.size = member.size
+    @property
+    def size(self) -> int:
+        return self.member.size
 
     def open(self) -> Blob:
-        member = zipdir.Member(
-            name="",
-            flags=self._flags,
-            method=self._method,
-            stored_size=self._stored_size,
-            size=self.size,
-            header_offset=self._offset,
-        )
-        return zipdir.open_member(self._archive, member, Budget(Limits(), self._archive.size()))
+        return zipdir.open_member(self.archive, self.member, Budget(Limits(), self.archive.size()))
 
 
 Data = Bytes | _MemberBytes
@@ -76,10 +60,10 @@ class Checkpoint(NamedTuple):
     value: Any  # what a loader would return, as inert values
     storages: dict[str, Data]  # torch's, by key
     budget: Budget
+    pickle_size: int  # the bytes that its values were read from
     is_torch: bool = False  # `torch.load` opens it as it is
     is_paddle: bool = False  # Paddle saved it, and takes each array of uint16 for bfloat16
     big_endian: bool = False
-    pickle_size: int = 0  # the bytes that its values were read from
 
 
 def open_checkpoint(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
@@ -102,9 +86,10 @@ def _open_uncompressed(blob: Blob, budget: Budget, resources: ExitStack) -> Chec
     if head.startswith(sniff.NPY_MAGIC):
         return _open_npy(blob, budget)
     if sniff.has_tar_magic(head):
-        if read_contents(blob).format == "torch-tar":
-            raise Refused(f"it is {_TORCH_TAR}")
-        raise Refused("it is a tar archive; extract it and convert the checkpoint inside")
+        raise Refused(
+            "it is a tar archive; extract the checkpoint or, if this is torch's oldest format and"
+            " you trust the file, load it with `weights_only=False` and save it again"
+        )
     if sniff.is_safetensors(head, blob.known_size):
         raise Refused("it is already a safetensors file")
     return _open_pickle(blob, 0, budget)
@@ -122,8 +107,8 @@ def _open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
         raise Refused("it is not a torch, pickle, joblib or numpy file") from damage
 
     storages: dict[str, Data] = {}
-    end_of_storages = None
     is_torch = legacy.is_magic(value)
+    end_of_storages = None
     if is_torch:
         found = legacy.read_after_magic(machine)
         value = found.value
@@ -138,14 +123,9 @@ def _open_pickle(blob: Blob, start: int, budget: Budget) -> Checkpoint:
     keys = value.pairs[::2] if isinstance(value, Node) else ()
     if "UnpackBigParamInfor@@" in keys:
         raise Refused("Paddle cut its large tensors into pieces; save it again with `protocol=4`")
-    return Checkpoint(
-        value,
-        storages,
-        budget,
-        is_torch=is_torch,
-        is_paddle="StructuredToParameterName@@" in keys,
-        pickle_size=machine.cursor.position - start,
-    )
+    is_paddle = "StructuredToParameterName@@" in keys
+    pickle_size = machine.cursor.position - start
+    return Checkpoint(value, storages, budget, pickle_size, is_torch, is_paddle)
 
 
 def _require_end(blob: Blob, end: int) -> None:
@@ -166,50 +146,42 @@ def _open_npy(blob: Blob, budget: Budget) -> Checkpoint:
 
 
 def _open_zip(blob: Blob, budget: Budget, resources: ExitStack) -> Checkpoint:
-    members = _members_by_name(blob, budget)
+    *_, archive = zipdir.open_zip(blob, budget)
+    if archive.start:
+        raise Refused(_DISTRIBUTED)
 
-    def open_member(name: str) -> Blob:
-        return resources.enter_context(zipdir.open_member(blob, members[name], budget))
+    def open_member(member: zipdir.Member) -> Blob:
+        return resources.enter_context(zipdir.open_member(blob, member, budget))
 
-    layout = zips.layout_of(list(members)).name
+    layout = zips.layout_of([member.name.lower() for member in archive.members]).name
+    if layout not in ("npz", "torch-zip"):
+        raise Refused(f"it is {_OTHER_ZIPS.get(layout, _ANY_ARCHIVE)}")
+    spelled = str if layout == "npz" else str.lower  # torch ignores case, and numpy does not
+    members = {spelled(member.name): member for member in archive.members}
+    if len(members) < len(archive.members):
+        raise Damaged("a name occurs twice in the archive, so loaders could disagree")
     if layout == "npz":
-        files = ((member.name, open_member(name)) for name, member in members.items())
-        return _open_npz(files, budget)
-    if layout != "torch-zip":
-        raise Refused(f"it is {_OTHER_ZIPS.get(layout, _ANY_ZIP)}")
+        files = {name: _open_npy(open_member(member), budget) for name, member in members.items()}
+        return _as_one_dict(files, budget)
 
     root = zips.torch_root(list(members))
-    byte_order = f"{root}byteorder"
-    big_endian = byte_order in members and open_member(byte_order).read_at(0, 8) == b"big"
-    pickle = open_member(f"{root}data.pkl")
+    byte_order = members.get(f"{root}byteorder")
+    big_endian = byte_order is not None and open_member(byte_order).read_at(0, 8) == b"big"
+    pickle = open_member(members[f"{root}data.pkl"])
     storages: dict[str, Data] = {
-        name.removeprefix(f"{root}data/"): _MemberBytes(blob, member)
+        name.removeprefix(f"{root}data/"): _MemberBytes(blob, member._replace(name=""))
         for name, member in members.items()
         if name.startswith(f"{root}data/")
     }
-    members.clear()  # Their memory then serves the pickle's values.
+    del archive, members  # Their memory then serves the pickle's values.
     checkpoint = _open_pickle(pickle, 0, budget)
     return checkpoint._replace(storages=storages, is_torch=True, big_endian=big_endian)
 
 
-def _members_by_name(blob: Blob, budget: Budget) -> dict[str, zipdir.Member]:
-    """A zip's members, by their names in lower case, since torch ignores case."""
-    *_, archive = zipdir.open_zip(blob, budget)
-    if archive.start:
-        raise Refused(_DISTRIBUTED)
-    members = {member.name.lower(): member for member in archive.members}
-    if len(members) < len(archive.members):
-        raise Damaged("a name occurs twice in the archive, so loaders could disagree")
-    return members
-
-
-def _open_npz(files: Iterable[tuple[str, Blob]], budget: Budget) -> Checkpoint:
-    """The arrays as a dict, whose keys are the files' names without `.npy`."""
+def _as_one_dict(files: dict[str, Checkpoint], budget: Budget) -> Checkpoint:
+    """The arrays of an npz file, whose keys are the members' names without `.npy`."""
     arrays = Node("dict")
     arrays.pairs = []
-    pickle_size = 0
-    for name, blob in files:
-        array = _open_npy(blob, budget)
+    for name, array in files.items():
         arrays.pairs += [name[: -len(".npy")], array.value]
-        pickle_size += array.pickle_size
-    return Checkpoint(arrays, {}, budget, pickle_size=pickle_size)
+    return Checkpoint(arrays, {}, budget, sum(array.pickle_size for array in files.values()))

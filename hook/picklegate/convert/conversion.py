@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -24,9 +25,10 @@ from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Refused, Unreadable, UserError
 from picklegate.core.formats.safetensors import read_header
+from picklegate.core.policy.paths import folded
 from picklegate.core.records import Limits
 from picklegate.escape import option_words
-from picklegate.provenance import Provenance, folded
+from picklegate.provenance import Provenance
 
 # A refusal names the keys of one shard. The next shard may have others.
 _MOST_ROUNDS_OF_DROPS = 4
@@ -74,65 +76,51 @@ class Conversion:
         self.names: set[str] = set()  # the globals in a torch output
         self.changes: dict[Change, list[Path]] = {}  # in a torch output, each with its places
         self.byte_count = 0  # of tensor data
-        self._folded_outputs: set[str] = set()  # as a file system that ignores case sees them
         self._on_bytes: OnBytes = lambda count: None
         if settings.to == "torch":
             self._plan_torch()
         else:
             self._plan_safetensors()
-        self._require_drops_to_match()
+        walks = self.walks.values()
+        dropped = [name for walk in walks for name in walk.dropped]
+        for option in settings.drop:
+            if not any(drops(option, name, settings.key) for name in dropped):
+                raise UserError(f"--drop {option}: no such key; nested keys join with dots")
 
-    @property
-    def first_output(self) -> str:
-        return next(iter(self.outputs))
+        # What the outputs are
+        splits = [walk for walk in walks if isinstance(walk, Split)]
+        self.first_output = next(iter(self.outputs))
+        self.last_output = next(reversed(self.outputs))
+        self.is_in_place = tuple(self.outputs) == source.paths
+        # They stand in for whole pickles under the default names, and say so.
+        self.has_provenance = not settings.drop and settings.key is None and not settings.output
+        # Safetensors that need no JSON file to be understood.
+        self.is_flat = bool(splits) and all(split.is_flat for split in splits)
+        # Safetensors' own `load_file` reads all that matters.
+        self.is_only_tensors = self.is_flat and bool(self.tensors) and not settings.share_tied
+        # Made of a Trainer's arguments, or of something shaped like them.
+        self.is_settings = any(walk.is_settings for walk in walks)
+        # Plain `json.load` reads all of it.
+        self.is_only_settings = bool(splits) and all(split.is_plain_json for split in splits)
 
-    @property
-    def last_output(self) -> str:
-        return next(reversed(self.outputs))
-
-    @property
-    def is_in_place(self) -> bool:
-        return tuple(self.outputs) == self.source.paths
-
-    @property
-    def has_provenance(self) -> bool:
-        """Whether the outputs stand in for whole pickles under the default names, and say so."""
-        settings = self.settings
-        return settings.output is None and settings.key is None and not settings.drop
-
-    @property
-    def is_flat(self) -> bool:
-        """Whether it writes safetensors that need no JSON file to be understood."""
-        return all(isinstance(walk, Split) and walk.is_flat for walk in self.walks.values())
-
-    @property
-    def is_settings(self) -> bool:
-        """Whether the input is a Trainer's arguments, or is shaped like them."""
-        return any(walk.is_settings for walk in self.walks.values())
-
-    @property
-    def is_only_settings(self) -> bool:
-        """Whether plain `json.load` reads all that it writes."""
-        return all(isinstance(walk, Split) and walk.is_plain_json for walk in self.walks.values())
-
-    @property
-    def is_only_tensors(self) -> bool:
-        """Whether safetensors' own `load_file` reads all that matters of what it writes."""
-        return self.is_flat and bool(self.tensors) and not self.settings.share_tied
-
-    @property
-    def keeps_all_data(self) -> bool:
-        for walk in self.walks.values():
-            # In training arguments a masked value is a secret. Elsewhere it may be data.
-            masks_data = bool(walk.masked) and not walk.is_settings
-            if walk.dropped or walk.loses_data or masks_data:
-                return False
-        return True
+        # How they differ from the inputs
+        self._loses_data = any(walk.loses_data for walk in walks)
+        # In training arguments a masked value is a secret. Elsewhere it may be data.
+        masks_data = any(walk.masked and not walk.is_settings for walk in walks)
+        self.keeps_all_data = not (dropped or self._loses_data or masks_data)
+        # An object becomes plain values, with no record of what class it had.
+        self.forgets_classes = any(walk.forgets_classes for walk in walks)
+        # A torch output holds a value that code must read in another way.
+        has_edits = any(change.edit for change in self.changes)
+        self.needs_edits = has_edits or self._loses_data or self.forgets_classes
+        # It is a torch file that any code reads as it does the original.
+        is_whole = not dropped and not any(walk.masked for walk in walks)
+        self.is_equivalent = settings.to == "torch" and is_whole and not self.needs_edits
 
     @property
     def keeps_weights(self) -> bool:
         """Whether every tensor is sure to be in the outputs, whatever else is left out."""
-        return not self.drops_weights and not any(walk.loses_data for walk in self.walks.values())
+        return not self._loses_data and not self.drops_weights
 
     @property
     def drops_weights(self) -> bool:
@@ -140,30 +128,10 @@ class Conversion:
         return any(holds_weights(tuple(walk.dropped_values)) for walk in self.walks.values())
 
     @property
-    def forgets_classes(self) -> bool:
-        """Whether an object becomes plain values, with no record of what class it had."""
-        return any(walk.forgets_classes for walk in self.walks.values())
-
-    @property
-    def needs_edits(self) -> bool:
-        """Whether a torch output holds a value that code must read in another way."""
-        loses_data = any(walk.loses_data for walk in self.walks.values())
-        return loses_data or self.forgets_classes or any(change.edit for change in self.changes)
-
-    @property
-    def is_equivalent(self) -> bool:
-        """Whether it makes a torch file that any code reads as it does the original."""
-        if self.settings.to != "torch" or self.needs_edits:
-            return False
-        return not any(walk.dropped or walk.masked for walk in self.walks.values())
-
-    @property
     def rival(self) -> str | None:
         """An existing single file that a library would load in place of the new shards."""
         single = naming.as_one_file(self.last_output)
-        if self.source.index and self.source.files.exists(single):
-            return single
-        return None
+        return single if self.source.index and self.source.files.exists(single) else None
 
     def write(self, locations: Mapping[str, str], on_bytes: OnBytes) -> None:
         """Write each output to its location, with the inputs' permissions, and close the inputs."""
@@ -197,7 +165,7 @@ class Conversion:
         with self.source.reading(path):
             walk = Rewrite(self.source.checkpoints[path], self.settings.key, self.settings.drop)
         self.walks[path] = walk
-        torch_file = TorchFile(walk.tree, walk.repeated)
+        torch_file = TorchFile(walk.tree)
         walk.tree = None  # it is pickled now, and its memory serves the writing
         self.changes = walk.changes
         self.names = torch_file.names
@@ -215,9 +183,7 @@ class Conversion:
         output = self.settings.output
         if index and output:
             if output.endswith((".safetensors", ".json")) and not os.path.isdir(output):
-                raise UserError(
-                    "a sharded model converts to several files, so `-o` must name a folder"
-                )
+                raise UserError("shards convert to several files, so `-o` must name a folder")
             output = os.path.join(output, "")
 
         weight_map: dict[str, str] = {}
@@ -262,9 +228,7 @@ class Conversion:
         if stored:
             self._add(tensors_file, write_tensors_file)
         is_only_tensors = split.is_flat and bool(stored)
-        is_for_transformers = os.path.basename(path).startswith(
-            ("pytorch_model.", "pytorch_model-")
-        )
+        is_for_transformers = re.match(r"pytorch_model[.-]", os.path.basename(path))
         if is_only_tensors and is_for_transformers:
             if split.types:
                 split.notes.append("_metadata: left out, as transformers does not read it")
@@ -284,18 +248,9 @@ class Conversion:
                 raise Refused(f"{path} repeats `{key}`, so it does not match {index.path}")
 
     def _add(self, path: str, writer: atomic.Writer) -> None:
-        if folded(path) in self._folded_outputs:
+        if folded(path) in map(folded, self.outputs):
             raise UserError(f"two outputs would be called {path}; rename one of the shards")
-        self._folded_outputs.add(folded(path))
         self.outputs[path] = writer
-
-    def _require_drops_to_match(self) -> None:
-        dropped = [name for walk in self.walks.values() for name in walk.dropped]
-        for option in self.settings.drop:
-            if not any(drops(option, name, self.settings.key) for name in dropped):
-                raise UserError(
-                    f"--drop {option}: there is no such key; nested keys join with dots"
-                )
 
 
 def leaving_out(source: Source, settings: Settings, blocked: Blocked) -> Conversion | None:
@@ -386,12 +341,10 @@ def _ties(split: Split) -> dict[str, str]:
     first_keys: dict[Tensor, str] = {}
     ties = {}
     for key, tensor in split.tensors.items():
-        if not tensor.byte_count:
-            continue
         view = tensor
         if tensor.requires_grad:  # a parameter is tied to a plain tensor of the same data, too
             view = tensor._replace(requires_grad=False)
         first_key = first_keys.setdefault(view, key)
-        if first_key != key:
+        if first_key != key and tensor.byte_count:
             ties[key] = first_key
     return ties

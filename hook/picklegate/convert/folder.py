@@ -28,8 +28,9 @@ from picklegate.convert.restore import HEADER_KEY
 from picklegate.convert.strided import OnBytes
 from picklegate.core.errors import Refused, UserError
 from picklegate.core.formats.contents import read_contents
+from picklegate.core.policy.paths import folded
 from picklegate.core.records import Finding
-from picklegate.provenance import Provenance, folded
+from picklegate.provenance import Provenance
 from picklegate.results import Verdict
 from picklegate.sources import disk, hub_cache
 from picklegate.sources.git import Repository
@@ -38,9 +39,7 @@ from picklegate.sources.view import NOT_OPENED
 # Takes the name of a command, such as "fix", and some of the folder's paths. Returns a shell line.
 Command = Callable[[str, Sequence[str]], str]
 
-_CONVERTED_BY_FORCE = (
-    "The policy refuses these, so they were converted. Code that loads them must change:"
-)
+_FORCED = "The policy refuses these, so they were converted. Code that loads them must change:"
 _ALLOW_TO_KEEP = "Only for files that you trust: to keep them, allow their names and convert again:"
 
 
@@ -174,7 +173,11 @@ class Export:
                     f"{os.path.basename(model)} and its conversion {name} differ;"
                     " move the one that you do not want out of the folder"
                 )
-                both = [*shards, model, *conversions, *self._companions(list(conversions))]
+                both = [*shards, model, *conversions]
+                for path in conversions:
+                    if HEADER_KEY in self._files.read_json(naming.json_file(path)):
+                        both.append(naming.json_file(path))
+                    both.append(self._files.find_index(path) or path)
                 self._left_out |= dict.fromkeys(both, reason)
 
     def _agrees(self, pickle: str, conversions: Mapping[str, Provenance]) -> bool:
@@ -188,13 +191,6 @@ class Export:
             differing = provenance.made_from_other_content(own, blob.sha256, has_its_tensors)
         return bool(own) and not differing
 
-    def _companions(self, conversions: Sequence[str]) -> Iterator[str]:
-        """The JSON files and the index that go with some safetensors files."""
-        for path in map(naming.json_file, conversions):
-            if HEADER_KEY in self._files.read_json(path):
-                yield path
-        yield from filter(None, map(self._files.find_index, conversions))
-
     # Filling the copy
 
     def _convert(self, verdict: Verdict, adviser: Adviser, draft: str, on_bytes: OnBytes) -> None:
@@ -205,11 +201,10 @@ class Export:
         if not has_drop_in and self._leave_out_if_converted(verdict, adviser):
             return
 
-        why_kept = adviser.why_kept(verdict)
-        if not why_kept and verdict.findings:
+        why_kept = "converting it would change how your code loads it"
+        if verdict.findings:
             why_kept = "no conversion can take its place"
-        elif not why_kept:
-            why_kept = "converting it would change how your code loads it"
+        why_kept = adviser.why_kept(verdict) or why_kept
         if offer is None or obstacle:
             if verdict.contents.has_pickle:
                 self._pickles[verdict.path] = obstacle or why_kept
@@ -263,8 +258,14 @@ class Export:
     def _copy(self, path: str, draft: str, on_bytes: OnBytes) -> None:
         """Copy a file as it is, unless the policy refuses it."""
         if path in self._findings:
-            self._left_out[path] = self._why_refused(path)
-            self._pickles.pop(path, None)
+            finding = self._findings[path][0]
+            cause = ": ".join(filter(None, [finding.rule, finding.name or finding.detail]))
+            reason = f"the policy refuses it ({cause})"
+            if path in self._pickles:
+                reason += f", and {self._pickles.pop(path)}"
+            if finding.rule == "unreadable":
+                reason = f"it cannot be read: {finding.detail}"
+            self._left_out[path] = reason
             return
 
         def write(file: IO[bytes]) -> None:
@@ -276,15 +277,6 @@ class Export:
         mode = self._files.shared_permissions([path])
         atomic.write_files({os.path.join(draft, path): write}, mode=mode)
         self._copied += 1
-
-    def _why_refused(self, path: str) -> str:
-        finding = self._findings[path][0]
-        if finding.rule == "unreadable":
-            return f"it cannot be read: {finding.detail}"
-        cause = ": ".join(filter(None, [finding.rule, finding.name or finding.detail]))
-        if path in self._pickles:
-            return f"the policy refuses it ({cause}), and {self._pickles[path]}"
-        return f"the policy refuses it ({cause})"
 
     def _make_folder(self, draft: str, path: str) -> str:
         """Make a folder of the copy, no more open to other users than the source's is."""
@@ -320,8 +312,7 @@ class Export:
 
         changed = [offer for offer in self._converted if not offer.is_drop_in]
         if changed:
-            yield ""
-            yield _CONVERTED_BY_FORCE
+            yield from ("", _FORCED)
         for offer in changed:
             yield from self._describe(offer)
         inputs = [path for offer in changed for path in offer.inputs]
@@ -355,8 +346,7 @@ class Export:
 
 def _section(heading: str, reasons: Mapping[str, str]) -> Iterator[str]:
     if reasons:
-        yield ""
-        yield heading
+        yield from ("", heading)
     for path in sorted(reasons):
         yield f"  {path}: {reasons[path]}"
 

@@ -94,16 +94,13 @@ class Files:
     def read_json(self, path: str) -> dict[str, Any]:
         """A JSON object, which is empty if the file is anything else."""
         document = self._parse(path)
-        if not isinstance(document, dict):
-            return {}
-        return document
+        return document if isinstance(document, dict) else {}
 
     def read_json_objects(self, path: str) -> list[dict[str, Any]]:
         """The objects in a JSON list, of which there are none if the file is anything else."""
         document = self._parse(path)
-        if not isinstance(document, list):
-            return []
-        return [item for item in document if isinstance(item, dict)]
+        items = document if isinstance(document, list) else []
+        return [item for item in items if isinstance(item, dict)]
 
     def find_index(self, path: str) -> str | None:
         """The index of a sharded model, given that or one of the shards."""
@@ -121,10 +118,8 @@ class Files:
             if not _stays_inside(folder, name):
                 raise Refused(f"{path}: the shard `{name}` is not a file in the index's own folder")
         metadata = document.get("metadata")
-        if not isinstance(metadata, dict):
-            metadata = {}
         keys = {key: naming.beside(path, str(name)) for key, name in weight_map.items()}
-        return ShardIndex(path, metadata, keys)
+        return ShardIndex(path, metadata if isinstance(metadata, dict) else {}, keys)
 
     def provenance_of(self, path: str) -> Provenance | None:
         """What a file says that it was converted from, if it can be read and says so."""
@@ -234,10 +229,8 @@ class Source:
             members = self.index.shards
         for member in members:
             with self.reading(member):
-                if member == path and already_open:
-                    blob = already_open
-                else:
-                    blob = _OnDemand(partial(self.content, member))
+                blob = already_open if member == path else None
+                blob = blob or _OnDemand(partial(self.content, member))
                 budget = Budget(_BRIEF_LIMITS if is_brief else Limits(), blob.size())
                 if is_brief:
                     budget.lower_work_limit(QUICK_OPCODE * _BRIEF_OPCODES)
@@ -280,7 +273,17 @@ class Source:
 
     def has_many_values(self) -> bool:
         """Whether planning a conversion would take much longer than checking the files did."""
-        return any(_has_many_values(each.value) for each in self.checkpoints.values())
+        for checkpoint in self.checkpoints.values():
+            count = 0
+            visits = graph.walk(checkpoint.value, lambda node: node.kind.startswith(REBUILD))
+            for value, _ in visits:
+                if isinstance(value, tuple):
+                    count += len(value)
+                elif isinstance(value, Node):
+                    count += len(value.items) + len(value.pairs) // 2 + text_count(value)
+                if count > _MANY_VALUES:
+                    return True
+        return False
 
     @contextmanager
     def reading(self, path: str) -> Iterator[None]:
@@ -300,15 +303,3 @@ class Source:
             raise UserError(f"{path}: {missing}; fetch it first, with `git lfs pull`") from None
         except (FileNotFoundError, IsADirectoryError):
             raise UserError(f"{path}: no such file; check the path") from None
-
-
-def _has_many_values(root: object) -> bool:
-    count = 0
-    for value, _ in graph.walk(root, stop_at=lambda node: node.kind.startswith(REBUILD)):
-        if isinstance(value, tuple):
-            count += len(value)
-        elif isinstance(value, Node):
-            count += len(value.items) + len(value.pairs) // 2 + text_count(value)
-        if count > _MANY_VALUES:
-            return True
-    return False

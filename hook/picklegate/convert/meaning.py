@@ -1,4 +1,4 @@
-"""What an inert value stands for, if it is no tensor: a mapping, a sequence, a scalar or a key.
+"""What an inert value stands for, if it is no tensor: a mapping, a sequence, a module or a scalar.
 
 The reader gives `Node("collections.deque", items=[1, 2])`, and `as_sequence` makes [1, 2] of it.
 Each kind of value is taken apart as its own library pickles it, and nothing is imported or called.
@@ -14,18 +14,12 @@ import struct
 import zoneinfo
 from datetime import date, datetime, timedelta, timezone, tzinfo
 from functools import cache
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
 from picklegate.convert.routes import route_for
-from picklegate.convert.tensors import (
-    LARGEST_VALUE,
-    ListedArray,
-    NoEquivalent,
-    as_listed_array,
-    as_text,
-)
-from picklegate.core.errors import Damaged
-from picklegate.core.opcodes.dtypes import element_count, pickled_dtype
+from picklegate.convert.tensors import LARGEST_VALUE, NoEquivalent, as_listed_array, as_text
+from picklegate.core.opcodes.dtypes import pickled_dtype
 from picklegate.core.opcodes.values import Global, Node, Py2String, Span, is_kind, open_bytes
 from picklegate.core.policy.danger import known_danger
 
@@ -85,9 +79,8 @@ def attributes(node: Node) -> dict[str, Any]:
     """The attributes that an object's state gave it. Any other kind of state is refused."""
     found: dict[str, Any] = {}
     for state in node.states:
-        parts = [state]
-        if type(state) is tuple and len(state) == 2:  # its `__dict__`, and its slots
-            parts = list(state)
+        has_slots = type(state) is tuple and len(state) == 2  # the second, after its `__dict__`
+        parts = state if has_slots else [state]
         for part in parts:
             if is_kind(part, "dict", *_DICT_CLASSES):
                 found |= part.fields()
@@ -142,13 +135,12 @@ def unwrap(value: Any) -> Any:
             break
         if value.kind.startswith("omegaconf."):
             fields = attributes(value)
-            is_leaf = "_val" in fields
-            value = fields["_val" if is_leaf else "_content"]
+            value = fields["_val" if "_val" in fields else "_content"]
             continue
         array = as_listed_array(value)
         if array is None or array.shape != ():
             break
-        (value,) = array.items
+        (value,) = array.tolist()
     return value
 
 
@@ -157,7 +149,10 @@ def as_mapping(value: Any) -> Pairs | None:
     if not isinstance(value, Node):
         return None
     if value.kind in _DICT_CLASSES and value.args:
-        return [*_given_entries(value.args[0]), *value.entries()]
+        given = value.args[0]  # a dict, or in Python 2 a list of pairs
+        pairs = (as_sequence(pair) or [] for pair in given.items)
+        listed = [(key, item) for key, item in pairs]
+        return [*given.entries(), *listed, *value.entries()]
     if value.kind in ("dict", "collections.defaultdict", *_DICT_CLASSES):
         return list(value.entries())
     layout = sparse_format(value)
@@ -180,57 +175,98 @@ def sparse_format(node: Node) -> str | None:
     return found[1] if found else None
 
 
-def _given_entries(argument: Node) -> Pairs:
-    """What a dict's class was called with: a dict, or in Python 2 a list of pairs."""
-    entries = list(argument.entries())
-    for pair in argument.items:
-        key, item = as_sequence(pair) or []
-        entries.append((key, item))
-    return entries
-
-
 def as_sequence(value: Any) -> list[Any] | None:
     """The items of a list, tuple, set or the like. Otherwise None."""
     if type(value) is tuple:
         return list(value)
     if not isinstance(value, Node):
         return None
-    if value.kind in ("list", "set"):
-        return list(value.items)
-    if value.kind in _SEQUENCE_CLASSES:
-        return [*_given_items(value), *value.items]
+    if value.kind in ("list", "set", *_SEQUENCE_CLASSES):
+        given: Any = value.args[0] if value.args else ()  # what its class was called with
+        if type(given) is not tuple:
+            given = given.items
+        return [*given, *value.items]
     if value.kind in _BY_ARGUMENTS:
         return list(value.args)
     array = as_listed_array(value)
-    if array:
-        return _rows(array)
-    return None
+    return array.tolist() if array else None
 
 
-def _given_items(node: Node) -> list[Any]:
-    """What a sequence's class was called with."""
-    if not node.args:
-        return []
-    if type(node.args[0]) is tuple:
-        return list(node.args[0])
-    return list(node.args[0].items)
+# Whole modules, taken apart as `state_dict()` would by torch's default rules
+
+# The attributes with which `nn.Module` and the recurrent layers keep their books.
+_INTERNALS = (
+    r"training|_parameters|_buffers|_modules|_non_persistent_buffers_set|_\w*hooks?(_\w+)?"
+    r"|_(flat|all)_weight\w+"
+)
+# Weight norm, spectral norm and pruning work `weight` out from `weight_g` or `weight_orig`.
+_SOURCE_SUFFIXES = ("_g", "_orig")
 
 
-def _rows(array: ListedArray) -> list[Any]:
-    """An array as nested lists, as `tolist()` gives it."""
-    items = list(array.items)
-    if element_count(array.shape) != len(items):
-        raise Damaged("an array's shape does not match its items")
-    if not items:
-        return []
-    for length in reversed(array.shape[1:]):
-        rows = []
-        for start in range(0, len(items), length):
-            row = Node("list")
-            row.items = items[start : start + length]
-            rows.append(row)
-        items = rows
-    return items
+class Module(NamedTuple):
+    entries: Pairs  # the parameters, buffers and submodules that its state dict has
+    rebuilt: dict[str, Any]  # the tensors that it leaves out, and that the model makes again
+    others: dict[str, Any]  # the attributes that it leaves out, and that may matter
+
+
+def take_apart(node: Node) -> Module:
+    if ".quantized." in node.kind:
+        raise NoEquivalent("a quantized module; export it to ONNX, or save the float model")
+    fields = attributes(node)
+    non_persistent = as_sequence(fields.get("_non_persistent_buffers_set")) or []
+    module = Module(entries=[], rebuilt={}, others={})
+    for group in ("_parameters", "_buffers", "_modules"):
+        for name, item in as_mapping(fields[group]) or ():
+            if item is None:
+                continue
+            if name in non_persistent:
+                module.rebuilt[name] = item
+            else:
+                module.entries.append((name, item))
+
+    saved = {name for name, _ in module.entries if isinstance(name, str)}
+    # Torch's own modules keep their constructor's arguments, such as `in_features`, as attributes.
+    is_torchs_own = node.kind.startswith("torch.nn.")
+    for name, item in fields.items():
+        if re.fullmatch(_INTERNALS, name) or (is_torchs_own and _is_setting(item)):
+            continue
+        if any(name + suffix in saved for suffix in _SOURCE_SUFFIXES):
+            module.rebuilt[name] = item
+        else:
+            module.others[name] = item
+    return module
+
+
+def has_state(node: Node) -> bool:
+    """Whether a module, or any module in it, has a parameter or a buffer."""
+    seen = {node}
+    waiting = [node]
+    while waiting:
+        for _, item in take_apart(waiting.pop()).entries:
+            if not is_module(item):
+                return True
+            if item not in seen:
+                seen.add(item)
+                waiting.append(item)
+    return False
+
+
+def module_settings(node: Node) -> Pairs:
+    """The attributes and submodules of a module that has no state."""
+    fields = attributes(node)
+    own = [(name, item) for name, item in fields.items() if not re.fullmatch(_INTERNALS, name)]
+    return [*own, *(as_mapping(fields["_modules"]) or ())]
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether a value is neither an object nor a list or tuple of some."""
+    if type(value) is tuple:
+        parts = value
+    elif isinstance(value, Node):
+        parts = (value, *value.items)
+    else:
+        return True
+    return all(part.kind == "list" for part in parts if isinstance(part, Node))
 
 
 # Values that hold no others: None, numbers, text and bytes
@@ -242,6 +278,7 @@ LATIN1 = "latin-1"  # the kind of a Python 2 string that is not UTF-8
 TORCH_CONSTANT = (
     r"(?a)torch\.(bool|b?float\d\w*|complex\d+|q?u?int\d\w*|bits\d\w*|per_(tensor|channel)_\w+)"
 )
+_SEPARATORS = {"torch.device": ":", "fractions.Fraction": "/"}  # in their text, between arguments
 _NUMPY_TYPE = r"numpy\.(u?int|float|bool)\w*"
 # The `struct` module's format for numpy's numbers, by kind and size.
 _STRUCT_FORMATS = {
@@ -300,8 +337,7 @@ def for_json(scalar: Scalar) -> Scalar:
     if isinstance(value, bytes):
         return Scalar(base64.b64encode(value).decode(), "base64")
     if isinstance(value, float) and not math.isfinite(value):
-        spelled = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}[str(value)]
-        return Scalar(spelled, scalar.kind or "float")
+        return Scalar(json.dumps(value), scalar.kind or "float")
     return scalar
 
 
@@ -353,12 +389,13 @@ def _from_global(name: Global) -> Scalar:
 
 
 def _from_call(node: Node) -> object:
-    if node.kind == "torch.device":
-        return _joined(":", node.args)
-    if node.kind == "fractions.Fraction":
-        return _joined("/", node.args)
+    if node.kind in _SEPARATORS:
+        parts = (str(part) for part in node.args if isinstance(part, str | int))
+        return _SEPARATORS[node.kind].join(parts)
     if node.kind.startswith("pathlib."):
-        return _from_path(node)
+        # A path is pickled as its parts, or from Python 3.12 sometimes whole.
+        flavour = PureWindowsPath if "Windows" in node.kind else PurePosixPath
+        return flavour(*node.args).as_posix()
     if node.kind == NUMPY_SCALAR:
         return _from_numpy(*node.args)
     if node.kind in DATES:
@@ -366,21 +403,6 @@ def _from_call(node: Node) -> object:
     if is_plain_class(node) and is_call_on_value(node):
         return as_scalar(node.args[0]).value
     raise no_equivalent(node)
-
-
-def _joined(separator: str, args: Any) -> str:
-    return separator.join(str(part) for part in args if isinstance(part, str | int))
-
-
-def _from_path(node: Node) -> str:
-    """A path is pickled as its parts, or from Python 3.12 sometimes whole."""
-    text = "/".join(node.args)
-    if "Windows" in node.kind:
-        text = text.replace("\\", "/")
-    if len(node.args) > 1:
-        # A first part of `/` or `C:\` already ends in a separator.
-        text = re.sub(r"^(\w:)?//", r"\1/", text)
-    return text
 
 
 def _from_numpy(pickled: Any, data: Any) -> object:
@@ -422,43 +444,26 @@ def _date_as_text(node: Node) -> str:
 
 def _zone(node: Any) -> tzinfo:
     """A time zone of the standard library, pytz or dateutil."""
+    key = node.kind
     match node.kind, node.args:
         case (("pytz._UTC" | "dateutil.tz.tz.tzutc"), _):
             return timezone.utc
-        case "datetime.timezone", (offset, *_):
-            return _fixed(offset)
-        case "dateutil.tz.tz.tzoffset", (_name, offset):
-            return _fixed(offset)
+        case ("datetime.timezone", (offset, *_)) | ("dateutil.tz.tz.tzoffset", (_, offset)):
+            return timezone(timedelta(*offset.args))
         case "dateutil.tz.tz.tzoffset", _:
-            return _fixed(attributes(node)["_offset"])
+            return timezone(timedelta(*attributes(node)["_offset"].args))
         case "pytz.FixedOffset", (minutes,):
             return timezone(timedelta(minutes=minutes))
         case "pytz._p", (_key, seconds, *_):
             return timezone(timedelta(seconds=seconds))
-        case (("zoneinfo.ZoneInfo._unpickle" | "pytz._p"), (str(key), *_)):
-            return _named(key)
-        case "dateutil.tz._tzfile._unpickle", (_class, str(key), *_):
-            return _named(key)
-        case "dateutil.tz.tz.tzfile", (_, str(file)):
-            return _named(file.rpartition("zoneinfo/")[2])
-    raise _unknown(node.kind)
-
-
-def _fixed(offset: Node) -> tzinfo:
-    if offset.kind != "datetime.timedelta":
-        raise ValueError("an offset is a timedelta")
-    return timezone(timedelta(*offset.args))
-
-
-def _named(key: str) -> tzinfo:
+        case (("zoneinfo.ZoneInfo._unpickle" | "pytz._p"), (str(name), *_)):
+            key = name
+        case (("dateutil.tz._tzfile._unpickle" | "dateutil.tz.tz.tzfile"), (_, str(file), *_)):
+            key = file.rpartition("zoneinfo/")[2]
     # The file chooses among this machine's zones, and cannot have anything else looked up.
     if key not in _known_zones():
-        raise _unknown(key[:80])
+        raise NoEquivalent(f"a datetime in a time zone unknown here ({key[:80]}); save it in UTC")
     return zoneinfo.ZoneInfo(key)
-
-
-def _unknown(zone: str) -> NoEquivalent:
-    return NoEquivalent(f"a datetime in a time zone that is unknown here ({zone}); save it in UTC")
 
 
 # The keys of mappings
@@ -478,9 +483,7 @@ def key_value(key: Any) -> object:
 def key_text(key: Any) -> str:
     """A key as text: `lr` for "lr", `0` for 0, and `[1, "a"]` for (1, "a")."""
     value = key_value(key)
-    if isinstance(value, str):
-        return value
-    return json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def label(key: Any) -> str:
@@ -488,6 +491,4 @@ def label(key: Any) -> str:
     try:
         return key_text(key)
     except NoEquivalent:
-        if isinstance(key, Global):
-            return key.dotted
-        return "?"
+        return key.dotted if isinstance(key, Global) else "?"

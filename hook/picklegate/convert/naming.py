@@ -56,9 +56,7 @@ def is_folder(output: str) -> bool:
 
 
 def _placed(name: str, source: str, folder: str | None) -> str:
-    if folder:
-        return os.path.join(folder, name)
-    return beside(source, name)
+    return os.path.join(folder, name) if folder else beside(source, name)
 
 
 def is_index(path: str) -> bool:

@@ -14,10 +14,11 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from picklegate import provenance
 from picklegate.core.formats.safetensors import read_header
@@ -64,11 +65,6 @@ _SHARD_INDEX = r"\.safetensors(\.\w+)?\.index(\.\w+)?\.json$"
 _WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
 
 
-class _TensorsFile(NamedTuple):
-    tensors: dict[str, Any]
-    fingerprint: str | None  # of the JSON that it needs, if it needs one
-
-
 def load_pair(path: str | os.PathLike[str], framework: str) -> Any:
     if framework not in ("pt", "np"):
         raise ValueError(f'framework must be "pt" or "np", not {framework!r}')
@@ -77,63 +73,62 @@ def load_pair(path: str | os.PathLike[str], framework: str) -> Any:
         raise ValueError(f"{given}: name the .safetensors or .json that `picklegate convert` wrote")
     if re.search(_SHARD_INDEX, given):
         return _load_shards(given, framework)
-    return _load_one(given, framework)
 
-
-def _load_one(given: str, framework: str) -> Any:
     os.stat(given)  # Either file of a pair may be absent, but not the one that was named.
     stem = given.rpartition(".")[0]
     tensors_path = f"{stem}.safetensors"
     json_path = f"{stem}.json"
-    found = _TensorsFile({}, fingerprint=None)
+    tensors: dict[str, Any] = {}
+    expected = None
     if os.path.exists(tensors_path):
-        found = _read_tensors(tensors_path, framework)
+        tensors, expected = _read_tensors(tensors_path, framework)
     if not os.path.exists(json_path):
-        if found.fingerprint:
+        if expected:
             raise ValueError(f"{json_path} is missing, and holds the rest of {tensors_path}")
-        return found.tensors
+        return tensors
 
-    try:
-        with open(json_path, "rb") as file:
-            document = json.load(file)
-        if found.fingerprint and found.fingerprint != fingerprint(document):
+    with _blaming(json_path), open(json_path, "rb") as file:
+        document = json.load(file)
+        if expected and expected != fingerprint(document):
             raise ValueError(f"it was edited, or was not written together with {tensors_path}")
-        return _restore(document, found.tensors, tensors_path, framework)
-    except _WRONG_SHAPE as error:
-        raise _damaged(json_path, error) from None
+        if isinstance(document, dict) and document.keys() & {HEADER_KEY, SETTINGS_KEY}:
+            return _Restorer(document, tensors, framework).tree()
+        if given == tensors_path:
+            return tensors  # They need no JSON, and this one is the user's own.
+        raise ValueError("it was not written by `picklegate convert`")
 
 
 def _load_shards(index_path: str, framework: str) -> dict[str, Any]:
     """The tensors of all the shards that an index lists, in its order."""
-    try:
-        with open(index_path, "rb") as file:
-            shard_of_key = json.load(file)["weight_map"]
+    with _blaming(index_path), open(index_path, "rb") as file:
+        shard_of_key = json.load(file)["weight_map"]
         shards = dict.fromkeys(shard_of_key.values())
         for shard in shards:
             if os.path.basename(shard) != shard or not shard.endswith(".safetensors"):
                 raise ValueError(f"{shard!r} is not a safetensors file beside it")
-    except _WRONG_SHAPE as error:
-        raise _damaged(index_path, error) from None
 
     tensors: dict[str, Any] = {}
     for shard in shards:
-        shard_path = os.path.join(os.path.dirname(index_path), shard)
-        tensors |= _read_tensors(shard_path, framework).tensors
-    for key in shard_of_key:
-        if key not in tensors:
-            raise _damaged(index_path, ValueError(f"no shard has the tensor {key!r}"))
-    # The index lacks the tied keys that `--share-tied` did not store, so those come last.
-    return {key: tensors[key] for key in (*shard_of_key, *tensors)}
+        found, _ = _read_tensors(os.path.join(os.path.dirname(index_path), shard), framework)
+        tensors |= found
+    with _blaming(index_path):
+        # The index lacks the tied keys that `--share-tied` did not store, so those come last.
+        return {key: tensors[key] for key in (*shard_of_key, *tensors)}
 
 
-def _damaged(path: str, error: Exception) -> ValueError:
-    cause = f"it is damaged ({error!r})"
-    if type(error) is ValueError:  # It is from one of our own checks, and says what is wrong.
-        cause = str(error)
-    return ValueError(f"{path}: {cause}; convert the checkpoint again")
+@contextmanager
+def _blaming(path: str) -> Iterator[None]:
+    """Whatever goes wrong becomes a ValueError that names a JSON file."""
+    try:
+        yield
+    except _WRONG_SHAPE as error:
+        is_own_check = type(error) is ValueError  # which says what is wrong
+        cause = str(error) if is_own_check else f"it is damaged ({error!r})"
+        raise ValueError(f"{path}: {cause}; convert the checkpoint again") from None
 
 
-def _read_tensors(path: str, framework: str) -> _TensorsFile:
+def _read_tensors(path: str, framework: str) -> tuple[dict[str, Any], str | None]:
+    """A file's tensors, and the fingerprint of the JSON that they need, if they need one."""
     try:
         safetensors = import_module("safetensors")
     except ImportError:
@@ -155,7 +150,7 @@ def _read_tensors(path: str, framework: str) -> _TensorsFile:
     for key, first in header.metadata.items():
         if first in tensors and key != "format":
             tensors[key] = tensors[first]
-    return _TensorsFile(tensors, header.metadata.get(HEADER_KEY))
+    return tensors, header.metadata.get(HEADER_KEY)
 
 
 # The tree
@@ -166,14 +161,7 @@ Record = dict[str, Any]  # all that the header's `types` say about one path
 # What training arguments, which have no header, are read with.
 _SETTINGS_HEADER = {"version": VERSION, "aliases": {}, "types": [{"path": [], "type": "object"}]}
 _TORCH_TYPES = ("torch.Size", "torch.device", "name")
-
-
-def _number_or_text(value: Any) -> Any:
-    if value in ("Infinity", "-Infinity", "NaN"):
-        return float(value)
-    return value
-
-
+_NOT_FINITE = ("Infinity", "-Infinity", "NaN")
 _SET_MAKERS = {"set": set, "builtins.set": set, "builtins.frozenset": frozenset}
 _MAKERS: dict[str, Callable[[Any], object]] = {
     "base64": lambda text: base64.b64decode(text, validate=True),
@@ -189,49 +177,36 @@ _MAKERS: dict[str, Callable[[Any], object]] = {
     "datetime.datetime": datetime.datetime.fromisoformat,
     "datetime.timedelta": lambda args: datetime.timedelta(*args),
     "float": float,
-    "numpy._core.multiarray.scalar": _number_or_text,
+    "numpy._core.multiarray.scalar": lambda value: float(value) if value in _NOT_FINITE else value,
     "torch.Size": tuple,
     "tuple": tuple,
 }
 
 
-def _restore(document: Any, tensors: dict[str, Any], tensors_path: str, framework: str) -> Any:
-    """Raises ValueError if the document is not ours, or does not go with these tensors."""
-    if isinstance(document, dict) and HEADER_KEY in document:
-        header = document.pop(HEADER_KEY)
-    elif isinstance(document, dict) and SETTINGS_KEY in document:
-        header = _SETTINGS_HEADER
-    else:
-        raise ValueError("it was not written by `picklegate convert`")
-    document.pop(provenance.KEY, None)
-    if header["version"] != VERSION:
-        raise ValueError(f"its format version is {header['version']!r}; upgrade picklegate")
-    if header.get("wrapped"):
-        document = document["value"]
-
-    restorer = _Restorer(header, tensors, tensors_path, framework)
-    tree = restorer.value(document, ())
-    if restorer.unused:
-        raise ValueError(
-            f"it has no place for the tensor {min(restorer.unused)!r} in {tensors_path}"
-        )
-    return tree
-
-
 class _Restorer:
-    def __init__(
-        self, header: Any, tensors: dict[str, Any], tensors_path: str, framework: str
-    ) -> None:
-        self.unused = set(tensors)
+    """Raises ValueError if a document does not go with the tensors."""
+
+    def __init__(self, document: Any, tensors: dict[str, Any], framework: str) -> None:
+        header = document.pop(HEADER_KEY, _SETTINGS_HEADER)
+        document.pop(provenance.KEY, None)
+        if header["version"] != VERSION:
+            raise ValueError(f"its format version is {header['version']!r}; upgrade picklegate")
+        self._root = document["value"] if header.get("wrapped") else document
         self._tensors = tensors
-        self._tensors_path = tensors_path
+        self._unused = set(tensors)
         self._framework = framework
         self._aliases = header["aliases"]
         self._records: dict[Path, Record] = {}
         for record in header["types"]:
             self._records.setdefault(tuple(record["path"]), {}).update(record)
 
-    def value(self, value: Any, path: Path) -> Any:
+    def tree(self) -> Any:
+        tree = self._value(self._root, ())
+        if self._unused:
+            raise ValueError(f"it has no place for the tensor {min(self._unused)!r} beside it")
+        return tree
+
+    def _value(self, value: Any, path: Path) -> Any:
         record = self._records.get(path, {})
         kind = record.get("type")
         if isinstance(value, dict):
@@ -240,10 +215,11 @@ class _Restorer:
             value = self._mapping(value, record, path)
             if kind == STATE_DICT:
                 return collections.OrderedDict(_flattened(value))
-            if _was_object(value, record):
+            was_object = kind is not None and kind not in _MAKERS and not record.get("items")
+            if was_object and all(isinstance(key, str) for key in value):
                 return SimpleNamespace(**value)
         elif isinstance(value, list):
-            value = [self.value(item, (*path, str(index))) for index, item in enumerate(value)]
+            value = [self._value(item, (*path, str(index))) for index, item in enumerate(value)]
 
         if kind in _TORCH_TYPES and self._framework == "pt":
             return _torch_value(kind, value)
@@ -262,20 +238,18 @@ class _Restorer:
                 key = _MAKERS[key_types[name]](key)
             elif isinstance(key, list):
                 key = tuple(key)
-            result[key] = self.value(item, (*path, name))
+            result[key] = self._value(item, (*path, name))
         if "attributes" in record:
             result = collections.OrderedDict(result)  # A plain dict cannot have any.
             for name, item in record["attributes"].items():
-                vars(result)[name] = self.value(item, (*path, name))
+                vars(result)[name] = self._value(item, (*path, name))
         return result
 
     def _tensor(self, key: str) -> Any:
         stored = self._aliases.get(key, key)
         if stored not in self._tensors:
-            raise ValueError(
-                f"it needs the tensor {key!r} from {self._tensors_path}, which is not there"
-            )
-        self.unused -= {key, stored}
+            raise ValueError(f"it needs the tensor {key!r}, which no safetensors beside it has")
+        self._unused -= {key, stored}
         return self._tensors[stored]
 
 
@@ -288,25 +262,13 @@ def _is_reference(value: dict[str, Any], record: Record, path: Path) -> bool:
     return bool(value[TENSOR_KEY] == ".".join(path))
 
 
-def _was_object(mapping: dict[Any, Any], record: Record) -> bool:
-    """Whether a mapping's entries were an object's attributes."""
-    if "type" not in record or record["type"] in _MAKERS or record.get("items"):
-        return False
-    return all(isinstance(key, str) for key in mapping)
-
-
 def _set_or_list(kind: str, items: list[Any]) -> object:
     # From protocol 4 on, a frozenset is recorded as a set. Inside another, it was certainly frozen.
     members = [frozenset(item) if isinstance(item, set) else item for item in items]
-    if all(map(_is_hashable, members)):
+    try:
         return _SET_MAKERS[kind](members)
-    return items  # A member that was an object is now a SimpleNamespace, which no set can hold.
-
-
-def _is_hashable(value: object) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_hashable, value))
-    return isinstance(value, Hashable)
+    except TypeError:  # A member that was an object is now a SimpleNamespace, which no set holds.
+        return items
 
 
 def _flattened(module: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -322,15 +284,11 @@ def _torch_value(kind: str, value: Any) -> Any:
     try:
         torch = import_module("torch")
     except ImportError:  # A file without tensors can be read without it.
-        if kind == "torch.Size":
-            return tuple(value)
-        return value
+        return tuple(value) if kind == "torch.Size" else value
     if kind == "torch.Size":
         return torch.Size(value)
     if kind == "torch.device":
         return torch.device(value)
     # Not `getattr`, with which torch imports its submodules on demand.
     found = vars(torch).get(value.removeprefix("torch."))
-    if isinstance(found, torch.dtype | torch.qscheme):
-        return found
-    return value
+    return found if isinstance(found, torch.dtype | torch.qscheme) else value

@@ -52,18 +52,21 @@ class _Box(NamedTuple):
         """How many elements lie in the source from its first to its last."""
         return 1 + sum(map(_source_reach, self.axes))
 
-    def halves(self, axis: _Axis) -> tuple["_Box", "_Box"]:
+    def split(
+        self, is_small: Callable[["_Box"], bool], reach: Callable[[_Axis], int]
+    ) -> Iterator["_Box"]:
+        """Halve the axis that reaches farthest, again and again, until every part is small."""
+        if is_small(self):
+            yield self
+            return
+        axis = max((each for each in self.axes if each.length > 1), key=reach)
         half = axis.length // 2
-        return self._part(axis, 0, half), self._part(axis, half, axis.length)
-
-    def _part(self, axis: _Axis, start: int, stop: int) -> "_Box":
-        axes = list(self.axes)
-        axes[axes.index(axis)] = axis._replace(length=stop - start)
-        return _Box(
-            self.source_start + start * axis.source_stride,
-            self.target_start + start * axis.target_stride,
-            tuple(axes),
-        )
+        for start, length in ((0, half), (half, axis.length - half)):
+            axes = list(self.axes)
+            axes[axes.index(axis)] = axis._replace(length=length)
+            source_start = self.source_start + start * axis.source_stride
+            target_start = self.target_start + start * axis.target_stride
+            yield from _Box(source_start, target_start, tuple(axes)).split(is_small, reach)
 
 
 def pieces(tensor: Tensor, blob: Blob) -> Iterator[tuple[int, memoryview]]:
@@ -72,7 +75,7 @@ def pieces(tensor: Tensor, blob: Blob) -> Iterator[tuple[int, memoryview]]:
         return
     size = tensor.item_size
     whole = _Box(tensor.offset, 0, _axes(tensor))
-    for tile in _tiles(whole, TILE_BYTES // size):
+    for tile in whole.split(lambda box: box.elements * size <= TILE_BYTES, _least_reach):
         data = memoryview(_as_loaded(_gather(tile, blob, size), tensor))
         # The tile's inner axes, as far as they have no gaps in the target, make one run.
         run = 1
@@ -95,7 +98,7 @@ def swapped(data: bytes, width: int) -> bytes:
 
 
 def _axes(tensor: Tensor) -> tuple[_Axis, ...]:
-    """The view's axes, as few as can be. A contiguous tensor of any shape has one."""
+    """The view's axes, as few as can be. A contiguous tensor of any shape has at most one."""
     inner_first: list[_Axis] = []
     target_stride = 1
     for length, stride in zip(reversed(tensor.shape), reversed(tensor.strides), strict=True):
@@ -106,18 +109,7 @@ def _axes(tensor: Tensor) -> tuple[_Axis, ...]:
         elif length > 1:
             inner_first.append(_Axis(length, stride, target_stride))
         target_stride *= length
-    if not inner_first:
-        return (_Axis(length=1, source_stride=1, target_stride=1),)
     return tuple(reversed(inner_first))
-
-
-def _tiles(box: _Box, most_elements: int) -> Iterator[_Box]:
-    if box.elements <= most_elements:
-        yield box
-        return
-    splittable = (axis for axis in box.axes if axis.length > 1)
-    for half in box.halves(max(splittable, key=_least_reach)):
-        yield from _tiles(half, most_elements)
 
 
 def _least_reach(axis: _Axis) -> int:
@@ -142,21 +134,16 @@ def _gather(tile: _Box, blob: Blob, size: int) -> bytes:
     if all(axis.source_stride == axis.target_stride for axis in axes):
         return blob.read_exactly(tile.source_start * size, tile.elements * size)
 
+    def is_dense(box: _Box) -> bool:
+        """Whether it can be read in one go, with at most half of that wasted."""
+        return box.source_span <= max(2 * box.elements, _SMALL_READ // size)
+
     code = _TYPE_CODES[size]
     target = array(code, [0]) * tile.elements
-    for part in _dense_parts(_Box(tile.source_start, 0, axes), size):
+    for part in _Box(tile.source_start, 0, axes).split(is_dense, _source_reach):
         source = array(code, blob.read_exactly(part.source_start * size, part.source_span * size))
         _copy_rows(part, source, target)
     return target.tobytes()
-
-
-def _dense_parts(box: _Box, size: int) -> Iterator[_Box]:
-    """Cut a box into parts that can each be read in one go, with at most half of it wasted."""
-    if box.source_span <= max(2 * box.elements, _SMALL_READ // size):
-        yield box
-        return
-    for half in box.halves(max(box.axes, key=_source_reach)):
-        yield from _dense_parts(half, size)
 
 
 def _copy_rows(part: _Box, source: "array[int]", target: "array[int]") -> None:

@@ -27,12 +27,7 @@ from picklegate.core.blobs import Blob
 from picklegate.core.budget import Budget
 from picklegate.core.errors import Damaged, Refused
 from picklegate.core.names import LOAD_FROM_BYTES
-from picklegate.core.opcodes.dtypes import (
-    NumpyType,
-    element_count,
-    parse_type_code,
-    pickled_dtype,
-)
+from picklegate.core.opcodes.dtypes import NumpyType, element_count, parse_type_code, pickled_dtype
 from picklegate.core.opcodes.values import (
     TORCH_STORAGES,
     WRAPPERS,
@@ -180,7 +175,7 @@ class Recogniser:
             return self._tensors[node]
         try:
             tensor = self._from_torch(node.kind, node.args, node.states)
-            tensor = tensor or self._from_numpy(node)
+            tensor = tensor or _from_numpy(node, is_paddle=self._checkpoint.is_paddle)
         except (ValueError, TypeError, LookupError, AttributeError):
             raise Damaged("a tensor's arguments are malformed") from None
         if tensor:
@@ -206,30 +201,14 @@ class Recogniser:
                     " or zip its folder again: `python -m zipfile -c model.pt FOLDER`"
                 )
             raise Damaged("a tensor's storage is not in the file")
-        if not isinstance(device, str):
-            device = "cpu"
         start = 0
         if rest and rest[0]:  # In a legacy file, a storage can be a view of another.
             _, start, _ = rest[0]
             element_count((start,))
-        return Storage(
-            self._checkpoint.storages[key],
-            dtype,
-            start,
-            swap=_swap_width(dtype, big_endian=self._checkpoint.big_endian),
-            device=str(device),
-        )
-
-    def _from_numpy(self, node: Node) -> Tensor | None:
-        is_paddle = self._checkpoint.is_paddle
-        match node.kind, node.args:
-            case "builtins.tuple", ((str(), Node() as array),):  # Paddle's tensor, after its name
-                node = array
-                is_paddle = True
-        tensor = _array_as_tensor(node)
-        if tensor and is_paddle and tensor.dtype == "uint16":
-            return tensor._replace(dtype="bfloat16")
-        return tensor
+        if not isinstance(device, str):
+            device = "cpu"
+        swap = _swap_width(dtype, big_endian=self._checkpoint.big_endian)
+        return Storage(self._checkpoint.storages[key], dtype, start, swap, str(device))
 
     def _from_torch(self, kind: str, args: Any, states: Sequence[Any]) -> Tensor | None:
         """Look through what torch wraps a view in: a subclass, or a parameter."""
@@ -328,14 +307,7 @@ def _open_nested(payload: Any, budget: Budget | None) -> Iterator[Storage]:
 # numpy's arrays
 
 
-class ListedArray(NamedTuple):
-    """An array of Python objects or of text, which is no tensor."""
-
-    shape: tuple[int, ...]
-    items: Iterable[Any]  # row by row; text is read only as it is asked for
-
-
-class _Array(NamedTuple):
+class Array(NamedTuple):
     content: Any  # a value that stands for its bytes, or a list of objects
     dtype: NumpyType | str | None  # a name for a type that numpy lacks, and None for records
     shape: tuple[int, ...]
@@ -344,14 +316,40 @@ class _Array(NamedTuple):
     def has_kind(self, letters: str) -> bool:
         return isinstance(self.dtype, NumpyType) and self.dtype.code in letters
 
+    def tolist(self) -> list[Any]:
+        """Objects or text, as nested lists. Without axes, it is a list of the one item."""
+        items = list(self.content.items) if self.has_kind("O") else self._texts()
+        if math.prod(self.shape) != len(items):
+            raise Damaged("an array's shape does not match its items")
+        if not items:
+            return []
+        for length in reversed(self.shape[1:]):
+            rows = []
+            for start in range(0, len(items), length):
+                row = Node("list")
+                row.items = items[start : start + length]
+                rows.append(row)
+            items = rows
+        return items
 
-def as_listed_array(node: Node) -> ListedArray | None:
+    def _texts(self) -> list[Any]:
+        assert isinstance(self.dtype, NumpyType)
+        size = self.dtype.size
+        count = math.prod(self.shape)
+        if count * max(size, 1) > LARGEST_VALUE:
+            raise NoEquivalent("an array of over 16 MiB of text; save it with `np.save`")
+        if not count:
+            return []
+        with open_bytes(self.content) as blob:
+            raw = blob.read_exactly(0, count * size)
+        places = offsets(0, zip(self.shape, self.strides, strict=True))
+        return [as_text(raw[place * size : (place + 1) * size], self.dtype) for place in places]
+
+
+def as_listed_array(node: Node) -> Array | None:
+    """An array of Python objects or of text, which is no tensor."""
     array = _as_array(node)
-    if array and array.has_kind("O") and is_kind(array.content, "list"):
-        return ListedArray(array.shape, array.content.items)
-    if array and array.has_kind("SU"):
-        return ListedArray(array.shape, _texts(array))
-    return None
+    return array if array and array.has_kind("OSU") else None
 
 
 def text_count(node: Node) -> int:
@@ -371,48 +369,40 @@ def as_text(raw: bytes, dtype: NumpyType) -> str | bytes:
     return raw.decode(encoding, "surrogatepass").rstrip("\0")
 
 
-def _texts(array: _Array) -> Iterator[str | bytes]:
-    assert isinstance(array.dtype, NumpyType)
-    size = array.dtype.size
-    count = math.prod(array.shape)
-    if count * max(size, 1) > LARGEST_VALUE:
-        raise NoEquivalent("an array of over 16 MiB of text; save it with `np.save`")
-    with open_bytes(array.content) as blob:
-        raw = blob.read_exactly(0, count * size)
-    if count:
-        for offset in offsets(0, zip(array.shape, array.strides, strict=True)):
-            yield as_text(raw[offset * size : (offset + 1) * size], array.dtype)
-
-
 def offsets(first: int, axes: Iterable[tuple[int, int]]) -> Iterator[int]:
     """The offset of each position, given the length and stride of each axis."""
     steps = ([index * stride for index in range(length)] for length, stride in axes)
     return (first + sum(each) for each in itertools.product(*steps))
 
 
-def _array_as_tensor(node: Node) -> Tensor | None:
+def _from_numpy(node: Node, *, is_paddle: bool) -> Tensor | None:
+    match node.kind, node.args:
+        case "builtins.tuple", ((str(), Node() as named),):  # Paddle's tensor, after its name
+            node = named
+            is_paddle = True
     array = _as_array(node)
     if array is None or array.has_kind("OSU"):
         return None
     match array.dtype:
-        case str(dtype):
-            big_endian = False
+        case str(name):
+            dtype = name
         case NumpyType(code="b"):
-            dtype, big_endian = "bool", False
-        case NumpyType(code=code, size=size, big_endian=big_endian) if code in _NUMBER_KINDS:
+            dtype = "bool"
+        case NumpyType(code="u", size=2) if is_paddle:
+            dtype = "bfloat16"
+        case NumpyType(code=code, size=size) if code in _NUMBER_KINDS:
             dtype = f"{_NUMBER_KINDS[code]}{size * 8}"
         case _:
-            raise NoEquivalent(
-                "an array of dates or records; save it as Parquet, or with `np.save`"
-            )
+            raise NoEquivalent("an array of dates or records; save it as Parquet or with `np.save`")
     _require_known(dtype)
+    big_endian = isinstance(array.dtype, NumpyType) and array.dtype.big_endian
     with open_bytes(array.content) as blob:
         data = Bytes(blob.size(), lambda: open_bytes(array.content))
     swap = _swap_width(dtype, big_endian=big_endian)
     return Tensor(dtype, array.shape, array.strides, offset=0, data=data, swap=swap)
 
 
-def _as_array(node: Node) -> _Array | None:
+def _as_array(node: Node) -> Array | None:
     """An array's parts, from each of the ways in which it is stored."""
     kind = node.kind
     if kind == "npy":
@@ -431,8 +421,11 @@ def _as_array(node: Node) -> _Array | None:
     if kind == "numpy._core.numeric._frombuffer":  # pickle's protocol 5
         content, pickled, shape, order, *rest = node.args
         array = _dense(content, _dtype(pickled), shape, is_fortran=order == "F")
-        if order == "K" and rest:
-            return _transposed(array, axes=rest[0])
+        if order == "K" and rest:  # The axes come in another order.
+            if sorted(rest[0]) != list(range(len(shape))):
+                raise ValueError("the axes are no permutation")
+            strides = tuple(array.strides[axis] for axis in rest[0])
+            return array._replace(shape=tuple(shape[axis] for axis in rest[0]), strides=strides)
         return array
 
     if kind in _JAX_RECONSTRUCTORS:  # Its arguments are numpy's call, and the state for that.
@@ -462,19 +455,10 @@ def _dtype(pickled: Any) -> NumpyType | str | None:
 
 def _dense(
     content: Any, dtype: NumpyType | str | None, shape: tuple[int, ...], *, is_fortran: bool
-) -> _Array:
+) -> Array:
     element_count(shape)  # It refuses a malformed shape.
     if is_fortran:
         strides = tuple(math.prod(shape[:axis]) for axis in range(len(shape)))
     else:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return _Array(content, dtype, shape, strides)
-
-
-def _transposed(array: _Array, axes: tuple[int, ...]) -> _Array:
-    if sorted(axes) != list(range(len(array.shape))):
-        raise ValueError("the axes are no permutation")
-    return array._replace(
-        shape=tuple(array.shape[axis] for axis in axes),
-        strides=tuple(array.strides[axis] for axis in axes),
-    )
+    return Array(content, dtype, shape, strides)

@@ -14,25 +14,10 @@ from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 from picklegate import provenance
-from picklegate.convert import meaning
+from picklegate.convert import meaning, restore
 from picklegate.convert.checkpoint import Checkpoint
-from picklegate.convert.meaning import (
-    DATES,
-    as_scalar,
-    for_json,
-    key_text,
-    key_value,
-    no_equivalent,
-)
-from picklegate.convert.restore import (
-    HEADER_KEY,
-    SETTINGS_KEY,
-    STATE_DICT,
-    TENSOR_KEY,
-    VERSION,
-    Reference,
-    encode,
-)
+from picklegate.convert.meaning import as_scalar, for_json
+from picklegate.convert.restore import HEADER_KEY, SETTINGS_KEY, TENSOR_KEY, Reference
 from picklegate.convert.strided import OnBytes, pieces
 from picklegate.convert.tensors import DTYPES, NoEquivalent, Tensor
 from picklegate.convert.walk import DROPPED, Path, Walk
@@ -45,7 +30,7 @@ from picklegate.core.opcodes.values import Node
 _MOST_GROWTH = 64
 _ALWAYS_ALLOWED = 256 << 20
 
-_RESTORED_KEY_TYPES = ("base64", "float", *DATES)
+_RESTORED_KEY_TYPES = ("base64", "float", *meaning.DATES)
 _OUR_KEYS = (HEADER_KEY, TENSOR_KEY, provenance.KEY)
 
 
@@ -76,8 +61,8 @@ class Split(Walk):
         if self.is_plain_json:
             assert isinstance(self.tree, dict)
             return self.tree
-        modules = [{"path": path, "type": STATE_DICT} for path in self._modules]
-        header = {"version": VERSION, "types": [*self.types, *modules], "aliases": aliases}
+        modules = [{"path": path, "type": restore.STATE_DICT} for path in self._modules]
+        header = {"version": restore.VERSION, "types": [*self.types, *modules], "aliases": aliases}
         if isinstance(self.tree, dict) and self.tree.keys().isdisjoint(_OUR_KEYS):
             return {**self.tree, HEADER_KEY: header}
         return {"value": self.tree, HEADER_KEY: {**header, "wrapped": True}}
@@ -122,11 +107,11 @@ class Split(Walk):
         return Reference(key)
 
     def _module(self, node: Node, path: Path) -> object:
-        earlier_modules = len(self._modules)
-        converted = self._mapping(self._state_dict_entries(node, path), path, "dict")
-        del self._modules[earlier_modules:]  # Those were its submodules.
-        self._modules.append(path)
-        return converted
+        if self._is_outermost(node):
+            self._modules.append(path)
+            if path:  # Only the JSON tells where its own keys begin.
+                self.is_flat = False
+        return self._mapping(self._state_dict_entries(node, path), path, "dict")
 
     def _dict_or_object(self, node: Node, pairs: meaning.Pairs, path: Path) -> object:
         if path:
@@ -140,7 +125,7 @@ class Split(Walk):
             self._record_attributes(node, path)
         elif len(self.tensors) > earlier_tensors and not is_only_its_parts:
             # An object with tensors is more than settings, and is of no use without its class.
-            raise no_equivalent(node)
+            raise meaning.no_equivalent(node)
         return converted
 
     def _record_attributes(self, node: Node, path: Path) -> None:
@@ -165,14 +150,14 @@ class Split(Walk):
         key_types = {}
         for key, item in pairs:
             key = self._masked_key(key, path)
-            name = key_text(key)
+            name = meaning.key_text(key)
             converted = self._visit(item, (*path, name))
             if converted is DROPPED:
                 continue
             if name in result:
                 self._refuse((*path, name), "two keys collide under this name")
             result[name] = converted
-            keys.append(key_value(key))
+            keys.append(meaning.key_value(key))
             if not isinstance(key, str | int | tuple):
                 key_type = for_json(as_scalar(key)).kind
                 if key_type in _RESTORED_KEY_TYPES:
@@ -192,7 +177,7 @@ class Split(Walk):
 
 
 def write_json(file: IO[bytes], document: object) -> None:
-    file.writelines(encode(document, indent=2))
+    file.writelines(restore.encode(document, indent=2))
     file.write(b"\n")
 
 
@@ -200,10 +185,24 @@ def write_tensors(
     file: IO[bytes], tensors: Mapping[str, Tensor], metadata: Mapping[str, str], on_bytes: OnBytes
 ) -> None:
     """Write the header's length in 8 bytes, the header as JSON, and then each tensor's data."""
-    starts = _lay_out(tensors)
-    header = _header(tensors, starts, metadata)
+    # The widest go first, so that all are aligned without gaps.
+    starts = {}
+    end = 0
+    for key in sorted(tensors, key=lambda key: -tensors[key].item_size):
+        starts[key] = end
+        end += tensors[key].byte_count
+
+    # The entries are in the checkpoint's order, which `picklegate.load` reads back from here.
+    # Each is encoded on its own. As one object, a long header takes ten times the memory.
+    compact = json.JSONEncoder(separators=(",", ":")).encode
+    header = bytearray(f'{{"__metadata__":{compact(metadata)}'.encode())
+    for key, tensor in tensors.items():
+        header += f",{compact(key)}:{compact(_entry(tensor, starts[key]))}".encode()
+    header += b"}"
+    header += b" " * (-len(header) % 8)  # The data starts aligned.
     file.write(len(header).to_bytes(8, "little"))
     file.write(header)
+
     data_start = file.tell()
     for key, tensor in tensors.items():
         with tensor.data.open() as blob:
@@ -222,29 +221,6 @@ def is_stored(tensor: Tensor, key: str, header: Header, stored: Blob) -> bool:
                     for offset, piece in pieces(tensor, data)
                 )
     return False
-
-
-def _lay_out(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """Where each tensor's data starts. The widest go first, so all are aligned without gaps."""
-    starts = {}
-    end = 0
-    for key in sorted(tensors, key=lambda key: -tensors[key].item_size):
-        starts[key] = end
-        end += tensors[key].byte_count
-    return starts
-
-
-def _header(
-    tensors: Mapping[str, Tensor], starts: Mapping[str, int], metadata: Mapping[str, str]
-) -> bytearray:
-    """The entries are in the checkpoint's order, which `picklegate.load` reads back from here."""
-    # Each is encoded on its own. As one object, a long header takes ten times the memory.
-    compact = json.JSONEncoder(separators=(",", ":")).encode
-    header = bytearray(f'{{"__metadata__":{compact(metadata)}'.encode())
-    for key, tensor in tensors.items():
-        header += f",{compact(key)}:{compact(_entry(tensor, starts[key]))}".encode()
-    header += b"}"
-    return header.ljust(len(header) + -len(header) % 8)  # The data starts aligned.
 
 
 def _entry(tensor: Tensor, start: int) -> dict[str, object]:

@@ -11,16 +11,18 @@ The new tree is made of Python's own constants and tuples, and of Tensor, Storag
 from __future__ import annotations
 
 import re
+import struct
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from picklegate.convert import meaning
 from picklegate.convert.checkpoint import Checkpoint
-from picklegate.convert.meaning import label
+from picklegate.convert.meaning import has_state, label, module_settings
+from picklegate.convert.strided import swapped
 from picklegate.convert.tensors import COMPOUND, REBUILD, STORAGES, NoEquivalent, Storage, Tensor
 from picklegate.convert.torch_file import Made, Name
-from picklegate.convert.walk import DROPPED, Path, Walk, has_state, module_settings, names_under
+from picklegate.convert.walk import ARGUMENTS, DROPPED, KEY, Path, Walk, names_under
 from picklegate.core.opcodes.values import Global, Node, is_kind
 
 _ORDERED_DICT = "collections.OrderedDict"
@@ -38,8 +40,9 @@ _KEPT_DICTS = ("dict", _ORDERED_DICT, "collections.Counter")
 _SETS = ("set", "builtins.set", "builtins.frozenset")
 # Anyone can tell what an object of these packages was. For others, only the class said so.
 _FAMILIAR_PACKAGES = {*sys.stdlib_module_names, "numpy"}
+_WORD = r"[A-Za-z_]\w{0,30}"
 _LONGEST_INTEGER = 255 * 8 - 1  # in bits, since torch reads LONG1 and not LONG4
-_LONGEST_RANDOM_STATE = 624  # numbers, which is the Mersenne Twister's
+_LONGEST_RANDOM_STATE = 624 * 4  # bytes, which is the Mersenne Twister's
 
 
 class Change(NamedTuple):
@@ -72,13 +75,12 @@ class Rewrite(Walk):
 
     def __init__(self, checkpoint: Checkpoint, key: str | None, drop: Sequence[str]) -> None:
         self.changes: dict[Change, list[Path]] = {}  # each with its places
-        self.repeated: set[int] = set()  # the identities of what must load as one object
         self._first_of_kind: dict[tuple[str, str], Change] = {}
-        self._converted: dict[Node, Made | Tensor] = {}  # the tensors and kept calls so far
+        self._kept_calls: dict[Node, Made] = {}  # so that tied parameters stay one object
+        self._models: set[Path] = set()  # where modules become state dicts
         self._random_states: set[Path] = set()
-        self._is_in_model = False  # whether the value in hand is part of a whole module
         super().__init__(checkpoint, key, drop)
-        self._converted.clear()  # It holds the whole checkpoint.
+        self._kept_calls.clear()  # It holds the whole checkpoint.
         if not checkpoint.is_torch:
             self._record((), _FILE_FORMAT)
 
@@ -92,14 +94,18 @@ class Rewrite(Walk):
 
         inner = meaning.unwrap(value)
         if inner is not value:
-            return self._unwrapped(value, inner, path)
+            if not value.kind.startswith("omegaconf."):
+                self._record(path, _WRAPPING_ARRAY)
+            elif value.kind.endswith("Config"):
+                self._record(path, _OMEGACONF)
+            return self._convert(inner, path)
         if value.kind in _KEPT_CALLS and type(value.args) is tuple and not value.states:
             return self._kept_call(value, path)
         if value.kind in STORAGES:
             return self._storage(value)
         tensor = self._tensor(value, path)
         if tensor:
-            return self._tensor_or_array(value, tensor, path)
+            return tensor if tensor.is_torch else self._array(tensor, path)
         if meaning.is_module(value):
             return self._module(value, path)
         if value.kind.startswith("numpy.random._pickle."):
@@ -126,19 +132,11 @@ class Rewrite(Walk):
 
     # torch's and numpy's values
 
-    def _once(self, node: Node, converted: Made | Tensor) -> Made | Tensor:
-        """What a node first became. So tied parameters load as one object, as they did."""
-        if node in self._converted:
-            self.repeated.add(id(self._converted[node]))
-        return self._converted.setdefault(node, converted)
-
-    def _kept_call(self, node: Node, path: Path) -> object:
-        if node in self._converted:
-            return self._once(node, self._converted[node])
-        args = self._visit_part(node.args, path, "(parts)")
-        if not isinstance(args, tuple):
-            return None  # They were refused.
-        return self._once(node, Made(node.kind, args))
+    def _kept_call(self, node: Node, path: Path) -> Made:
+        if node not in self._kept_calls:
+            args = self._visit_items(node.args, (*path, ARGUMENTS))
+            self._kept_calls[node] = Made(node.kind, tuple(args))
+        return self._kept_calls[node]
 
     def _storage(self, node: Node) -> Storage:
         is_view = node.args[5:] not in ((), (None,))
@@ -148,29 +146,26 @@ class Rewrite(Walk):
         self._kept_data.add(storage.data)
         return storage
 
-    def _tensor_or_array(self, node: Node, tensor: Tensor, path: Path) -> object:
-        if not tensor.is_torch:
-            # In a random state, the array lies one or two keys down.
-            if path[:-1] in self._random_states or path[:-2] in self._random_states:
-                self._record(path, _RANDOM_STATE)
-                return Made("list", items=_integers(tensor))
+    def _array(self, array: Tensor, path: Path) -> object:
+        # In a random state, the array lies one or two keys down.
+        if self._random_states.isdisjoint([path[:-1], path[:-2]]):
             self._record(path, _ARRAY)
-        return self._once(node, tensor)
+            return array
+        if "uint" not in array.dtype or array.byte_count > _LONGEST_RANDOM_STATE:
+            raise NoEquivalent("not a random state as numpy writes it")
+        self._record(path, _RANDOM_STATE)
+        (length,) = array.shape
+        code = {4: "I", 8: "Q"}[array.item_size]
+        with array.data.open() as blob:
+            raw = swapped(blob.read_exactly(0, array.byte_count), array.swap)
+        return Made("list", items=struct.unpack(f"<{length}{code}", raw))
 
     def _module(self, node: Node, path: Path) -> Made:
-        if self._is_in_model:
-            return self._state_dict(node, path)
-        if path and not has_state(node):
+        if path and path[:-1] not in self._models and not has_state(node):
             # It is a setting, such as `nn.ReLU()` among a model's hyperparameters.
             self._replace_class(path, node.kind, "a dict of its settings", "build it in code")
             return Made("dict", pairs=self._entries(module_settings(node), path))
-        self._is_in_model = True
-        try:
-            return self._state_dict(node, path)
-        finally:
-            self._is_in_model = False
-
-    def _state_dict(self, node: Node, path: Path) -> Made:
+        self._models.add(path)
         pairs: meaning.Pairs = []
         for key, item in self._state_dict_entries(node, path):
             name = label(self._masked_key(key, path))
@@ -190,13 +185,6 @@ class Rewrite(Walk):
         self._record(path, _GENERATOR)
         return self._convert(state, path)
 
-    def _unwrapped(self, wrapper: Node, inner: Any, path: Path) -> object:
-        if not wrapper.kind.startswith("omegaconf."):
-            self._record(path, _WRAPPING_ARRAY)
-        elif wrapper.kind.endswith("Config"):
-            self._record(path, _OMEGACONF)
-        return self._convert(inner, path)
-
     # Containers
 
     def _mapping(self, node: Node, pairs: meaning.Pairs, path: Path) -> Made:
@@ -211,9 +199,8 @@ class Rewrite(Walk):
             self._random_states.add(path)
         made = Made(kind, pairs=self._entries(pairs, path))
 
-        if not meaning.is_dict(node):
-            return made  # Its attributes are those entries.
-        attributes = meaning.attributes(node)
+        # Any other object's attributes are those entries.
+        attributes = meaning.attributes(node) if meaning.is_dict(node) else {}
         if not attributes:
             return made
         if kind == _ORDERED_DICT:  # torch restores these, for the `_metadata` of a state dict.
@@ -237,16 +224,17 @@ class Rewrite(Walk):
             if type(key) not in (str, int):
                 key = self._hashable(key, path)
             _require_short(key)
-            if key is not original:
-                has_new_keys = True
+            has_new_keys |= key is not original
             entries.append((key, converted))
-        if has_new_keys and len({_identity(key) for key, _ in entries}) < len(entries):
+        # A tensor is equal only to itself.
+        keys = (id(key) if isinstance(key, Tensor | Made) else repr(key) for key, _ in entries)
+        if has_new_keys and len(set(keys)) < len(entries):
             self._refuse(path, "two of its keys would become the same")
         return entries
 
     def _hashable(self, key: Any, path: Path) -> object:
         """What a dict's key or a set's member becomes."""
-        converted = self._visit_part(key, path, "(key)")
+        converted = self._visit(key, (*path, KEY))
         if not _is_hashable(converted):
             raise NoEquivalent("keyed by objects; use text or numbers as keys")
         return converted
@@ -280,9 +268,8 @@ class Rewrite(Walk):
         if node.kind == "numpy.dtype" and isinstance(node.args[0], str):
             self._replace_class(path, node.kind, "text")
             return str(node.args[0])
-        if node.states or node.pairs or type(node.args) is not tuple:
-            return self._scalar(node, path)
-        if not meaning.is_plain_class(node):
+        is_only_a_call = not node.states and not node.pairs and type(node.args) is tuple
+        if not is_only_a_call or not meaning.is_plain_class(node):
             return self._scalar(node, path)
 
         if node.items and not node.args:  # It is a subclass of list.
@@ -327,15 +314,10 @@ def _edit_for_dict(node: Node, pairs: meaning.Pairs, path: Path) -> str:
     if node.kind == "collections.defaultdict":
         return "a missing key now raises KeyError"
     if path and pairs:
-        holder = path[-1]
-        field, _ = pairs[0]
-        if _is_word(holder) and _is_word(field):
+        holder, field = path[-1], label(pairs[0][0])
+        if re.fullmatch(_WORD, holder) and re.fullmatch(_WORD, field):
             return f'`{holder}.{field}` is now `{holder}["{field}"]`'
     return '`value.name` is now `value["name"]`'
-
-
-def _is_word(key: object) -> bool:
-    return type(key) is str and re.fullmatch(r"[A-Za-z_]\w{0,30}", key) is not None
 
 
 def _require_short(value: object) -> None:
@@ -347,24 +329,3 @@ def _is_hashable(value: object) -> bool:
     if type(value) is tuple:
         return all(map(_is_hashable, value))
     return not isinstance(value, Made) or value.maker in _KEPT_CALLS
-
-
-def _identity(key: object) -> object:
-    """What tells one converted key from another. A tensor is equal only to itself."""
-    if isinstance(key, Tensor | Made):
-        return id(key)
-    return repr(key)
-
-
-def _integers(array: Tensor) -> list[int]:
-    """The numbers in the array of a random state."""
-    is_unsigned_vector = "uint" in array.dtype and array.strides == (1,)
-    if not is_unsigned_vector or array.shape[0] > _LONGEST_RANDOM_STATE:
-        raise NoEquivalent("not a random state as numpy writes it")
-    with array.data.open() as blob:
-        raw = blob.read_exactly(0, array.byte_count)
-    size = array.item_size
-    return [
-        int.from_bytes(raw[start : start + size], "big" if array.swap else "little")
-        for start in range(0, len(raw), size)
-    ]

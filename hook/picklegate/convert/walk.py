@@ -16,8 +16,9 @@ Creating the subclass runs the whole walk, and leaves the result in `tree`.
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
 
 from picklegate.convert import meaning
 from picklegate.convert.checkpoint import Checkpoint, Data
@@ -37,6 +38,9 @@ from picklegate.core.secrets import TOKEN_IN_TEXT
 from picklegate.prose import shortened
 
 DROPPED = object()  # what a value becomes that `--drop` names
+# In a path, these lead to what is only a part of a value, and is dropped or refused with the whole.
+KEY = "(key)"
+ARGUMENTS = "(parts)"
 
 _MAX_DEPTH = 100
 _MOST_REFUSALS_SHOWN = 30
@@ -66,14 +70,6 @@ class Blocked(Refused):
         self.drops = drops
 
 
-class _LeftBehind(NamedTuple):
-    """A value that the output has no place for. That is fine unless it holds a tensor."""
-
-    value: Any
-    path: Path
-    refusal: str  # in case it does
-
-
 class Walk:
     """One conversion of one checkpoint. `key` and `drop` are the options of those names."""
 
@@ -92,14 +88,17 @@ class Walk:
         self._ancestors: set[Node] = set()  # of the value that is being converted
         self._refusals: dict[Path, str] = {}
         self._kept_data: set[Data] = set()  # of the tensors in the output
-        self._left_behind: list[_LeftBehind] = []
+        # Values that the output has no place for, each with its refusal in case it holds a tensor.
+        self._left_behind: list[tuple[Any, Path, str]] = []
         self._rebuilt: list[Any] = []  # the tensors that are left out as the model makes them again
 
         root = self._select(checkpoint.value, key or "")
         self.is_settings = meaning.is_training_arguments(root)
         self.tree = self._visit(root, ())
         self._refuse_lost_tensors()
-        self._raise_refusals()
+        if self._refusals:
+            lines = [f"{place(path)}: {reason}" for path, reason in self._refusals.items()]
+            raise Blocked(shortened(lines, _MOST_REFUSALS_SHOWN), _covering(list(self._refusals)))
         # These hold the whole checkpoint, whose memory the writing needs.
         del self._recogniser, self._kept_data, self._left_behind, self._rebuilt
 
@@ -140,7 +139,7 @@ class Walk:
         """What a value becomes: DROPPED if the user named it, and None if it is refused."""
         name = ".".join(path)
         self._spend(_COST_OF_VALUE + len(name))
-        if self._drop and path and self._drop_if_named(value, name):
+        if self._drop and path and path == _whole(path) and self._drop_if_named(value, name):
             return DROPPED
         if len(path) > _MAX_DEPTH:
             raise Refused(f"{name[:200]}: it is nested too deeply to convert")
@@ -169,24 +168,6 @@ class Walk:
         converted = (self._visit(item, (*path, str(index))) for index, item in enumerate(items))
         return [None if item is DROPPED else item for item in converted]
 
-    def _visit_part(self, value: Any, path: Path, name: str) -> object:
-        """Visit what cannot be dropped on its own, such as a key of the dict at `path`.
-
-        If the part is refused, then the refusal is of the whole.
-        """
-        earlier_refusals = len(self._refusals)
-        drop = self._drop
-        self._drop = ()
-        converted = self._visit(value, (*path, name))
-        self._drop = drop
-
-        first_reason = None
-        while len(self._refusals) > earlier_refusals:
-            _, first_reason = self._refusals.popitem()
-        if first_reason:
-            self._refuse(path, first_reason)
-        return converted
-
     # Tensors, and what is left out around them
 
     def _tensor(self, node: Node, path: Path) -> Tensor | None:
@@ -196,29 +177,32 @@ class Walk:
             return None
         self._kept_data.add(tensor.data)
         if node.kind.endswith(("_with_state", "_from_type", "_from_type_v2")):
-            self._left_behind.append(_LeftBehind(node, path, _IN_ATTRIBUTES))
+            self._left_behind.append((node, path, _IN_ATTRIBUTES))
             self._lose(f"{place(path)}: only its data is kept, not its class or Python attributes")
         return tensor
 
     def _state_dict_entries(self, node: Node, path: Path) -> Pairs:
         """What a whole module's `state_dict()` holds. The notes say what it does not."""
-        module = take_apart(node)
+        module = meaning.take_apart(node)
         self._rebuilt += module.rebuilt.values()
         left_out = [*module.rebuilt, *self._leave_behind(module.others, path, _IN_MODULE)]
         if left_out:
             self._lose(
                 f"{names_under(path, left_out)}: left out, as `state_dict()` does by default"
             )
-        is_outermost = sum(map(meaning.is_module, self._ancestors)) == 1
-        if is_outermost and not has_state(node):
+        is_outermost = self._is_outermost(node)
+        if is_outermost and not meaning.has_state(node):
             self._lose(f"{place(path)}: {node.kind} has no weights, so build it in code")
-        elif is_outermost and not any(note.startswith("a whole module") for note in self.notes):
+        elif is_outermost:
             self._lose(
-                f"a whole module ({node.kind}) became its `state_dict()`:"
+                f"{place(path)}: a whole module ({node.kind}) became its `state_dict()`:"
                 " build the model in code, then load that. State that a class adds through"
                 " `get_extra_state` or hooks is not in it"
             )
         return module.entries
+
+    def _is_outermost(self, module: Node) -> bool:
+        return not any(map(meaning.is_module, self._ancestors - {module}))
 
     def _leave_behind(
         self, attributes: dict[str, Any], path: Path, refusal: str = _IN_ATTRIBUTES
@@ -227,7 +211,7 @@ class Walk:
         names = []
         for name, value in attributes.items():
             if not self._drop_if_named(value, ".".join((*path, name))):
-                self._left_behind.append(_LeftBehind(value, (*path, name), refusal))
+                self._left_behind.append((value, (*path, name), refusal))
                 names.append(name)
         return names
 
@@ -270,12 +254,11 @@ class Walk:
         if isinstance(original, bytes):
             masked = self._masked_text(original.decode("latin-1"), path)
             return Scalar(masked.encode("latin-1", "replace"))
-        if not isinstance(original, str):
-            return scalar
-        masked = self._masked_text(original, path)
-        if masked == original:
-            return scalar
-        return Scalar(masked)  # It is now mere text, and no longer a date or the like.
+        if isinstance(original, str):
+            masked = self._masked_text(original, path)
+            if masked != original:
+                return Scalar(masked)  # It is now mere text, and no longer a date or the like.
+        return scalar
 
     def _masked_text(self, text: str, path: Path) -> str:
         self._spend(len(text))
@@ -300,13 +283,7 @@ class Walk:
 
     def _refuse(self, path: Path, reason: str) -> None:
         self._spend(_COST_OF_REFUSAL)
-        self._refusals.setdefault(path, reason)
-
-    def _raise_refusals(self) -> None:
-        if not self._refusals:
-            return
-        lines = [f"{place(path)}: {reason}" for path, reason in self._refusals.items()]
-        raise Blocked(shortened(lines, _MOST_REFUSALS_SHOWN), _covering(list(self._refusals)))
+        self._refusals.setdefault(_whole(path), reason)
 
     def _spend(self, cost: int) -> None:
         self._allowance -= cost
@@ -319,15 +296,17 @@ def place(path: Path) -> str:
     return ".".join(path) or "the whole file"
 
 
+def _whole(path: Path) -> Path:
+    return tuple(takewhile(lambda step: step not in (KEY, ARGUMENTS), path))
+
+
 def names_under(path: Path, keys: Sequence[str]) -> str:
     return ", ".join(mask(".".join((*path, key))) for key in keys)
 
 
 def drops(option: str, name: str, key: str | None) -> bool:
     """Whether a `--drop` covers a name. It may be spelled from the file's root or from `--key`."""
-    if _is_within(name, option):
-        return True
-    return key is not None and _is_within(f"{key}.{name}", option)
+    return _is_within(name, option) or (key is not None and _is_within(f"{key}.{name}", option))
 
 
 def _is_within(name: str, branch: str) -> bool:
@@ -352,89 +331,9 @@ def _covering(paths: list[Path]) -> list[str]:
     for depth in range(max(map(len, paths)), 0, -1):
         cut = dict.fromkeys(path[:depth] for path in paths)
         if len(cut) <= _MOST_DROPS:
-            return [".".join(path) for path in cut if not _has_ancestor_in(cut, path)]
+            names = dict.fromkeys(map(".".join, cut))
+            return [name for name in names if sum(_is_within(name, each) for each in names) == 1]
     return []
-
-
-def _has_ancestor_in(paths: Container[Path], path: Path) -> bool:
-    return any(path[:length] in paths for length in range(len(path)))
-
-
-# Whole modules, taken apart as `state_dict()` would by torch's default rules
-
-# The attributes with which `nn.Module` and the recurrent layers keep their books.
-_INTERNALS = (
-    r"training|_parameters|_buffers|_modules|_non_persistent_buffers_set|_\w*hooks?(_\w+)?"
-    r"|_(flat|all)_weight\w+"
-)
-# Weight norm, spectral norm and pruning work `weight` out from `weight_g` or `weight_orig`.
-_SOURCE_SUFFIXES = ("_g", "_orig")
-
-
-class Module(NamedTuple):
-    entries: Pairs  # the parameters, buffers and submodules that its state dict has
-    rebuilt: dict[str, Any]  # the tensors that it leaves out, and that the model makes again
-    others: dict[str, Any]  # the attributes that it leaves out, and that may matter
-
-
-def take_apart(node: Node) -> Module:
-    if ".quantized." in node.kind:
-        raise NoEquivalent("a quantized module; export it to ONNX, or save the float model")
-    fields = meaning.attributes(node)
-    non_persistent = meaning.as_sequence(fields.get("_non_persistent_buffers_set")) or []
-    module = Module(entries=[], rebuilt={}, others={})
-    for group in ("_parameters", "_buffers", "_modules"):
-        for name, item in meaning.as_mapping(fields[group]) or ():
-            if item is None:
-                continue
-            if name in non_persistent:
-                module.rebuilt[name] = item
-            else:
-                module.entries.append((name, item))
-
-    saved = {name for name, _ in module.entries if isinstance(name, str)}
-    # Torch's own modules keep their constructor's arguments, such as `in_features`, as attributes.
-    is_torchs_own = node.kind.startswith("torch.nn.")
-    for name, item in fields.items():
-        if re.fullmatch(_INTERNALS, name) or (is_torchs_own and _is_setting(item)):
-            continue
-        if any(name + suffix in saved for suffix in _SOURCE_SUFFIXES):
-            module.rebuilt[name] = item
-        else:
-            module.others[name] = item
-    return module
-
-
-def has_state(node: Node) -> bool:
-    """Whether a module, or any module in it, has a parameter or a buffer."""
-    seen = {node}
-    waiting = [node]
-    while waiting:
-        for _, item in take_apart(waiting.pop()).entries:
-            if not meaning.is_module(item):
-                return True
-            if item not in seen:
-                seen.add(item)
-                waiting.append(item)
-    return False
-
-
-def module_settings(node: Node) -> Pairs:
-    """The attributes and submodules of a module that has no state."""
-    fields = meaning.attributes(node)
-    own = [(name, item) for name, item in fields.items() if not re.fullmatch(_INTERNALS, name)]
-    return [*own, *(meaning.as_mapping(fields["_modules"]) or ())]
-
-
-def _is_setting(value: Any) -> bool:
-    """Whether a value is neither an object nor a list or tuple of some."""
-    if type(value) is tuple:
-        parts = value
-    elif isinstance(value, Node):
-        parts = (value, *value.items)
-    else:
-        return True
-    return all(part.kind == "list" for part in parts if isinstance(part, Node))
 
 
 # Secrets, which must not be mistaken for a tokenizer's tokens
@@ -450,18 +349,13 @@ _RANDOM_LOOKING = r"(?a)(?=.*\d)[\w.+/=-]{12,}"
 
 def mask(text: str, key: str = "", *, in_training_arguments: bool = False) -> str:
     """Replace the whole text if the key that it lies under marks a secret, else any Hub token."""
-    if text and _is_secret(text, key, in_training_arguments=in_training_arguments):
+    is_secret = bool(re.search(_CREDENTIAL_KEY, key))
+    if not is_secret and re.search(_TOKEN_KEY, key) and not re.fullmatch(_SPECIAL_TOKEN, text):
+        # Any other `*_token` is as likely to be a tokenizer's.
+        is_secret = in_training_arguments or bool(re.fullmatch(_RANDOM_LOOKING, text))
+    if text and is_secret:
         return f"<{key.upper()}>"
     return re.sub(TOKEN_IN_TEXT, "<HUB_TOKEN>", text)
-
-
-def _is_secret(text: str, key: str, *, in_training_arguments: bool) -> bool:
-    if re.search(_CREDENTIAL_KEY, key):
-        return True
-    # Any other `*_token` is as likely to be a tokenizer's.
-    if not re.search(_TOKEN_KEY, key) or re.fullmatch(_SPECIAL_TOKEN, text):
-        return False
-    return in_training_arguments or bool(re.fullmatch(_RANDOM_LOOKING, text))
 
 
 # Weights, which no advice may suggest losing

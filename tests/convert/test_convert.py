@@ -280,6 +280,13 @@ def test_a_variant_converts_as_a_set(shard, index, new_shard, new_index):
     assert weight_map["a"] == f"model{new_shard}.safetensors"
 
 
+def test_an_index_whose_metadata_is_not_strict_json_converts():
+    write("m-1-of-1.bin", checkpoint(mapping(w=VECTOR)))
+    index = b'{"metadata": {"loss": NaN}, "weight_map": {"w": "m-1-of-1.bin"}}'
+    assert convert("m.bin.index.json", index).code == 0
+    assert values_in("m.safetensors.index.json")["metadata"]["loss"] == "NaN"
+
+
 def test_shards_convert_as_a_set_and_stay_in_their_folder():
     shards = {"a": "pytorch_model-00001-of-00002.bin", "b": "pytorch_model-00002-of-00002.bin"}
     for key, name in shards.items():

@@ -107,6 +107,20 @@ def test_tensors_that_need_no_json_load_beside_the_users_own():
         load("m.json")
 
 
+class Config(dict):
+    """Each item is an attribute too, as in an EasyDict."""
+
+    def __init__(self, **items):
+        super().__init__(items)
+        vars(self).update(items)
+
+
+def test_an_array_that_is_both_an_item_and_an_attribute_is_stored_once():
+    assert convert({"cfg": Config(means=np.ones(2))}).code == 0
+    config = load("m.json", "np")["cfg"]
+    assert config.means is config["means"] and config.means.tolist() == [1, 1]
+
+
 class Scaled(torch.Tensor):
     pass
 

@@ -154,7 +154,7 @@ class Files:
 
     def _parse(self, path: str) -> object:
         try:
-            return json.loads(self.read(path))
+            return json.loads(self.read(path), parse_constant=str)  # Strict JSON has no NaN.
         except (ValueError, RecursionError):
             return None
 

@@ -99,7 +99,8 @@ class Split(Walk):
         key = ".".join(path)
         if not path:  # The file, or the branch that `--key` chose, is this one tensor.
             key = (self._key or "tensor").rpartition(".")[2]
-        if key in self.tensors or key == "__metadata__":
+        # The same tensor comes twice if a dict's attributes mirror its items.
+        if self.tensors.get(key, tensor) is not tensor or key == "__metadata__":
             self._refuse(path, "two keys collide under this name, once nested keys are joined")
         elif re.search(r"[\ud800-\udfff]", key):
             self._refuse(path, "its name is not valid Unicode")

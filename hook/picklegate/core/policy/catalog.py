@@ -22,6 +22,8 @@ The three default presets are closed (docs/audit/guarantees.md), so there everyt
     attributes   what it makes is given state, which becomes its attributes
 
 A line `# With: OTHER...` near the top names the presets that come with this one.
+
+`lists_in` reads the other lists of names that ship as text files.
 """
 
 import os
@@ -31,9 +33,8 @@ from typing import NamedTuple
 
 DEFAULTS = ("python", "torch", "numpy")
 
-_FOLDER = os.path.join(os.path.dirname(__file__), "presets")
+_CORE = os.path.dirname(os.path.dirname(__file__))
 _COMPANIONS = "# With:"
-_HEADER_LINES = 20
 
 
 class Marks(NamedTuple):
@@ -59,13 +60,13 @@ class Preset(NamedTuple):
 
 @cache
 def names() -> list[str]:
-    files = os.listdir(_FOLDER)
+    files = os.listdir(os.path.join(_CORE, "policy", "presets"))
     return sorted(file.removesuffix(".txt") for file in files if file.endswith(".txt"))
 
 
 @cache
 def preset(name: str) -> Preset:
-    heading, *lines = _lines(name)
+    heading, *lines = _lines_of(f"policy/presets/{name}.txt")
     listed = {}
     for line in lines:
         if line and line[0] != "#":
@@ -79,7 +80,7 @@ def with_companions(chosen: Iterable[str]) -> tuple[str, ...]:
     chosen = list(chosen)
     companions = []
     for name in chosen:
-        for line in _lines(name)[:_HEADER_LINES]:
+        for line in _lines_of(f"policy/presets/{name}.txt"):
             if line.startswith(_COMPANIONS):
                 companions += line.removeprefix(_COMPANIONS).split()
     return tuple(dict.fromkeys([*chosen, *companions]))
@@ -106,9 +107,7 @@ def marks(name: str, look_first: Iterable[str] = ()) -> Marks | None:
 @lru_cache(maxsize=4096)
 def default_marks(name: str) -> Marks | None:
     """The same for a name in the default presets. It reads no other preset."""
-    if presets_with(name, DEFAULTS):
-        return marks(name)
-    return None
+    return marks(name) if presets_with(name, DEFAULTS) else None
 
 
 @cache
@@ -145,6 +144,21 @@ def _parse_positions(spelled: str | None) -> dict[int, str | None]:
 
 
 @cache
-def _lines(name: str) -> list[str]:
-    with open(os.path.join(_FOLDER, name + ".txt"), encoding="utf-8") as file:
+def _lines_of(path: str) -> list[str]:
+    with open(os.path.join(_CORE, path), encoding="utf-8") as file:
         return file.read().splitlines()
+
+
+@cache
+def lists_in(path: str) -> dict[str, set[str]]:
+    """The words under each `heading:` of a file in `core`. Any before the first are under ""."""
+    words: set[str] = set()
+    lists = {"": words}
+    for line in _lines_of(path):
+        if line.startswith("#"):
+            continue
+        if line.endswith(":"):
+            words = lists.setdefault(line.removesuffix(":"), set())
+        else:
+            words.update(line.split())
+    return lists

@@ -217,24 +217,12 @@ def _denial(
     entry = next(policies.deny.in_force(names, path), None)
     if entry is None:
         return None
-    if entry.reason:
-        return Decision("denied", f"by {cite(entry)}: {entry.reason}", entry)
-    return Decision("denied", f"by {cite(entry)}", entry)
+    why = f": {entry.reason}" if entry.reason else ""
+    return Decision("denied", f"by {cite(entry)}{why}", entry)
 
 
 def denying_names(sighting: Sighting, *, is_dangerous: bool) -> Iterator[str]:
     """Every name under which a `deny` entry means this global."""
-    for name in sorted(_spellings(sighting)):
-        parts = name.split(".")
-        for length in range(len(parts), 1, -1):
-            yield ".".join(parts[:length])
-            if is_dangerous:
-                # People deny `torch.load`, which is pickled as `torch.serialization.load`.
-                yield f"{parts[0]}.{parts[length - 1]}"
-        yield from wildcards_over(name)
-
-
-def _spellings(sighting: Sighting) -> set[str]:
     names = [sighting.canonical, sighting.dotted]
     # An attribute path can walk through a module that another imported: `pkg` and `os.system`.
     attributes = sighting.name.split(".")
@@ -243,7 +231,15 @@ def _spellings(sighting: Sighting) -> set[str]:
     spellings = {public_spelling(name) for name in names}
     if spellings & _NAMES_OF_OPEN:
         spellings |= _NAMES_OF_OPEN
-    return spellings
+
+    for name in sorted(spellings):
+        parts = name.split(".")
+        for length in range(len(parts), 1, -1):
+            yield ".".join(parts[:length])
+            if is_dangerous:
+                # People deny `torch.load`, which is pickled as `torch.serialization.load`.
+                yield f"{parts[0]}.{parts[length - 1]}"
+        yield from wildcards_over(name)
 
 
 def _admission(sighting: Sighting, path: str, policies: Policies) -> Decision | None:
@@ -261,9 +257,8 @@ def _dangerous(sighting: Sighting, danger: str, policies: Policies) -> Decision:
         detail += f"; {_why_not_in_force(entry)}"
     elif entry:
         detail += f"; {cite(entry)} is not enough without `paths` and a `reason`"
-    if danger.startswith(UNREVIEWED):
-        return Decision("dangerous", detail, cause="unreviewed")
-    return Decision("dangerous", detail)
+    cause: Cause | None = "unreviewed" if danger.startswith(UNREVIEWED) else None
+    return Decision("dangerous", detail, cause=cause)
 
 
 def _allowance(sighting: Sighting, path: str, policies: Policies) -> Decision | None:

@@ -250,23 +250,11 @@ def _fault(pattern: str) -> str | None:
         return 'has typographic quotes: use plain `"`'
     if "[" not in pattern:
         return None
-    if _has_unclosed_bracket(pattern):
-        return "has a `[` that is not closed: write `[[]` for the character itself"
-    if _has_backward_range(pattern):
-        return "has a malformed `[...]` range"
-    return None
-
-
-def _has_unclosed_bracket(pattern: str) -> bool:
-    """As in `a[`, `[a/b]` and `[]`."""
     outside_ranges = re.sub(_RANGE, "", pattern)
-    return re.search(r"\[[^\]]*$|\[[^\]]*/|\[!?\]", outside_ranges) is not None
-
-
-def _has_backward_range(pattern: str) -> bool:
-    """As in `[z-a]`."""
+    if re.search(r"\[[^\]]*$|\[[^\]]*/|\[!?\]", outside_ranges):  # as in `a[`, `[a/b]` and `[]`
+        return "has a `[` that is not closed: write `[[]` for the character itself"
     for listed in re.findall(_RANGE, pattern):
-        for first, last in re.findall("(.)-(.)", listed.removeprefix("^")):
-            if first > last:
-                return True
-    return False
+        spans = re.findall("(.)-(.)", listed.removeprefix("^"))
+        if any(first > last for first, last in spans):  # as in `[z-a]`
+            return "has a malformed `[...]` range"
+    return None

@@ -19,7 +19,7 @@ The work is done in steps, and a file that passes costs only the first two:
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -173,10 +173,11 @@ def _examine(blob: Blob, contents: Contents, name: str, limits: Limits) -> Torch
     budget = new_budget()
     try:
         if contents.format == "torch-legacy":
-            _check_legacy_header(blob, budget)
+            header = Machine(blob, 0, budget, keep_values=True)
+            if not legacy.is_magic(header.load()) or header.load() != torch_rules.LEGACY_VERSION:
+                raise Damaged("it does not start with torch's magic number and version")
             return _examine_pickles(blob, contents, new_budget, records=None)
         records = _zip_records(blob, budget)
-        _check_small_records(blob, records, budget)
         with zipdir.open_member(blob, records["data.pkl"], budget) as pickle:
             return _examine_pickles(pickle, contents, new_budget, records)
     except Unreadable as error:
@@ -187,17 +188,11 @@ def _refused(predicate: str, remedy: str = "get a sound copy") -> TorchFile:
     return TorchFile([Objection(predicate, remedy)])
 
 
-# The layout
-
-
-def _check_legacy_header(blob: Blob, budget: Budget) -> None:
-    machine = Machine(blob, 0, budget, keep_values=True)
-    if not legacy.is_magic(machine.load()) or machine.load() != torch_rules.LEGACY_VERSION:
-        raise Damaged("it does not start with torch's magic number and version")
-
-
 def _zip_records(blob: Blob, budget: Budget) -> dict[str, zipdir.Member]:
-    """A zip's members by their names below the root folder, which torch matches without case."""
+    """A zip's members by their names below the root folder, which torch matches without case.
+
+    Raises Damaged if torch would not open the zip.
+    """
     archives = list(zipdir.open_zip(blob, budget))
     if len(archives) > 1 or archives[0].start > 0 or not archives[0].members:
         raise Damaged("it is not one zip archive from its first byte on")
@@ -212,10 +207,7 @@ def _zip_records(blob: Blob, budget: Budget) -> dict[str, zipdir.Member]:
         records[member.name[len(root) :].lower()] = member
     if len(records) < len(members):
         raise Damaged("a name occurs twice in the archive")
-    return records
 
-
-def _check_small_records(blob: Blob, records: dict[str, zipdir.Member], budget: Budget) -> None:
     if "data.pkl" not in records:
         raise Damaged("it has no `data.pkl`")
     if "version" not in records and ".data/version" not in records:
@@ -226,6 +218,7 @@ def _check_small_records(blob: Blob, records: dict[str, zipdir.Member], budget: 
         with zipdir.open_member(blob, records[name], budget) as record:
             if not re.fullmatch(form, record.read_at(0, 64)):
                 raise Damaged(f"its `{name}` record is not one that torch knows")
+    return records
 
 
 # The pickles
@@ -292,13 +285,12 @@ def _skim_pickles(blob: Blob, count: int, budget: Budget) -> tuple[set[str], lis
             elif opcode.name == "GLOBAL":
                 module, name = (line.decode(errors="replace") for line in argument)
                 names.add(torch_rules.torch_spelling(module, name))
-            elif opcode.name == "SHORT_BINSTRING" and not _is_utf8(argument):
-                objections = [_NOT_UTF8]
+            elif opcode.name == "SHORT_BINSTRING":
+                try:
+                    argument.decode()
+                except UnicodeDecodeError:
+                    objections = [_NOT_UTF8]
     return names, objections
-
-
-def _is_utf8(text: bytes) -> bool:
-    return text.decode(errors="ignore").encode() == text
 
 
 def _objection_to_opcode(opcode: str, protocol: int) -> Objection:
@@ -360,7 +352,13 @@ def _objections_within(root: Any, *, look_into_tensors: bool) -> list[Objection]
 
     first: dict[str, Objection] = {}
     counts: Counter[str] = Counter()
-    for objection, path in _refused_values(root, closed):
+    # An object's parts lie at its own path. Once a numpy array is reported, its dtype is not.
+    reported: dict[int, graph.Path | None] = {}
+    for value, path in graph.walk(root, stop_at=lambda node: node.kind in closed):
+        objection = _objection_to(value)
+        if objection is None or (objection.allowlist_helps and id(path) in reported):
+            continue
+        reported[id(path)] = path  # holding the path keeps its id from being used again
         counts[objection.predicate] += 1
         earlier = first.get(objection.predicate)
         # An empty defaultdict can be allowed and a full one cannot, so the full one is named.
@@ -370,60 +368,43 @@ def _objections_within(root: Any, *, look_into_tensors: bool) -> list[Objection]
     return [each._replace(others=counts[each.predicate] - 1) for each in first.values()]
 
 
-def _refused_values(root: Any, closed: list[str]) -> Iterator[tuple[Objection, graph.Path | None]]:
-    # An object's parts lie at its own path. Once a numpy array is reported, its dtype is not.
-    reported: dict[int, graph.Path | None] = {}
-    for value, path in graph.walk(root, stop_at=lambda node: node.kind in closed):
-        objection = _objection_to(value)
-        if objection is None:
-            continue
-        if objection.allowlist_helps and id(path) in reported:
-            continue
-        reported[id(path)] = path  # holding the path keeps its id from being used again
-        yield objection, path
-
-
 def _objection_to(value: Any) -> Objection | None:
     if type(value) is Global and not _is_built_in(value):
         return Objection(f"refers to `{value.canonical}`")
     if type(value) is not Node:
         return None
-    if refusal := _refused_change(value):
-        return refusal
-    if type(value.maker) is Global and not _is_built_in(value.maker):
-        return Objection(_what_it_is(value))
-    return None
 
-
-def _refused_change(node: Node) -> Objection | None:
-    """What the pickle does to a value that the loader would not do, whatever its allowlist."""
-    kind = node.kind
-    if node.pairs and kind not in _TAKES_ITEMS:
+    # The loader makes none of these changes to a value, whatever its allowlist.
+    kind = value.kind
+    if value.pairs and kind not in _TAKES_ITEMS:
         return Objection(
-            _what_it_is(node),
+            _what_it_is(kind),
             "torch sets items only on a dict, an OrderedDict or a Counter, so save a plain dict",
         )
-    if node.items and kind not in _TAKES_APPENDS:
+    if value.items and kind not in _TAKES_APPENDS:
         return Objection(
-            _what_it_is(node),
+            _what_it_is(kind),
             "torch appends only to a list (from 2.14, also to an allowed subclass of one),"
             " so save a plain list",
         )
-    is_torchs_own = type(node.maker) is not Global or kind in torch_rules.BUILT_IN
-    has_refused_state = node.states and is_torchs_own and kind not in torch_rules.TAKES_STATE
+    is_torchs_own = type(value.maker) is not Global or kind in torch_rules.BUILT_IN
+    has_refused_state = value.states and is_torchs_own and kind not in torch_rules.TAKES_STATE
     if has_refused_state or kind in torch_rules.CONSTANTS:
         return Objection("is not pickled as `torch.save` pickles it", "save it again")
+
+    if type(value.maker) is Global and not _is_built_in(value.maker):
+        return Objection(_what_it_is(kind))
     return None
 
 
-def _what_it_is(node: Node) -> str:
-    if node.kind in _DESCRIPTIONS:
-        return f"is {_DESCRIPTIONS[node.kind]}"
-    module, _, name = node.kind.rpartition(".")
+def _what_it_is(kind: str) -> str:
+    if kind in _DESCRIPTIONS:
+        return f"is {_DESCRIPTIONS[kind]}"
+    module, _, name = kind.rpartition(".")
     is_class = name.lstrip("_")[:1].isupper() or module in _LOWER_CASE_CLASSES
     if is_class:
-        return f"is of type `{node.kind}`"
-    return f"is made by `{node.kind}`"
+        return f"is of type `{kind}`"
+    return f"is made by `{kind}`"
 
 
 def _is_built_in(found: Global) -> bool:

@@ -5,7 +5,7 @@ the Python that sets one up.
 """
 
 import keyword
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from picklegate.core import graph
@@ -41,15 +41,7 @@ _OTHER_DTYPES = {
     "m": "TimeDelta64",
 }
 
-
 _FROM_BEST_TO_WORST = ("loads", "needs-allowlist", "blocked")
-
-
-class Allowlist(NamedTuple):
-    """What torch must be told to allow for a file to load."""
-
-    named: Mapping[str, str]  # by the name that torch looks up, the name to import
-    unnamed: frozenset[str]  # numpy's classes that the file gives state to and never names
 
 
 class Loading(NamedTuple):
@@ -58,7 +50,8 @@ class Loading(NamedTuple):
     verdict: Literal["loads", "needs-allowlist", "blocked"]
     reason: str
     objections: tuple[str, ...] = ()  # as the `weights-only` rule words them
-    allowlist: Allowlist | None = None  # only with "needs-allowlist"
+    # With "needs-allowlist": by the name that torch looks up, the name to import and allow.
+    allowlist: Mapping[str, str] = {}
     members: Mapping[str, str] = {}  # for an archive, the verdict of each torch file in it
 
 
@@ -89,9 +82,10 @@ def _loading_of_archive(found: Sequence[TorchFile], path: str) -> Loading:
     objections = tuple(
         f"{member}: {clause}" for member, loading in by_member for clause in loading.objections
     )
-    allowlist = None
+    allowlist: dict[str, str] = {}
     if worst.allowlist:
-        allowlist = merged(loading.allowlist for _, loading in by_member if loading.allowlist)
+        for _, loading in by_member:
+            allowlist.update(loading.allowlist)
     return Loading(worst.verdict, f"{name}: {worst.reason}", objections, allowlist, members)
 
 
@@ -99,9 +93,13 @@ def _loading_of_one(file: TorchFile) -> Loading:
     if not file.objections:
         return Loading("loads", "It names only what torch allows by default.")
     objections = tuple(each.clause for each in file.objections)
-    blocker = next(_blockers(file), None)
-    if blocker:
-        return _blocked(blocker, objections)
+    for sighting in file.unlisted:
+        if not _is_fit_to_allow(sighting):
+            cause = f"it needs {sighting.dotted}, and allowing that could run any code"
+            return _blocked(f"{cause}; save it again as tensors and plain values", objections)
+    for objection in file.objections:
+        if not objection.allowlist_helps:
+            return _blocked(f"{objection.clause}; {objection.remedy}", objections)
 
     names = {each.canonical for each in file.unlisted}
     if "pathlib.WindowsPath" in names:
@@ -124,19 +122,6 @@ def _blocked(cause: str, objections: tuple[str, ...] = ()) -> Loading:
     return Loading("blocked", f"No allowlist helps: {cause}.", objections)
 
 
-def _blockers(file: TorchFile) -> Iterator[str]:
-    """The reasons why no allowlist helps, or only one that would undo the protection."""
-    for sighting in file.unlisted:
-        if not _is_fit_to_allow(sighting):
-            yield (
-                f"it needs {sighting.dotted}, and allowing that could run any code;"
-                " save it again as tensors and plain values"
-            )
-    for objection in file.objections:
-        if not objection.allowlist_helps:
-            yield f"{objection.clause}; {objection.remedy}"
-
-
 def _is_fit_to_allow(sighting: Sighting) -> bool:
     if sighting.canonical in _UNBOUNDED or sighting.module in BLOCKED_MODULES:
         return False
@@ -151,18 +136,19 @@ def _is_fit_to_allow(sighting: Sighting) -> bool:
 # The allowlist
 
 
-def _allowlist_for(file: TorchFile) -> Allowlist:
+def _allowlist_for(file: TorchFile) -> dict[str, str]:
     """Raises Irregular on a dtype that numpy would not write."""
-    named = {torch_spelling(each.module, each.name): each.canonical for each in file.unlisted}
-    unnamed = set()
+    allowlist = {torch_spelling(each.module, each.name): each.canonical for each in file.unlisted}
+    # The file gives state to objects of some of numpy's classes, and never names those.
     for node, _ in graph.walk(file.value):
         if type(node) is not Node or not node.states:
             continue
+        unnamed = _RESULT_CLASSES.get(node.kind)
         if node.kind == "numpy.dtype":
-            unnamed.add(f"numpy.dtypes.{_dtype_stem(node)}DType")
-        elif node.kind in _RESULT_CLASSES:
-            unnamed.add(_RESULT_CLASSES[node.kind])
-    return Allowlist(named, frozenset(unnamed))
+            unnamed = f"numpy.dtypes.{_dtype_stem(node)}DType"
+        if unnamed:
+            allowlist[unnamed] = unnamed
+    return allowlist
 
 
 def _dtype_stem(node: Node) -> str:
@@ -180,24 +166,12 @@ def _dtype_stem(node: Node) -> str:
     return _OTHER_DTYPES[dtype.code]
 
 
-def merged(allowlists: Iterable[Allowlist]) -> Allowlist:
-    """What several files need between them."""
-    named: dict[str, str] = {}
-    unnamed: set[str] = set()
-    for allowlist in allowlists:
-        named.update(allowlist.named)
-        unnamed.update(allowlist.unnamed)
-    return Allowlist(named, frozenset(unnamed))
-
-
-def snippet(allowlist: Allowlist) -> str:
+def snippet(allowlist: Mapping[str, str]) -> str:
     """The imports and the call of `add_safe_globals`."""
     imports = ["import torch"]
-    if allowlist.unnamed:
-        imports.insert(0, "import numpy")
     items = []
-    taken = {"numpy", "torch"}
-    for looked_up, dotted in sorted(allowlist.named.items()):
+    taken = {"torch"}
+    for looked_up, dotted in sorted(allowlist.items()):
         module, _, name = dotted.rpartition(".")
         alias = name
         while alias in taken:
@@ -208,7 +182,5 @@ def snippet(allowlist: Allowlist) -> str:
         else:
             imports.append(f"from {module} import {name} as {alias}")
         # In a pair, an object is allowed under the file's spelling, wherever it lives today.
-        items.append(f'({alias}, "{looked_up}")')
-    items += sorted(allowlist.unnamed)
-    call = ["torch.serialization.add_safe_globals([", *(f"    {item}," for item in items), "])"]
-    return "\n".join([*imports, "", *call, ""])
+        items.append(f'    ({alias}, "{looked_up}"),')
+    return "\n".join([*imports, "", "torch.serialization.add_safe_globals([", *items, "])", ""])

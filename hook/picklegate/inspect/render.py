@@ -10,9 +10,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from picklegate.core.weights_only.torch_rules import VERSIONS
-from picklegate.inspect.allowlist import merged, snippet
-from picklegate.inspect.decompile import Decompiled
-from picklegate.inspect.explain import Explanation, PickleInfo, PlainCopy
+from picklegate.inspect.allowlist import snippet
+from picklegate.inspect.explain import Explanation, PickleInfo
 from picklegate.prose import shortened
 from picklegate.remedies import Fixes
 from picklegate.report import data, text, totals
@@ -72,7 +71,8 @@ def _inventory(explanations: Sequence[Explanation]) -> list[_Row]:
 
 def _torch_summary(explanations: Sequence[Explanation]) -> _TorchSummary:
     loads = []
-    allowlists = {}
+    needs_allowlist = []
+    allowlist: dict[str, str] = {}
     blocked = {}
     commands = {}
     for explanation in explanations:
@@ -83,15 +83,16 @@ def _torch_summary(explanations: Sequence[Explanation]) -> _TorchSummary:
         if loading.verdict == "loads":
             loads.append(path)
         elif loading.allowlist:
-            allowlists[path] = loading.allowlist
+            needs_allowlist.append(path)
+            allowlist.update(loading.allowlist)
         else:
             blocked[path] = loading.reason
         copy = explanation.plain_copy
         if copy and (copy.is_drop_in or path in blocked):
             commands[path] = copy.command
 
-    shared_snippet = snippet(merged(allowlists.values())) if allowlists else None
-    return _TorchSummary(loads, list(allowlists), shared_snippet, blocked, commands)
+    shared_snippet = snippet(allowlist) if allowlist else None
+    return _TorchSummary(loads, needs_allowlist, shared_snippet, blocked, commands)
 
 
 # JSON
@@ -112,7 +113,17 @@ def as_json(
 
 def _file_record(explanation: Explanation, fixes: Fixes) -> Record:
     record = data.file_record(explanation.verdict, fixes)
-    record["pickles"] = [_pickle_record(each) for each in explanation.pickles]
+    record["pickles"] = [
+        {
+            "member": pickle.member,
+            "offset": pickle.offset,
+            "size": pickle.size,
+            "protocol": pickle.protocol,
+            "decompiled": pickle.decompiled.source if pickle.decompiled else None,
+            "decompile_error": pickle.decompiled.failure if pickle.decompiled else None,
+        }
+        for pickle in explanation.pickles
+    ]
     record["verdicts"] = [
         {
             "global": sighting.dotted,
@@ -124,35 +135,17 @@ def _file_record(explanation: Explanation, fixes: Fixes) -> Record:
         }
         for sighting, decision in explanation.decisions
     ]
-    record["weights_only"] = _loading_record(explanation)
+    record["weights_only"] = None
+    if loading := explanation.loading:
+        record["weights_only"] = {
+            "verdict": loading.verdict,
+            "snippet": snippet(loading.allowlist) if loading.allowlist else None,
+            "reason": loading.reason,
+            "command": explanation.plain_copy.command if explanation.plain_copy else None,
+            "objections": loading.objections,
+            "members": loading.members,
+        }
     return record
-
-
-def _pickle_record(pickle: PickleInfo) -> Record:
-    decompiled = pickle.decompiled or Decompiled()
-    return {
-        "member": pickle.member,
-        "offset": pickle.offset,
-        "size": pickle.size,
-        "protocol": pickle.protocol,
-        "decompiled": decompiled.source,
-        "decompile_error": decompiled.failure,
-    }
-
-
-def _loading_record(explanation: Explanation) -> Record | None:
-    loading = explanation.loading
-    if loading is None:
-        return None
-    copy = explanation.plain_copy
-    return {
-        "verdict": loading.verdict,
-        "snippet": snippet(loading.allowlist) if loading.allowlist else None,
-        "reason": loading.reason,
-        "command": copy.command if copy else None,
-        "objections": loading.objections,
-        "members": loading.members,
-    }
 
 
 # Text for one file
@@ -163,10 +156,8 @@ def one_file(report: Report, fixes: Fixes, explanation: Explanation) -> Lines:
     heading = [f"file:   {file.path}"]
     if explanation.format:
         heading.append(f"layout: {explanation.format}")
-    if file.reason:
-        heading.append(f"status: {file.status} ({file.reason})")
-    else:
-        heading.append(f"status: {file.status}")
+    why = f" ({file.reason})" if file.reason else ""
+    heading.append(f"status: {file.status}{why}")
 
     pickles = [line for each in explanation.pickles for line in _pickle_lines(each)]
     names = [
@@ -205,19 +196,13 @@ def _loading_lines(explanation: Explanation) -> Lines:
     by_member = [f"{member}: {verdict}" for member, verdict in loading.members.items()]
     members = _titled("  The torch files in it:", _listed(by_member))
     objections = _titled("  What torch objects to:", _listed(loading.objections))
-    if loading.allowlist:
-        python = snippet(loading.allowlist).splitlines()
-        conversion = _conversion("Or convert it", explanation.plain_copy)
-        parts = [reason, members, objections, python, conversion]
-    else:
-        parts = [reason, members, _conversion("Convert it", explanation.plain_copy), objections]
+    python = snippet(loading.allowlist).splitlines() if loading.allowlist else []
+    conversion = []
+    if copy := explanation.plain_copy:
+        lead = "Or convert it" if python else "Convert it"
+        conversion = [*_paragraph(f"{lead}: {copy.why}."), f"      {copy.command}"]
+    parts = [reason, members, objections, python, conversion]
     return [f"{_TORCH_LOAD}: {loading.verdict}", *_joined(parts)]
-
-
-def _conversion(lead: str, copy: PlainCopy | None) -> Lines:
-    if copy is None:
-        return []
-    return [*_paragraph(f"{lead}: {copy.why}."), f"      {copy.command}"]
 
 
 # Text for many files

@@ -107,6 +107,36 @@ def test_an_edit_that_would_change_an_alias_too_is_refused():
     assert FILE.read_text() == "allow: &names [x.Y]\ndeny: *names\n"
 
 
+def test_prune_refuses_to_remove_an_alias(repo):
+    before = "deny: [&name x.Y]\nallow:\n  - *name\n"
+    policy(before)
+    outcome = picklegate("prune")
+    assert (outcome.code, FILE.read_text()) == (2, before)
+    assert "by hand" in outcome.err
+
+
+def test_prune_keeps_the_needed_entries_below_those_that_it_removes(repo):
+    stage({"bad.pkl": BAD})
+    digest = hashlib.sha256(BAD).hexdigest()
+    kept = f"trust:\n  - {{path: bad.pkl, sha256: '{digest}'}}\ndeny:\n  - x.Y\n"
+    policy(f"allow:\n  - a.Gone\n{kept}")
+    assert picklegate("prune").code == 0
+    assert FILE.read_text() == f"allow:\n{kept}"
+
+
+def test_spaces_around_a_path_are_dropped_as_in_the_policy():
+    assert picklegate("allow", "a.B", "--path", " runs/ ").code == 0
+    assert " runs/ " not in FILE.read_text() and "runs/" in FILE.read_text()
+
+
+def test_allow_renews_many_entries_at_once():
+    names = [f"pkg.f{number}" for number in range(300)]
+    picklegate("allow", *names, "--expires", "2098-01-01")
+    outcome = picklegate("allow", *names, "--expires", "2099-01-01")
+    assert outcome.out.count("replaced in allow") == 300
+    assert FILE.read_text().count("2099-01-01") == 300 and "2098" not in FILE.read_text()
+
+
 def test_trust_replaces_the_paths_old_hash(repo):
     for content in (BAD, BAD + b"\n"):
         write("old/agent.pkl", content)
@@ -222,6 +252,7 @@ def test_a_baseline_trusts_the_rest_for_a_while(repo):
         "presets: pandas\nallow: [\n  x.Y]\nversion: 1",
         "{allow: [x.Y]}",
         "allow:\npresets:\n",
+        "---\nversion: 1\n...\n",
     ],
 )
 def test_the_printed_yaml_works_as_pasted(before):

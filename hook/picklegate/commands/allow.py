@@ -19,7 +19,7 @@ from picklegate.core.records import Sighting, Use
 from picklegate.gate import scope
 from picklegate.gate.project import Project
 from picklegate.gate.run import check_by
-from picklegate.policy_editing.file import PolicyFile, unplaced
+from picklegate.policy_editing.file import PolicyFile
 from picklegate.policy_editing.patterns import literal_pattern
 from picklegate.report.text import COMPLETE
 from picklegate.suggest.sentences import about_overridden_trust
@@ -106,7 +106,7 @@ def _future_date(text: str) -> str:
 
 def _parse_path(text: str) -> str:
     """A policy spells paths with `/`, but a Windows shell completes them with backslashes."""
-    return parse_pattern(text.replace("\\", "/"))
+    return parse_pattern(text.strip().replace("\\", "/"))
 
 
 def _check_usage(parser: Parser, args: argparse.Namespace) -> None:
@@ -153,9 +153,7 @@ def _as_sighting(entry: Entry) -> Sighting:
     could_admit_danger = bool(entry.paths and entry.reason)
     meant = canonical(entry.name, python2=could_admit_danger or name.islower())
 
-    use: Use = "instantiated"
-    if meant == LOAD_TYPE:
-        use = "called"  # its only harmless use
+    use: Use = "called" if meant == LOAD_TYPE else "instantiated"
     return Sighting(module, name, meant, member=None, offset=0, uses=frozenset([use]))
 
 
@@ -166,6 +164,7 @@ def _add_or_update(file: PolicyFile, entries: list[Entry]) -> None:
         positions.setdefault((canonical(old.name), frozenset(old.paths)), position)
 
     new = []
+    updated = {}
     for entry in entries:
         key = (canonical(entry.name), frozenset(entry.paths))
         if key not in positions:
@@ -175,9 +174,8 @@ def _add_or_update(file: PolicyFile, entries: list[Entry]) -> None:
         expires = entry.expires
         if expires is None and days_left(old) >= 0:
             expires = old.expires
-        updated = old._replace(reason=entry.reason or old.reason, expires=expires)
-        if updated != old:
-            file.replace("allow", positions[key], updated)
+        updated[positions[key]] = old._replace(reason=entry.reason or old.reason, expires=expires)
+    file.replace("allow", updated)
     file.add_all("allow", new)
 
 
@@ -226,10 +224,9 @@ def _warn_if_overridden(project: Project, file: PolicyFile, path: str) -> None:
 def _path_meant_by(project: Project, argument: str) -> str:
     """A path from the current folder, or else from the root, as `pre-commit run` prints them."""
     from_here = project.path_of(argument)
-    if os.path.lexists(project.location(from_here)):
-        return from_here
-    if os.path.lexists(project.location(argument)):
-        return project.path_of(project.location(argument))
+    from_root = project.location(argument)
+    if os.path.lexists(from_root) and not os.path.lexists(project.location(from_here)):
+        return project.path_of(from_root)
     return from_here
 
 
@@ -243,8 +240,5 @@ def _set_trust(file: PolicyFile, path: str, entry: Trust) -> None:
         file.add_all("trust", [entry])
         return
     first, *others = positions
-    file.remove({"trust": others})
-    old = file.policy.trust[first]
-    new = entry._replace(path=old.path)
-    if unplaced(old) != new:
-        file.replace("trust", first, new)
+    in_old_spelling = entry._replace(path=file.policy.trust[first].path)
+    file.replace("trust", {first: in_old_spelling, **dict.fromkeys(others)})

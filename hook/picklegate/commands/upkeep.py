@@ -9,7 +9,7 @@ from picklegate.commands.parser import Parser, access_from, checked, say
 from picklegate.core.errors import Refused
 from picklegate.core.policy import catalog
 from picklegate.core.policy.load import parse_preset
-from picklegate.core.policy.model import Entry, Policies, Policy, Trust, days_left
+from picklegate.core.policy.model import Entry, Policies, Trust, days_left
 from picklegate.gate import scope
 from picklegate.gate.project import Project
 from picklegate.gate.run import check_by
@@ -25,27 +25,15 @@ def presets(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("name", nargs="?", metavar="NAME", type=checked(parse_preset))
     args = parser.parse(arguments)
     if args.name:
-        _list_names(args.name)
-    else:
-        _list_presets()
-    return 0
-
-
-def _list_presets() -> None:
+        for name, marks in sorted(catalog.preset(args.name).globals.items()):
+            shown = "state only" if marks == "effects" else ", ".join(marks.split())
+            say(f"{name} ({shown})" if shown else name)
+        return 0
     for name in catalog.names():
         preset = catalog.preset(name)
         default = "on by default" if name in catalog.DEFAULTS else ""
         say(f"{name:21} {len(preset.globals):4} names  {default:13}  {preset.description}")
-
-
-def _list_names(preset: str) -> None:
-    for name, marks in sorted(catalog.preset(preset).globals.items()):
-        if marks == "effects":
-            say(f"{name} (state only)")
-        elif marks:
-            say(f"{name} ({', '.join(marks.split())})")
-        else:
-            say(name)
+    return 0
 
 
 def prune(parser: Parser, arguments: list[str]) -> int:
@@ -59,9 +47,13 @@ def prune(parser: Parser, arguments: list[str]) -> int:
     ):
         project.refuse_unnamed_policy()
         needed = _needed_entries(project, Policies(file.policy, project.base), access_from(args))
-        file.remove(
-            {key: _unneeded(file.policy, key, needed) for key in ("allow", "trust", "deny")}
-        )
+        unneeded: dict[str, list[int]] = {"allow": [], "trust": [], "deny": []}
+        for key, positions in unneeded.items():
+            for position, entry in enumerate(items_of(file.policy, key)):
+                is_unused = key != "deny" and entry not in needed
+                if is_unused or days_left(entry) < 0:
+                    positions.append(position)
+        file.remove(unneeded)
         editing.finish(project, file)
     return 0
 
@@ -111,14 +103,3 @@ def _recorded_otherwise(project: Project, index: Index) -> Scope:
 
 def _needs(report: Report) -> Needed:
     return {entry for file in report.files for entry in file.needs}
-
-
-def _unneeded(policy: Policy, key: str, needed: Needed) -> list[int]:
-    """The positions of the entries to remove. A `deny` entry stays until it expires."""
-    positions = []
-    for position, entry in enumerate(items_of(policy, key)):
-        has_expired = days_left(entry) < 0
-        is_unused = key != "deny" and entry not in needed
-        if has_expired or is_unused:
-            positions.append(position)
-    return positions

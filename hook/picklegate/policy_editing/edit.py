@@ -16,7 +16,7 @@ are still to be edited then stay right.
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from itertools import takewhile
 
 from picklegate.core.policy import syntax
 from picklegate.core.policy.model import Entry, Trust
@@ -60,14 +60,10 @@ def flow(item: Item) -> str:
 
 def _flow_value(value: object) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(_pairs(value)) + "}"
+        return "{" + ", ".join(_pair(*field) for field in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_flow_value, value)) + "]"
     return yaml_scalar(str(value))
-
-
-def _pairs(fields: Mapping[str, object]) -> list[str]:
-    return [_pair(key, value) for key, value in fields.items()]
 
 
 def _pair(key: str, value: object) -> str:
@@ -81,9 +77,12 @@ def block(items: Iterable[Item], *, dash_column: int = 2, dash_width: int = 2) -
     indent = " " * dash_column
     lines = []
     for data in map(as_data, items):
-        first, *rest = [_flow_value(data)] if isinstance(data, str) else _pairs(data)
-        lines.append(indent + "-".ljust(dash_width) + first)
-        lines += [indent + " " * dash_width + row for row in rest]
+        if isinstance(data, str):
+            rows = [yaml_scalar(data)]
+        else:
+            rows = [_pair(*field) for field in data.items()]
+        lines.append(indent + "-".ljust(dash_width) + rows[0])
+        lines += [indent + " " * dash_width + row for row in rows[1:]]
     return lines
 
 
@@ -97,60 +96,185 @@ def additions(presets: Sequence[str], entries: Sequence[Entry]) -> list[str]:
     return lines
 
 
+# Edits
+
+
+def add_items(text: str, key: str, items: Sequence[Item]) -> str:
+    """Add items at the end of a key's list, and the key itself if it is missing."""
+    root = syntax.compose(text, "the policy")
+    settings = _fields_of(root)
+    in_flow = ", ".join(map(flow, items))
+    if key not in settings:
+        if root and _is_flow(root):  # the whole policy is written as `{version: 1, ...}`
+            return _append_in_flow(text, root, f"{key}: [{in_flow}]")
+        end_marker = _END_OF_DOCUMENT.search(text)
+        end = end_marker.start() if end_marker else len(text)
+        lines = [" " * _key_column(root) + f"{key}:", *_indented_block(text, root, items)]
+        return _insert_lines(text, end, lines)
+
+    _, value = settings[key]
+    start = _start_of(value)
+    end = _end_of(value)
+    is_list = isinstance(value, SequenceNode)
+    if is_list and _is_flow(value):
+        return _append_in_flow(text, value, in_flow)
+    is_left_out = value.value == "" and not _is_flow(root)  # a bare `allow:`
+    if is_list or is_left_out:
+        lines = _indented_block(text, root, items, like=value)
+        return _insert_lines(text, _line_after(text, end), lines)
+
+    # What is left is a lone value, which a policy takes for a list of one. It becomes a list.
+    if isinstance(value, MappingNode) and not _is_flow(value):
+        end = _trimmed_end_of(text, value)
+        indented = _LINE_END.sub(r"\g<0>  ", text[start:end])
+        return add_items(f"{text[:start]}- {indented}{text[end:]}", key, items)
+    if not syntax.is_empty(value):
+        in_flow = f"{text[start:end]}, {in_flow}"
+    gap = "" if text[start - 1] == " " else " "
+    return f"{text[:start]}{gap}[{in_flow}]{text[end:]}"
+
+
+def _indented_block(
+    text: str, root: Node | None, items: Sequence[Item], like: Node | None = None
+) -> list[str]:
+    """Block items, indented as in the list `like`, or else as in any list of the policy."""
+    for example in (like, *(value for _, value in _fields_of(root).values())):
+        if not isinstance(example, SequenceNode) or _is_flow(example):
+            continue
+        dash = _DASH.match(text, _line_start(text, _start_of(example.value[0])))
+        if dash:
+            width = len(dash["dash_and_gap"])
+            return block(items, dash_column=len(dash["indent"]), dash_width=width)
+    return block(items, dash_column=_key_column(root) + 2)
+
+
+def _append_in_flow(text: str, container: Node, addition: str) -> str:
+    if not container.value:
+        closing_bracket = _end_of(container) - 1
+        return text[:closing_bracket] + addition + text[closing_bracket:]
+    end = _end_of_last_child(container)
+    separator = ", "
+    if text[end - 1] == ":":  # after a key with no value, the colon still needs its space
+        separator = " , "
+    return text[:end] + separator + addition + text[end:]
+
+
+def replace_items(text: str, key: str, replacements: Mapping[int, Item | None]) -> str:
+    """Put other items at these positions of a key's list. None removes the one that is there."""
+    _, container = _fields_of(syntax.compose(text, "the policy"))[key]
+    nodes = syntax.items(container)
+    for position in sorted(replacements, reverse=True):
+        item = replacements[position]
+        if item is None:
+            text = _without_item(text, container, nodes[position])
+        else:
+            text = _with_item(text, nodes[position], item)
+    return text
+
+
+def _without_item(text: str, container: Node, node: Node) -> str:
+    start = _start_of(node)
+    end = _end_of(node)
+    if not isinstance(container, SequenceNode):  # a lone value
+        return text[:start].rstrip(" ") + text[end:]
+    if not _is_flow(container):
+        dash = text.rfind("-", 0, start)
+        return _without_lines(text, dash, _trimmed_end_of(text, node))
+
+    # One comma goes with the item, and its line too if nothing else is on that.
+    if comma_after := _COMMA_AFTER.match(text, end):
+        end = comma_after.end()
+    elif comma_before := _COMMA_BEFORE.search(text[:start]):
+        start = comma_before.start()
+    rest_of_line = text[_line_start(text, start) : start] + text[end : _line_after(text, end)]
+    if rest_of_line.strip():
+        return text[:start] + text[end:]
+    return _without_lines(text, start, end)
+
+
+def _with_item(text: str, node: Node, item: Item) -> str:
+    """A block mapping is changed field by field, so that the comments beside them stay."""
+    fields = as_data(item)
+    if not isinstance(node, MappingNode) or _is_flow(node) or isinstance(fields, str):
+        return text[: _start_of(node)] + flow(item) + text[_end_of(node) :]
+
+    old_fields = _fields_of(node)
+    indent = " " * _key_column(node)
+    new_lines = [indent + _pair(name, fields[name]) for name in fields if name not in old_fields]
+    if new_lines:
+        text = _insert_lines(text, _line_after(text, _end_of(node)), new_lines)
+    for name, (old_key, old_value) in reversed(old_fields.items()):
+        start = _start_of(old_key)
+        end = _trimmed_end_of(text, old_value)
+        is_on_the_dashs_line = start == _start_of(node)
+        if name not in fields and is_on_the_dashs_line:
+            text = text[:start] + text[end:]
+        elif name not in fields:
+            text = _without_lines(text, start, end)
+        elif name in _FIELDS_THAT_CHANGE and old_value.value != fields[name]:
+            text = text[:start] + _pair(name, fields[name]) + text[end:]
+    return text
+
+
+def lines_to_paste(
+    text: str, source: str, additions: Mapping[str, Sequence[Item]]
+) -> Iterator[str]:
+    """What `add_items` would do, as lines for the user to paste, under comments that say where.
+
+    The lowest come first, so that pasting them leaves the others' line numbers right.
+    """
+    present = list(_fields_of(syntax.compose(text, "the policy")))
+    keys = [key for key in additions if key not in present]
+    keys += [key for key in reversed(present) if key in additions]
+    at_the_end = f"# at the end of {source}"
+    heading = None
+    for key in keys:
+        old = text.splitlines()
+        text = add_items(text, key, additions[key])
+        new = text.splitlines()
+        # One stretch of lines has changed. These count the lines above it and below it.
+        above = _count_same(old, new)
+        below = _count_same(reversed(old[above:]), reversed(new[above:]))
+        replaced = len(old) - above - below
+
+        previous_heading = heading
+        if replaced > 1:
+            heading = f"# in place of lines {above + 1} to {above + replaced} of {source}"
+        elif replaced:
+            heading = f"# in place of line {above + 1} of {source}"
+        elif below:
+            heading = f"# under line {above} of {source}"
+        else:
+            heading = at_the_end
+        if heading != at_the_end or previous_heading != at_the_end:
+            yield heading
+        yield from new[above : len(new) - below]
+
+
+def _count_same(old: Iterable[str], new: Iterable[str]) -> int:
+    """How many lines come before the first that differs."""
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(old, new, strict=False))
+    return len(list(same))
+
+
 # Places in the text
 
 
-class _Setting(NamedTuple):
-    """A key of a mapping, and its value."""
-
-    key: Node
-    value: Node
-
-
-class _Layout:
-    """The parsed form of one text. It goes out of date when that text is edited."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-        root = syntax.compose(text, "the policy")
-        self.root = root if isinstance(root, MappingNode) else None
-        self.settings = _settings_in(self.root) if self.root else {}
-        first = next(iter(self.settings.values()), None)
-        self._key_column = first.key.start_mark.column if first else 0
-
-    @property
-    def is_one_flow_mapping(self) -> bool:
-        """Whether the whole policy is written as `{version: 1, ...}`."""
-        return self.root is not None and _is_flow(self.root)
-
-    def takes_block_items(self, value: Node) -> bool:
-        """Whether lines with a dash can follow: after others, or after a bare `allow:`."""
-        if isinstance(value, SequenceNode):
-            return not _is_flow(value)
-        return value.value == "" and not self.is_one_flow_mapping
-
-    def lines_for_new_key(self, key: str, items: Sequence[Item]) -> list[str]:
-        return [" " * self._key_column + f"{key}:", *self.lines_for_items(items)]
-
-    def lines_for_items(self, items: Sequence[Item], *, like: Node | None = None) -> list[str]:
-        """Block items, indented as in the list `like`, or else as in any list of the policy."""
-        for example in (like, *(setting.value for setting in self.settings.values())):
-            if not isinstance(example, SequenceNode) or _is_flow(example):
-                continue
-            first_line = _line_start(self.text, _start_of(example.value[0]))
-            dash = _DASH.match(self.text, first_line)
-            if dash:
-                return block(
-                    items, dash_column=len(dash["indent"]), dash_width=len(dash["dash_and_gap"])
-                )
-        return block(items, dash_column=self._key_column + 2)
+def _fields_of(mapping: Node | None) -> dict[str, tuple[Node, Node]]:
+    """The node of each key and that of its value. None stands for an empty policy."""
+    if mapping is None:
+        return {}
+    return {key.value: (key, value) for key, value in mapping.value}
 
 
-def _settings_in(mapping: MappingNode) -> dict[str, _Setting]:
-    return {key.value: _Setting(key, value) for key, value in mapping.value}
+def _key_column(mapping: Node | None) -> int:
+    if mapping is None:
+        return 0
+    first_key, _ = mapping.value[0]
+    return int(first_key.start_mark.column)
 
 
-def _is_flow(node: Node) -> bool:
+def _is_flow(node: Node | None) -> bool:
     return bool(getattr(node, "flow_style", False))
 
 
@@ -188,191 +312,6 @@ def _line_after(text: str, end: int) -> int:
     return line_end.end() if line_end else len(text)
 
 
-# Edits
-
-
-def add_items(text: str, key: str, items: Sequence[Item]) -> str:
-    """Add items at the end of a key's list, and the key itself if it is missing."""
-    layout = _Layout(text)
-    setting = layout.settings.get(key)
-    if setting is None:
-        return _add_key(layout, key, items)
-    value = setting.value
-    if isinstance(value, SequenceNode) and _is_flow(value):
-        return _append_in_flow(text, value, _joined(items))
-    if layout.takes_block_items(value):
-        end = max(_end_of(setting.key), _end_of(value))
-        lines = layout.lines_for_items(items, like=value)
-        return _insert_lines(text, _line_after(text, end), lines)
-    # What is left is a lone value, which a policy takes for a list of one.
-    if isinstance(value, MappingNode) and not _is_flow(value):
-        return add_items(_as_block_item(text, value), key, items)
-    return _as_flow_list(text, value, items)
-
-
-def _add_key(layout: _Layout, key: str, items: Sequence[Item]) -> str:
-    text = layout.text
-    if layout.root and layout.is_one_flow_mapping:
-        return _append_in_flow(text, layout.root, f"{key}: [{_joined(items)}]")
-    end_marker = _END_OF_DOCUMENT.search(text)
-    end = end_marker.start() if end_marker else len(text)
-    return _insert_lines(text, end, layout.lines_for_new_key(key, items))
-
-
-def _as_block_item(text: str, mapping: Node) -> str:
-    """Put a dash before a block mapping, and indent its other lines to match."""
-    start = _start_of(mapping)
-    end = _trimmed_end_of(text, mapping)
-    indented = _LINE_END.sub(r"\g<0>  ", text[start:end])
-    return f"{text[:start]}- {indented}{text[end:]}"
-
-
-def _as_flow_list(text: str, value: Node, items: Sequence[Item]) -> str:
-    """Turn `allow: x.Y` into `allow: [x.Y, a.B]`, or `allow: ~` into `allow: [a.B]`."""
-    start = _start_of(value)
-    end = _end_of(value)
-    listed = _joined(items)
-    if not syntax.is_empty(value):
-        listed = f"{text[start:end]}, {listed}"
-    before = text[:start]
-    if not before.endswith(" "):
-        before += " "
-    return f"{before}[{listed}]{text[end:]}"
-
-
-def _append_in_flow(text: str, container: Node, addition: str) -> str:
-    if not container.value:
-        closing_bracket = _end_of(container) - 1
-        return text[:closing_bracket] + addition + text[closing_bracket:]
-    end = _end_of_last_child(container)
-    separator = ", "
-    if text[end - 1] == ":":  # after a key with no value, the colon still needs its space
-        separator = " , "
-    return text[:end] + separator + addition + text[end:]
-
-
-def remove_items(text: str, positions: Mapping[str, Sequence[int]]) -> str:
-    """Remove the items at these positions under each key. The keys stay."""
-    layout = _Layout(text)
-    containers: dict[Node, Node] = {}  # by item
-    for key, chosen in positions.items():
-        value = layout.settings[key].value
-        items = syntax.items(value)
-        containers |= {items[position]: value for position in chosen}
-    for item in sorted(containers, key=_start_of, reverse=True):
-        text = _without_item(text, containers[item], item)
-    return text
-
-
-def _without_item(text: str, container: Node, item: Node) -> str:
-    start = _start_of(item)
-    end = _end_of(item)
-    if not isinstance(container, SequenceNode):  # a lone value
-        return text[:start].rstrip(" ") + text[end:]
-    if _is_flow(container):
-        return _without_flow_item(text, start, end)
-    dash = text.rindex("-", 0, start)
-    return _without_lines(text, dash, _trimmed_end_of(text, item))
-
-
-def _without_flow_item(text: str, start: int, end: int) -> str:
-    """Remove the item with one comma, and its line too if nothing else is on that."""
-    comma_after = _COMMA_AFTER.match(text, end)
-    comma_before = _COMMA_BEFORE.search(text[:start])
-    if comma_after:
-        end = comma_after.end()
-    elif comma_before:
-        start = comma_before.start()
-    this_line = _line_start(text, start)
-    next_line = _line_after(text, end)
-    rest_of_line = text[this_line:start] + text[end:next_line]
-    if rest_of_line.strip():
-        return text[:start] + text[end:]
-    return text[:this_line] + text[next_line:]
-
-
-def replace_item(text: str, key: str, position: int, item: Item) -> str:
-    """Put an item in another's place. In a block mapping, the comments beside its fields stay."""
-    node = syntax.items(_Layout(text).settings[key].value)[position]
-    fields = as_data(item)
-    if not isinstance(node, MappingNode) or _is_flow(node) or isinstance(fields, str):
-        return text[: _start_of(node)] + flow(item) + text[_end_of(node) :]
-
-    old_fields = _settings_in(node)
-    new_fields = {name: value for name, value in fields.items() if name not in old_fields}
-    if new_fields:
-        indent = " " * node.start_mark.column
-        lines = [indent + line for line in _pairs(new_fields)]
-        text = _insert_lines(text, _line_after(text, _end_of(node)), lines)
-    for name, old in reversed(old_fields.items()):
-        start = _start_of(old.key)
-        end = _trimmed_end_of(text, old.value)
-        is_on_the_dashs_line = start == _start_of(node)
-        if name not in fields and is_on_the_dashs_line:
-            text = text[:start] + text[end:]
-        elif name not in fields:
-            text = _without_lines(text, start, end)
-        elif name in _FIELDS_THAT_CHANGE and old.value.value != str(fields[name]):
-            text = text[:start] + _pair(name, fields[name]) + text[end:]
-    return text
-
-
-def lines_to_paste(
-    text: str, source: str, additions: Mapping[str, Sequence[Item]]
-) -> Iterator[str]:
-    """What `add_items` would do, as lines for the user to paste, under comments that say where.
-
-    The lowest come first, so that pasting them leaves the others' line numbers right.
-    """
-    layout = _Layout(text)
-    if layout.is_one_flow_mapping:
-        for key, items in additions.items():
-            text = add_items(text, key, items)
-        yield f"# in place of all of {source}"
-        yield from text.splitlines()
-        return
-
-    new_lines = []
-    present = []
-    for key, items in additions.items():
-        setting = layout.settings.get(key)
-        if setting:
-            present.append(setting)
-        else:
-            new_lines += layout.lines_for_new_key(key, items)
-    if new_lines:
-        yield f"# at the end of {source}"
-        yield from new_lines
-    for setting in sorted(present, key=lambda setting: _start_of(setting.key), reverse=True):
-        yield from _paste_into(layout, source, setting, additions[setting.key.value])
-
-
-def _paste_into(
-    layout: _Layout, source: str, setting: _Setting, items: Sequence[Item]
-) -> list[str]:
-    key = setting.key.value
-    first_line = syntax.line_of(setting.key)
-    if layout.takes_block_items(setting.value):
-        lines = layout.lines_for_items(items, like=setting.value)
-        return [f"# under line {first_line} of {source} (`{key}:`)", *lines]
-
-    # No lines can simply be added, so the key's own lines are replaced.
-    text = layout.text
-    start = _line_start(text, _start_of(setting.key))
-    end = _line_after(text, _end_of(setting.value))
-    edited = add_items(text, key, items)
-    edited_end = end + len(edited) - len(text)
-    last_line = first_line + len(text[start:end].splitlines()) - 1
-    span = f"line {first_line}"
-    if last_line > first_line:
-        span = f"lines {first_line} to {last_line}"
-    return [f"# in place of {span} of {source}", *edited[start:edited_end].splitlines()]
-
-
-def _joined(items: Sequence[Item]) -> str:
-    return ", ".join(map(flow, items))
-
-
 def _insert_lines(text: str, index: int, lines: Sequence[str]) -> str:
     """Insert whole lines, ended as the text's first line is."""
     first_line_end = _LINE_END.search(text)
@@ -385,6 +324,4 @@ def _insert_lines(text: str, index: int, lines: Sequence[str]) -> str:
 
 def _without_lines(text: str, start: int, end: int) -> str:
     """Remove every line that the text from `start` to `end` lies on."""
-    line_end = _LINE_END.search(text, end)
-    rest = text[line_end.end() :] if line_end else ""
-    return text[: _line_start(text, start)] + rest
+    return text[: _line_start(text, start)] + text[_line_after(text, end) :]

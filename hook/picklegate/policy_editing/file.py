@@ -10,7 +10,7 @@ from typing import Any
 from picklegate import atomic
 from picklegate.core.errors import UserError
 from picklegate.core.policy import load, syntax
-from picklegate.core.policy.model import Entry, Policy, Trust
+from picklegate.core.policy.model import Policy
 from picklegate.policy_editing import edit
 from picklegate.policy_editing.edit import Item
 
@@ -19,14 +19,8 @@ _NEW_POLICY = "version: 1\n"
 
 def items_of(policy: Policy, key: str) -> tuple[Any, ...]:
     """The list under a key, given as the file spells it: `allow` or `no-pickle`."""
-    items: tuple[Any, ...] = getattr(policy, _field_for(key))
+    items: tuple[Any, ...] = getattr(policy, key.replace("-", "_"))
     return items
-
-
-def _with_items(policy: Policy, key: str, items: Sequence[Item]) -> Policy:
-    """The same policy, with another list under one key."""
-    fields: dict[str, Any] = {_field_for(key): tuple(items)}
-    return policy._replace(**fields)
 
 
 class PolicyFile:
@@ -48,29 +42,30 @@ class PolicyFile:
         if not items:
             return
         expected = [*items_of(self.policy, key), *items]
-        self._adopt(edit.add_items(self._text, key, items), {key: expected})
+        self._adopt(edit.add_items(self._text, key, items), key, expected)
         self.changes += [f"added to {key}: {edit.flow(item)}" for item in items]
 
     def remove(self, positions: Mapping[str, Sequence[int]]) -> None:
         """Remove the items at these positions, counted from 0, under each key."""
-        positions = {key: chosen for key, chosen in positions.items() if chosen}
-        if not positions:
-            return
-        expected = {}
-        changes = []
         for key, chosen in positions.items():
-            items = items_of(self.policy, key)
-            expected[key] = [item for position, item in enumerate(items) if position not in chosen]
-            changes += [f"removed from {key}: {edit.flow(items[each])}" for each in chosen]
-        self._adopt(edit.remove_items(self._text, positions), expected)
-        self.changes += changes
+            self.replace(key, dict.fromkeys(chosen))
 
-    def replace(self, key: str, position: int, item: Item) -> None:
-        expected = list(items_of(self.policy, key))
-        old = expected[position]
-        expected[position] = item
-        self._adopt(edit.replace_item(self._text, key, position, item), {key: expected})
-        self.changes.append(f"replaced in {key}: {edit.flow(old)} with {edit.flow(item)}")
+    def replace(self, key: str, replacements: Mapping[int, Item | None]) -> None:
+        """Put other items at these positions under a key. None removes the one that is there."""
+        expected = []
+        changed: dict[int, Item | None] = {}
+        for position, old in enumerate(items_of(self.policy, key)):
+            new = replacements.get(position, old)
+            if new is None:
+                changed[position] = None
+                self.changes.append(f"removed from {key}: {edit.flow(old)}")
+                continue
+            expected.append(new)
+            if edit.as_data(new) != edit.as_data(old):
+                changed[position] = new
+                self.changes.append(f"replaced in {key}: {edit.flow(old)} with {edit.flow(new)}")
+        if changed:
+            self._adopt(edit.replace_items(self._text, key, changed), key, expected)
 
     def encoded(self) -> bytes:
         """The policy's text, in the encoding that the file had."""
@@ -89,39 +84,27 @@ class PolicyFile:
             return _NEW_POLICY
         return self.policy.text
 
-    def _adopt(self, text: str, lists: Mapping[str, Sequence[Item]]) -> None:
-        """Take an edited text only if it changes these lists as meant, and nothing else."""
-        expected = self.policy
-        for key, items in lists.items():
-            expected = _with_items(expected, key, items)
-        try:
+    def _adopt(self, text: str, key: str, items: Sequence[Item]) -> None:
+        """Take an edited text only if it has these items under the key, and no other change."""
+        expected = _meaning(self.policy) | {key: tuple(map(edit.as_data, items))}
+        with suppress(UserError):
             edited = load.parse(text, self.policy.source)
-        except UserError:
-            edited = None
-        if edited is None or _meaning(edited) != _meaning(expected):
-            keys = ", ".join(f"`{key}`" for key in lists)
-            raise UserError(
-                f"cannot edit {keys} in {self.policy.source} without changing something else"
-                " (YAML anchors can cause this); nothing was written, so edit it by hand"
-            )
-        self.policy = edited
+            if _meaning(edited) == expected:
+                self.policy = edited
+                return
+        raise UserError(
+            f"cannot edit `{key}` in {self.policy.source} without changing something else"
+            " (YAML anchors can cause this); nothing was written, so edit it by hand"
+        )
 
 
-def _field_for(key: str) -> str:
-    return key.replace("-", "_")
-
-
-def _meaning(policy: Policy) -> Policy:
-    """A policy without its text, or the lines that its entries stand on."""
-    meaning = policy._replace(text=None)
+def _meaning(policy: Policy) -> dict[str, object]:
+    """What a policy says under each key, without its text or the lines that entries stand on."""
+    meaning = {field.replace("_", "-"): value for field, value in policy._asdict().items()}
+    del meaning["text"]
     for key in ("allow", "deny", "trust"):
-        meaning = _with_items(meaning, key, [unplaced(entry) for entry in items_of(policy, key)])
+        meaning[key] = tuple(map(edit.as_data, meaning[key]))
     return meaning
-
-
-def unplaced(entry: Entry | Trust) -> Entry | Trust:
-    """What an entry says, wherever it stands."""
-    return entry._replace(source="", line=0)
 
 
 # One edit at a time, by a lock that ends with its process.

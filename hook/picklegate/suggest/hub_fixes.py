@@ -17,7 +17,7 @@ from picklegate.core.errors import NotAFile
 from picklegate.escape import option_words, shell_line
 from picklegate.gate.project import Project
 from picklegate.prose import counted
-from picklegate.remedies import Failure, Fix, Fixes
+from picklegate.report.fixes import Failure, Fix, Fixes
 from picklegate.report.wording import rank
 from picklegate.results import Report, Verdict
 from picklegate.shell import Shell

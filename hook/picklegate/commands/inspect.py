@@ -8,7 +8,7 @@ from picklegate.commands.parser import Parser, progress, say
 from picklegate.commands.parts import Part, check_parts, joined_fixes, joined_report
 from picklegate.inspect import render
 from picklegate.inspect.explain import explain
-from picklegate.remedies import NO_FIXES
+from picklegate.report.fixes import Fixes
 from picklegate.results import Access
 from picklegate.sources.disk import as_typed
 
@@ -42,7 +42,7 @@ def inspect(parser: Parser, arguments: list[str]) -> int:
                 decompile=args.decompile,
             )
         ]
-        fixes = NO_FIXES
+        fixes = Fixes()
         if is_one_file or args.format == "json":
             fixes = joined_fixes(parts, access)
 

@@ -13,8 +13,8 @@ from picklegate.core.weights_only.torch_rules import VERSIONS
 from picklegate.inspect.allowlist import snippet
 from picklegate.inspect.explain import Explanation, PickleInfo
 from picklegate.prose import shortened
-from picklegate.remedies import Fixes
 from picklegate.report import data, text, totals
+from picklegate.report.fixes import Fixes
 from picklegate.results import Report
 
 Lines = list[str]

@@ -293,3 +293,11 @@ def test_fetching_and_converting_show_progress_on_a_terminal_only(remote):
 def test_with_no_server_to_ask_it_says_how_to_name_one(repo, server):
     stage({"m.pt": server.add(GOOD)})
     assert "add a remote, or set `lfs.url`" in check("--staged", "--fetch").findings[0]["message"]
+
+
+def test_an_address_that_parsers_disagree_on_gets_no_token(remote, other_server, monkeypatch):
+    monkeypatch.setenv("PICKLEGATE_TOKEN", "s3cret")
+    git("config", "lfs.url", other_server.url + "\\@" + remote.url.removeprefix("http://"))
+    stage({"m.pt": other_server.add(GOOD)})
+    outcome = check("--staged", "--fetch")
+    assert (other_server.requests, outcome.verdicts) == ([], MISSING)

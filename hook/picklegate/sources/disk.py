@@ -121,7 +121,10 @@ def is_inside(path: str) -> bool:
 
 def relative_path(location: str, root: str) -> str:
     """A path as reports and policies spell it: from the root, and with `/` on every system."""
-    absolute = os.path.abspath(_with_parents_resolved(location))
+    # `..` is resolved on disk. With `latest -> runs/7`, `latest/../m.pkl` is `runs/m.pkl`.
+    if ".." in location and (upward := re.match(_UP_TO_LAST_PARENT, location)):
+        location = os.path.realpath(upward[0]) + location[upward.end() :]
+    absolute = os.path.abspath(location)
     if not absolute.startswith(os.path.join(root, "")):
         absolute = _respelled_from(root, absolute)
     try:
@@ -129,14 +132,6 @@ def relative_path(location: str, root: str) -> str:
     except ValueError:  # it is on another drive
         path = absolute
     return path.replace(os.sep, "/")
-
-
-def _with_parents_resolved(location: str) -> str:
-    """Resolve each `..` on disk. With `latest -> runs/7`, `latest/../m.pkl` is `runs/m.pkl`."""
-    upward = ".." in location and re.match(_UP_TO_LAST_PARENT, location)
-    if not upward:
-        return location
-    return os.path.realpath(upward[0]) + location[upward.end() :]
 
 
 def _respelled_from(root: str, absolute: str) -> str:

@@ -32,7 +32,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -49,6 +49,7 @@ _LARGEST_LISTING = 256 << 20  # of a pointer, or of a folder in the cache
 _YAML_TAG = "tag:yaml.org,2002:"
 
 _MD5 = r"[0-9a-f]{32}(\.dir)?"
+_NUMBER = r"[0-9]{1,18}"
 _CLOUD_URL = r"(s3|gs|azure|oss|ssh|hdfs|webhdfs|https?)://"
 # The root itself, above it, or with a character that systems disagree on.
 _NOT_INSIDE = r"^\.\.?(/|$)|[\\\0\ud800-\udfff]"
@@ -62,6 +63,8 @@ _OTHER_VERSION = (
 )
 _PULL = ("dvc", "pull")
 
+_Fields = dict[str, yaml.Node]
+
 
 class Output(NamedTuple):
     """A file or folder that DVC keeps."""
@@ -71,7 +74,7 @@ class Output(NamedTuple):
     md5: str | None  # a folder's ends in `.dir`
     is_md5_exact: bool = False  # DVC 2 hashed text with its line ends changed
     size: int | None = None  # where the pointer says; for a folder, of all its files
-    file_count: int | None = None
+    file_count: int = 0
 
     @property
     def is_folder(self) -> bool:
@@ -90,17 +93,13 @@ def pointer_of(path: str) -> str | None:
     folder, name = posixpath.split(path)
     if name in (_LOCK, _PIPELINE):
         return posixpath.join(folder, _LOCK)
-    if name.endswith(".dvc"):
-        return path
-    return None
+    return path if name.endswith(".dvc") else None
 
 
 def pipeline_of(pointer: str) -> str | None:
     """The `dvc.yaml` that belongs to a `dvc.lock`."""
     folder, name = posixpath.split(pointer)
-    if name == _LOCK:
-        return posixpath.join(folder, _PIPELINE)
-    return None
+    return posixpath.join(folder, _PIPELINE) if name == _LOCK else None
 
 
 class DvcView(View):
@@ -126,8 +125,14 @@ class DvcView(View):
 
     def add(self, pointer: str) -> list[Unresolved]:
         """Add a pointer's outputs, and return what could not be added."""
+        try:
+            outputs = list(_read_pointer(self._project_files, pointer))
+        except OSError as error:
+            return [Unresolved(f"it cannot be opened: {error.strerror}")]
+        except NOT_OPENED as error:
+            return [Unresolved(str(error))]
         unresolved = []
-        for output in _read_pointer(self._project_files, pointer):
+        for output in outputs:
             if isinstance(output, Unresolved):
                 unresolved.append(output)
                 continue
@@ -154,7 +159,8 @@ class DvcView(View):
             if cached:
                 raise ContentMissing(_DAMAGED)
             raise ContentMissing(_NOT_HERE, _PULL)
-        if has_own_hash and self._refuses_other_versions and self._differs(output):
+        can_tell = has_own_hash and output.md5 and output.is_md5_exact
+        if self._refuses_other_versions and can_tell and self._workspace_md5(path) != output.md5:
             raise ContentMissing(_OTHER_VERSION, _PULL)
         self._opened_in_workspace.add(path)
         return disk.open_regular(self._location(path))
@@ -171,30 +177,25 @@ class DvcView(View):
         self._require_no_link(output.path)
         cached = self._cache_location(output)
         if cached and output.is_folder:
-            self._add_cached_folder(output, _listed_files(output, cached))
+            files = _listed_files(output, cached)
+            for file in files:
+                self._require_no_link(file.path)
+                self._add_file(file.path, file)
+            # The listing has no sizes, so only their sum can be checked. DVC 2 kept one copy of
+            # texts that differ in their line ends, which changes that sum.
+            locations = list(filter(None, map(self._cache_location, files)))
+            has_total = output.is_md5_exact and len(locations) == len(files)
+            if has_total and output.size not in (None, sum(map(os.path.getsize, locations))):
+                self._add_file(output.path, output)
         elif not cached and os.path.isdir(self._location(output.path)):
-            self._add_workspace_folder(output)
+            paths = self._workspace_files(output.path)
+            for path in paths:
+                self._add_file(path, output)
+            is_wrongly_empty = not paths and self._workspace_md5(output.path) != output.md5
+            if is_wrongly_empty or len(paths) < output.file_count:
+                self._add_file(output.path, output)
         else:
             self._add_file(output.path, output)
-
-    def _add_cached_folder(self, folder: Output, files: list[Output]) -> None:
-        for file in files:
-            self._require_no_link(file.path)
-            self._add_file(file.path, file)
-        # The listing has no sizes, so only their sum can be checked. DVC 2 kept one copy of texts
-        # that differ in their line ends, which changes that sum.
-        locations = list(filter(None, map(self._cache_location, files)))
-        has_total = folder.is_md5_exact and folder.size is not None and len(locations) == len(files)
-        if has_total and sum(map(os.path.getsize, locations)) != folder.size:
-            self._add_file(folder.path, folder)
-
-    def _add_workspace_folder(self, folder: Output) -> None:
-        paths = self._workspace_files(folder.path)
-        for path in paths:
-            self._add_file(path, folder)
-        is_wrongly_empty = not paths and self._workspace_md5(folder.path) != folder.md5
-        if is_wrongly_empty or len(paths) < (folder.file_count or 0):
-            self._add_file(folder.path, folder)
 
     def _add_file(self, path: str, output: Output) -> None:
         if path in self._tracked:
@@ -226,12 +227,6 @@ class DvcView(View):
                 if os.path.normcase(os.path.realpath(location)) == os.path.normcase(location):
                     return location
         return None
-
-    def _differs(self, file: Output) -> bool:
-        """Whether the workspace certainly has another version of a file than the pointer's."""
-        if file.md5 is None or not file.is_md5_exact:
-            return False
-        return self._workspace_md5(file.path) != file.md5
 
     def _workspace_files(self, folder: str) -> list[str]:
         below = (os.path.relpath(each, self._root) for each in disk.walk(self._location(folder)))
@@ -279,16 +274,6 @@ def _listed_files(folder: Output, listing_location: str) -> list[Output]:
     return files
 
 
-def _read_pointer(view: View, pointer: str) -> list[Output | Unresolved]:
-    """The outputs of a pointer that `view` has found."""
-    try:
-        return list(_PointerReader(view, pointer).outputs())
-    except OSError as error:
-        return [Unresolved(f"it cannot be opened: {error.strerror}")]
-    except NOT_OPENED as error:
-        return [Unresolved(str(error))]
-
-
 def _inner_path(*parts: str) -> str | None:
     """Join the parts of an output's path. None unless it lies in the repository on any system."""
     if any(re.search(_ABSOLUTE, part) for part in parts):
@@ -302,177 +287,144 @@ def _inner_path(*parts: str) -> str | None:
 class _Document:
     """A YAML file. Each accessor raises Unreadable for a node that DVC would not have written.
 
-    It is read as nodes, since Python values no longer show merge keys, tags and keys that occur
-    twice. Parts that say nothing of the outputs, such as `params`, may hold anything.
+    It is read as nodes, since Python values no longer show merge keys and keys that occur twice.
+    Parts that say nothing of the outputs, such as `params`, may hold anything.
     """
 
-    def __init__(self, view: View, path: str, subject: str) -> None:
-        self._subject = subject  # what to call the file in a message
-        self._seen_lists: set[yaml.Node] = set()
+    def __init__(self, view: View, path: str) -> None:
+        self.path = path
+        self._seen_lists: set[yaml.Node | None] = set()
         with view.open(path) as blob:
             if blob.size() > _LARGEST_LISTING:
                 raise self.unlike_dvc("it is too large")
-            self._text = blob.read_at(0, blob.size())
+            self._source = blob.read_at(0, blob.size())
         try:
-            self.root: yaml.Node | None = yaml.compose(self._text, yaml.SafeLoader)
+            self.top = self.fields(yaml.compose(self._source, yaml.SafeLoader))
         except (yaml.YAMLError, ValueError, OverflowError, RecursionError):
             raise self.unlike_dvc("it is not valid YAML") from None
 
-    def unlike_dvc(self, cause: str) -> Unreadable:
-        return Unreadable(f"{self._subject} is not as DVC writes it ({cause})")
+    def unlike_dvc(self, cause: str, node: yaml.Node | None = None) -> Unreadable:
+        subject = f"its {_PIPELINE}" if self.path.endswith(_PIPELINE) else "it"
+        line = f"line {node.start_mark.line + 1} " if node else ""
+        return Unreadable(f"{subject} is not as DVC writes it ({line}{cause})")
 
     def mentions(self, word: str) -> bool:
         """Whether any key or value in the file is this word, however it is quoted."""
-        tokens = yaml.scan(self._text, yaml.SafeLoader)
+        tokens = yaml.scan(self._source, yaml.SafeLoader)
         return any(isinstance(token, yaml.ScalarToken) and token.value == word for token in tokens)
 
-    def fields(self, node: yaml.Node | None) -> dict[str, yaml.Node]:
+    def fields(self, node: yaml.Node | None) -> _Fields:
         """A mapping's values by key. As for DVC, a key whose value is null is absent."""
-        if node is None:
-            return {}
-        if not isinstance(node, yaml.MappingNode) or node.tag != _YAML_TAG + "map":
-            raise self._fault_at(node, "is not a mapping")
-        fields: dict[str, yaml.Node] = {}
-        for key, value in node.value:
+        fields: _Fields = {}
+        for key, value in self._value(node, yaml.MappingNode, "a mapping"):
             if key.tag == _YAML_TAG + "merge":
-                raise self._fault_at(key, "has a merge key")
-            name = self.text(key)
-            if name in fields:
-                raise self._fault_at(key, "repeats a key")
-            fields[name] = value
+                raise self.unlike_dvc("has a merge key", key)
+            if self.text(key) in fields:
+                raise self.unlike_dvc("repeats a key", key)
+            fields[key.value] = value
         return {name: value for name, value in fields.items() if value.tag != _YAML_TAG + "null"}
 
-    def items(self, node: yaml.Node | None) -> list[yaml.Node]:
-        if node is None:
-            return []
-        if not isinstance(node, yaml.SequenceNode) or node.tag != _YAML_TAG + "seq":
-            raise self._fault_at(node, "is not a list")
+    def rows(self, node: yaml.Node | None) -> list[_Fields]:
+        """A list of mappings."""
+        items = self._value(node, yaml.SequenceNode, "a list")
         # Aliases can multiply a list without end, and no output belongs to two stages.
-        if node.value and node in self._seen_lists:
-            raise self._fault_at(node, "is used twice")
+        if items and node in self._seen_lists:
+            raise self.unlike_dvc("is used twice", node)
         self._seen_lists.add(node)
-        return list(node.value)
+        return list(map(self.fields, items))
 
-    def text(self, node: yaml.Node | None) -> str:
+    def text(self, node: yaml.Node | None, pattern: str = "(?s).*") -> str:
         """A scalar as it is written, or "" if there is none."""
+        text = str(self._value(node, yaml.ScalarNode, "text"))
+        if text and not re.fullmatch(pattern, text):
+            raise self.unlike_dvc("has a malformed value", node)
+        return text
+
+    def _value(self, node: yaml.Node | None, kind: type[yaml.Node], name: str) -> Any:
         if node is None:
-            return ""
-        if not isinstance(node, yaml.ScalarNode):
-            raise self._fault_at(node, "is not text")
-        return str(node.value)
-
-    def number(self, node: yaml.Node | None) -> int | None:
-        if node is None:
-            return None
-        if not re.fullmatch(r"[0-9]{1,18}", self.text(node)):
-            raise self._fault_at(node, "is not a number")
-        return int(node.value)
-
-    def _fault_at(self, node: yaml.Node, fault: str) -> Unreadable:
-        return self.unlike_dvc(f"line {node.start_mark.line + 1} {fault}")
+            return ""  # which also iterates as an empty list
+        if not isinstance(node, kind):
+            raise self.unlike_dvc(f"is not {name}", node)
+        return node.value
 
 
-class _Pipeline:
-    """A `dvc.yaml`, which says in which folder each stage of the lock file works."""
+def _read_pointer(view: View, path: str) -> Iterator[Output | Unresolved]:
+    """A pointer's outputs. A `.dvc` file is one stage, and a lock file has several."""
+    pointer = _Document(view, path)
+    pipeline_path = pipeline_of(path)
+    if pipeline_path is None:
+        yield from _outputs_of_stage(pointer, pointer.top, pointer.text(pointer.top.get("wdir")))
+        return
 
-    def __init__(self, view: View, path: str) -> None:
-        self._document = _Document(view, path, f"its {_PIPELINE}")
-        top = self._document.fields(self._document.root)
-        self._definitions = self._document.fields(top.get("stages"))
-        if any("@" in name for name in self._definitions):
-            raise self._document.unlike_dvc("a stage has `@` in its name")
-        # People write this file by hand. Their merge keys cannot bring a `wdir` that is not there.
-        self._has_any_wdir = self._document.mentions("wdir")
-
-    def defines(self, stage: str) -> bool:
-        return _definition_name(stage) in self._definitions
-
-    def working_folder(self, stage: str) -> str:
-        if not self._has_any_wdir:
-            return ""
-        definition = self._document.fields(self._definitions[_definition_name(stage)])
-        if "do" in definition:
-            definition = self._document.fields(definition["do"])
-        wdir = self._document.text(definition.get("wdir"))
-        if "${" in wdir:
-            raise Unreadable(f"a `wdir` in its {_PIPELINE} has a variable: {wdir}")
-        return wdir
+    stages = pointer.top  # as DVC 1 wrote it
+    if "schema" in stages:
+        stages = pointer.fields(stages.get("stages"))
+    wdirs: dict[str, str | Unresolved] = dict.fromkeys(stages, "")
+    if view.find([pipeline_path]):
+        wdirs = _working_folders(_Document(view, pipeline_path), stages)
+    for name, wdir in wdirs.items():
+        if isinstance(wdir, Unresolved):
+            yield wdir
+        else:
+            yield from _outputs_of_stage(pointer, pointer.fields(stages[name]), wdir)
 
 
-def _definition_name(stage: str) -> str:
-    """The stage `train@small` comes from the `foreach` or `matrix` in the definition `train`."""
-    return stage.partition("@")[0]
+def _working_folders(pipeline: _Document, stages: Iterable[str]) -> dict[str, str | Unresolved]:
+    """The `wdir` that a `dvc.yaml` gives to each stage of the lock file."""
+    definitions = pipeline.fields(pipeline.top.get("stages"))
+    if any("@" in name for name in definitions):
+        raise pipeline.unlike_dvc("a stage has `@` in its name")
+    # People write this file by hand. Their merge keys cannot bring a `wdir` that is not there.
+    has_any_wdir = pipeline.mentions("wdir")
+
+    wdirs: dict[str, str | Unresolved] = {}
+    for stage in stages:
+        name = stage.partition("@")[0]  # `train@small` comes from a `foreach` or `matrix`
+        if name not in definitions:
+            continue  # a stage that was removed stays in the lock file, and DVC ignores it
+        try:
+            definition = pipeline.fields(definitions[name]) if has_any_wdir else {}
+            if "do" in definition:
+                definition = pipeline.fields(definition["do"])
+            wdir = pipeline.text(definition.get("wdir"))
+            if "${" in wdir:
+                raise Unreadable(f"a `wdir` in its {_PIPELINE} has a variable: {wdir}")
+            wdirs[stage] = wdir
+        except Unreadable as error:
+            wdirs[stage] = Unresolved(str(error))
+    return wdirs
 
 
-class _PointerReader:
-    """Lists one pointer's outputs. A `.dvc` file is one stage, and a lock file has several."""
+def _outputs_of_stage(
+    pointer: _Document, stage: _Fields, wdir: str
+) -> Iterator[Output | Unresolved]:
+    for out in pointer.rows(stage.get("outs")):
+        path = pointer.text(out.get("path"))
+        if not path:
+            raise pointer.unlike_dvc("an output has no path")
+        # With cloud versioning, a folder's files are listed in the pointer itself.
+        files = pointer.rows(out.get("files"))
+        if not files:
+            yield _output(pointer, out, wdir, path, is_md5_exact="hash" in out)
+        for file in files:
+            file_path = f"{path}/{pointer.text(file.get('relpath'))}"
+            yield _output(pointer, file, wdir, file_path, is_md5_exact="hash" in out)
 
-    def __init__(self, view: View, pointer: str) -> None:
-        self._view = view
-        self._pointer = pointer
-        self._pipeline_path = pipeline_of(pointer)  # None for a `.dvc` file
-        self._document = _Document(view, pointer, "it")
 
-    def outputs(self) -> Iterator[Output | Unresolved]:
-        top = self._document.fields(self._document.root)
-        if self._pipeline_path:
-            return self._outputs_of_lock(top, self._pipeline_path)
-        return self._outputs_of_stage(top, self._document.text(top.get("wdir")))
+def _output(
+    pointer: _Document, fields: _Fields, wdir: str, written_path: str, *, is_md5_exact: bool
+) -> Output | Unresolved:
+    if re.match(_CLOUD_URL, written_path):
+        return Unresolved("one of its outputs is in cloud storage", may_be_inside=False)
+    if pipeline_of(pointer.path):
+        # A pipeline keeps paths as they were typed, which on Windows is with backslashes.
+        wdir = wdir.replace("\\", "/")
+        written_path = written_path.replace("\\", "/")
+    path = _inner_path(posixpath.dirname(pointer.path), wdir, written_path)
+    if path is None:
+        return Unresolved(f"its output {written_path} is not a path inside the repository")
 
-    def _outputs_of_lock(
-        self, top: dict[str, yaml.Node], pipeline_path: str
-    ) -> Iterator[Output | Unresolved]:
-        stages = top  # as DVC 1 wrote it
-        if "schema" in top:
-            stages = self._document.fields(top.get("stages"))
-        pipeline = None
-        if self._view.find([pipeline_path]):
-            pipeline = _Pipeline(self._view, pipeline_path)
-
-        for name, stage in stages.items():
-            if pipeline and not pipeline.defines(name):
-                continue  # a stage that was removed stays in the lock file, and DVC ignores it
-            try:
-                wdir = pipeline.working_folder(name) if pipeline else ""
-            except Unreadable as error:
-                yield Unresolved(str(error))
-            else:
-                yield from self._outputs_of_stage(self._document.fields(stage), wdir)
-
-    def _outputs_of_stage(
-        self, stage: dict[str, yaml.Node], wdir: str
-    ) -> Iterator[Output | Unresolved]:
-        document = self._document
-        for node in document.items(stage.get("outs")):
-            out = document.fields(node)
-            path = document.text(out.get("path"))
-            if not path:
-                raise document.unlike_dvc("an output has no path")
-            is_md5_exact = "hash" in out
-            # With cloud versioning, a folder's files are listed in the pointer itself.
-            files = [document.fields(each) for each in document.items(out.get("files"))]
-            if not files:
-                yield self._output(out, wdir, path, is_md5_exact=is_md5_exact)
-            for file in files:
-                file_path = f"{path}/{document.text(file.get('relpath'))}"
-                yield self._output(file, wdir, file_path, is_md5_exact=is_md5_exact)
-
-    def _output(
-        self, fields: dict[str, yaml.Node], wdir: str, written_path: str, *, is_md5_exact: bool
-    ) -> Output | Unresolved:
-        if re.match(_CLOUD_URL, written_path):
-            return Unresolved("one of its outputs is in cloud storage", may_be_inside=False)
-        if self._pipeline_path:
-            # A pipeline keeps paths as they were typed, which on Windows is with backslashes.
-            wdir = wdir.replace("\\", "/")
-            written_path = written_path.replace("\\", "/")
-        path = _inner_path(posixpath.dirname(self._pointer), wdir, written_path)
-        if path is None:
-            return Unresolved(f"its output {written_path} is not a path inside the repository")
-
-        md5 = self._document.text(fields.get("md5"))
-        if md5 and not re.fullmatch(_MD5, md5):
-            raise self._document.unlike_dvc("an output's `md5` is malformed")
-        size = self._document.number(fields.get("size"))
-        file_count = self._document.number(fields.get("nfiles"))
-        return Output(self._pointer, path, md5 or None, is_md5_exact, size, file_count)
+    md5 = pointer.text(fields.get("md5"), _MD5) or None
+    size = pointer.text(fields.get("size"), _NUMBER)
+    file_count = int(pointer.text(fields.get("nfiles"), _NUMBER) or 0)
+    return Output(pointer.path, path, md5, is_md5_exact, int(size) if size else None, file_count)

@@ -71,6 +71,7 @@ LIST_INDEX = ("ls-files", "--stage", "-z")
 
 _LARGEST_IN_MEMORY = 4 * CHUNK
 _SHA1_ID_LENGTH = 40
+_BROKEN_OBJECT = "git cannot read its object; run `git fsck`"
 
 
 class Recorded(NamedTuple):
@@ -117,11 +118,9 @@ class Git:
         program = _find_program()
         if program is None:
             raise UserError("git is not installed, or is not on the PATH")
-        options = list(_OPTIONS)
-        if not filters:
-            options += self._without_programs
+        without_programs = [] if filters else self._without_programs
         return subprocess.Popen(
-            [program, *options, *arguments],
+            [program, *_OPTIONS, *without_programs, *arguments],
             cwd=self.root,
             env=_changed(self.environment, environment or {}),
             stdin=subprocess.PIPE,
@@ -153,9 +152,7 @@ class Git:
     def ask(self, *arguments: str, filters: bool = False) -> str | None:
         """A command's one-line answer, or None where git has none."""
         done = self.attempt(*arguments, filters=filters)
-        if done.returncode:
-            return None
-        return decode(done.stdout).strip()
+        return None if done.returncode else decode(done.stdout).strip()
 
     def run(self, *arguments: str, stdin: bytes = b"", filters: bool = False) -> str:
         """The output of a command that must succeed."""
@@ -265,8 +262,12 @@ class Repository(Git):
         self.common_dir = common_dir
         self.objects = Objects(self)
         self._network: Network | None = None
+        # Git counts a relative index from the root, wherever in the work tree it is started. That
+        # matters under prek, which runs a nested project's hooks in that project's folder.
+        is_in_work_tree = disk.is_inside(disk.relative_path(os.getcwd(), root))
+        start = root if is_in_work_tree else os.getcwd()
+        index = os.path.join(start, os.environ.get("GIT_INDEX_FILE", ""))
         # Git runs at the root, where a relative value of these would mean something else.
-        index = _index_location(os.environ.get("GIT_INDEX_FILE", ""), root)
         resolved = {"GIT_DIR": git_dir, "GIT_WORK_TREE": root, "GIT_INDEX_FILE": index}
         super().__init__(root, {name: resolved[name] for name in resolved if name in os.environ})
 
@@ -279,8 +280,15 @@ class Repository(Git):
         if _find_program() is None or (root is None and "GIT_DIR" not in os.environ):
             return None
         repository = Repository._if_ordinary(here, root) or Repository._as_git_finds_it(here)
-        if repository:
-            repository._require_named_index()
+        if repository is None:
+            return None
+        # Git takes a missing index for an empty one, in which nothing would be checked.
+        index = repository.environment.get("GIT_INDEX_FILE")
+        if index and not os.path.isfile(index) and repository.ask("rev-parse", "--verify", "HEAD"):
+            raise UserError(
+                f"GIT_INDEX_FILE names the index {index}, which is not there;"
+                " correct or unset that variable"
+            )
         return repository
 
     @staticmethod
@@ -314,15 +322,6 @@ class Repository(Git):
         locations = decode(done.stdout).removesuffix("\n").rsplit("\n", 2)
         return Repository(*map(os.path.abspath, locations))
 
-    def _require_named_index(self) -> None:
-        """Git takes a missing index for an empty one, in which nothing would be checked."""
-        index = self.environment.get("GIT_INDEX_FILE")
-        if index and not os.path.isfile(index) and self.ask("rev-parse", "--verify", "HEAD"):
-            raise UserError(
-                f"GIT_INDEX_FILE names the index {index}, which is not there;"
-                " correct or unset that variable"
-            )
-
     def start_reading_index(self) -> None:
         """Start the processes that checking a commit will wait for, so that they run together."""
         for arguments in (LIST_INDEX, _LIST_STAGED):
@@ -348,14 +347,13 @@ class Repository(Git):
     @cached_property
     def remote(self) -> str:
         """The name of the remote that git-lfs would choose, which need not exist."""
-        remotes = self._remotes_with("url")
+        keys = (key for key in self.config if re.fullmatch(r"remote\..+\.url", key))
+        remotes = [key.removeprefix("remote.").removesuffix(".url") for key in keys]
         branch = self.ask("symbolic-ref", "-q", "--short", "HEAD")
         chosen = self.config.get(f"branch.{branch}.remote") or self.config.get("remote.lfsdefault")
         if chosen in remotes:
             return chosen
-        if len(remotes) == 1:
-            return remotes[0]
-        return "origin"
+        return remotes[0] if len(remotes) == 1 else "origin"
 
     @property
     def has_remote(self) -> bool:
@@ -364,18 +362,10 @@ class Repository(Git):
     @cached_property
     def promisor(self) -> str | None:
         """In a partial clone, the remote that has what the clone lacks."""
-        for remote in self._remotes_with("promisor"):
-            if self.is_on(f"remote.{remote}.promisor"):
-                return remote
+        for key in self.config:
+            if key.startswith("remote.") and key.endswith(".promisor") and self.is_on(key):
+                return key.removeprefix("remote.").removesuffix(".promisor")
         return self.config.get("extensions.partialclone")
-
-    def _remotes_with(self, setting: str) -> list[str]:
-        """Each NAME for which `remote.NAME.SETTING` is set."""
-        return [
-            key.removeprefix("remote.").removesuffix(f".{setting}")
-            for key in self.config
-            if key.startswith("remote.") and key.endswith(f".{setting}") and key.count(".") > 1
-        ]
 
     # Commits, and the paths in them
 
@@ -419,17 +409,6 @@ class Repository(Git):
         return [path for path in output.split("\0") if path and not path.endswith("/")]
 
 
-def _index_location(name: str, root: str) -> str:
-    """Where the index is that `GIT_INDEX_FILE` names.
-
-    Git counts a relative name from the root, wherever in the work tree it is started. That matters
-    under prek, which runs a nested project's hooks in that project's folder.
-    """
-    if disk.is_inside(disk.relative_path(os.getcwd(), root)):
-        return os.path.join(root, name)
-    return os.path.abspath(name)
-
-
 def _parse_changes(raw_diff: str) -> Listing:
     """Each change is `:OLD_MODE MODE OLD_ID ID STATUS` and its path, and each part ends in NUL."""
     fields = raw_diff.split("\0")[:-1]
@@ -451,14 +430,12 @@ class Objects:
 
     def id_of(self, name: str) -> str | None:
         """The id of a small object that is named as for `git rev-parse`, if it is here."""
-        if "\n" in name:
-            return None
-        try:
-            object_id, size = self._request(name)
-            self._receive(size).close()
-        except Unreadable:
-            return None
-        return object_id
+        if "\n" not in name:
+            with suppress(Unreadable):
+                object_id, size = self._request(name)
+                self._receive(size).close()
+                return object_id
+        return None
 
     def open(self, object_id: str, path: str) -> Blob:
         """A blob. `path` is where the work tree may have a copy of it."""
@@ -468,18 +445,17 @@ class Objects:
         _, size = self._request(object_id)
         if size > _LARGEST_IN_MEMORY:
             self.close()  # the only way to decline the content
-            copy = self._proven_copy(object_id, path, size)
-            if copy is not None:
+            if copy := self._proven_copy(object_id, path, size):
                 return copy
             self._request(object_id)
         return self._receive(size)
 
     def fetch_absent(self, object_ids: Iterable[str], network: "Network") -> None:
-        """In a partial clone, get blobs in one request."""
-        remote = self._repository.promisor
-        absent = [each for each in object_ids if self._is_absent(each)]
-        if absent and remote:
-            network.fetch_blobs(remote, absent)
+        """In a partial clone, get blobs in one request, as git itself would."""
+        if absent := "\n".join(filter(self._is_absent, object_ids)):
+            arguments = ("--filter=blob:none", "--stdin", "--", str(self._repository.promisor))
+            options = ("-c", "fetch.negotiationAlgorithm=noop")
+            network.fetch(*arguments, stdin=absent.encode(), options=options)
             del self._present  # it is listed anew when it is next needed
 
     def start(self) -> None:
@@ -514,7 +490,7 @@ class Objects:
         if not header:
             self.close()
         if not header or not header[-1].isdigit():
-            raise Unreadable("git cannot read its object; run `git fsck`")
+            raise Unreadable(_BROKEN_OBJECT)
         return header[0].decode(), int(header[-1])
 
     def _receive(self, size: int) -> Blob:
@@ -524,7 +500,7 @@ class Objects:
             blob = _copy_of(pipe, size)
             if pipe.read(1) != b"\n":
                 blob.close()
-                raise Unreadable("git's object breaks off; run `git fsck`")
+                raise Unreadable(_BROKEN_OBJECT)
         except BaseException:
             self.close()  # the rest of the object is still in the pipe
             raise

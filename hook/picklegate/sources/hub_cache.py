@@ -48,15 +48,9 @@ def without_linked_blobs(locations: Sequence[str]) -> list[str]:
 
     A blob that no snapshot uses stays, since nothing else would have it read.
     """
-    # Tests of the text come first, so that an ordinary folder costs no further system calls.
+    # The text is tested first, so that an ordinary folder costs no further system calls.
     links = {each for each in locations if "snapshots" in each and leads_into_own_blobs(each)}
-    if not links:
-        return list(locations)
     linked_blobs = {os.path.realpath(link) for link in links}
-
-    def is_linked_blob(location: str) -> bool:
-        if location in links or "blobs" not in location:
-            return False
-        return os.path.realpath(location) in linked_blobs
-
-    return [each for each in locations if not is_linked_blob(each)]
+    blobs = [each for each in locations if links and "blobs" in each and each not in links]
+    left_out = {each for each in blobs if os.path.realpath(each) in linked_blobs}
+    return [each for each in locations if each not in left_out]

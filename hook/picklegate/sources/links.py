@@ -32,52 +32,40 @@ class Alias(NamedTuple):
     file: str | None  # None if the path is unresolved
 
 
-class _Step(NamedTuple):
-    """A path that is still to be followed."""
-
-    alias: str  # as a loader would be given it
-    path: str  # the file or link that it has reached
-    entered: tuple[str, ...] = ()  # the linked folders on the way
-
-
 def aliases(links: Mapping[str, str], paths: Iterable[str]) -> Iterator[Alias]:
     """Follow each link to the files among `paths`. `links` gives each link's target."""
     sorted_paths = sorted(paths)
     files = set(sorted_paths).difference(links)
     nested_count = 0
     for link in links:
-        pending = [_Step(link, link)]
+        # Each is an alias, the file or link that it has reached, and the linked folders on the way.
+        pending: list[tuple[str, str, tuple[str, ...]]] = [(link, link, ())]
         while pending:
-            step = pending.pop()
-            target = resolve(step.path, links)
-            if target is None or target in step.entered:
-                yield Alias(step.alias, None)
+            alias, reached, entered = pending.pop()
+            target = resolve(reached, links)
+            if target is None or target in entered:
+                yield Alias(alias, None)
             elif target in files:
-                yield Alias(step.alias, target)
+                yield Alias(alias, target)
             else:
-                steps = _steps_into(target, step, sorted_paths)
-                if step.entered:
-                    nested_count += len(steps)
-                if nested_count > _MOST_NESTED:
-                    raise UserError(
-                        f"{link}: links inside linked folders give files over {_MOST_NESTED:,}"
-                        " other paths, too many to hold to the policy; remove some of them"
-                    )
-                pending += steps
+                for name, path in _below(target, sorted_paths):
+                    pending.append((f"{alias}/{name}", path, (*entered, target)))
+                    if entered:
+                        nested_count += 1
+            if nested_count > _MOST_NESTED:
+                raise UserError(
+                    f"{link}: links inside linked folders give files over {_MOST_NESTED:,}"
+                    " other paths, too many to hold to the policy; remove some of them"
+                )
 
 
-def _steps_into(folder: str, step: _Step, sorted_paths: list[str]) -> list[_Step]:
-    """A step for each path below the folder that `step` has led to."""
-    if folder:
-        prefix = folder + "/"
-        start = bisect_left(sorted_paths, prefix)
-        end = bisect_left(sorted_paths, folder + "0")  # `0` is the character after `/`
-        below = sorted_paths[start:end]
-    else:
-        prefix = ""
-        below = sorted_paths
-    entered = (*step.entered, folder)
-    return [_Step(f"{step.alias}/{path.removeprefix(prefix)}", path, entered) for path in below]
+def _below(folder: str, sorted_paths: list[str]) -> list[tuple[str, str]]:
+    """The paths below a folder, each as counted from that folder and from the root."""
+    if not folder:
+        return [(path, path) for path in sorted_paths]
+    start = bisect_left(sorted_paths, folder + "/")
+    end = bisect_left(sorted_paths, folder + "0")  # `0` is the character after `/`
+    return [(path.removeprefix(folder + "/"), path) for path in sorted_paths[start:end]]
 
 
 def resolve(path: str, links: Mapping[str, str]) -> str | None:

@@ -10,13 +10,18 @@ Promises:
 
 import os
 import re
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from subprocess import CompletedProcess
 from urllib.parse import urlsplit
 
 TOKEN_USER = "x-access-token"
+SECONDS = 60.0  # that servers may stall
+DOWNLOAD_BONUS = 8192  # a finished download counts for this many bytes more
+
+_BYTES_PER_SECOND = 4096
+_TICK = 0.25  # seconds between two looks at the deadline
+_STALLED = "the server stalled or sent next to nothing for a minute; try again later"
 
 # A credential helper that answers with the token. Git calls it with `erase` after a refusal.
 # git-lfs would then offer the token for ever, so a file, where one is named, records the refusal.
@@ -28,9 +33,8 @@ _TOKEN_HELPER = (
     " }; f"
 )
 _LONGEST_COMMAND = 1800  # seconds; git can tell a stall only over HTTP
-_CURL_STALLED = b"Operation too slow"
 
-_OBJECTS_ONLY = ("--no-tags", "--no-write-fetch-head", "--recurse-submodules=no")
+_FETCH = ("fetch", "--no-tags", "--no-write-fetch-head", "--recurse-submodules=no")
 # How many more commits to fetch each time. The last is git's number for all of them.
 _DEEPENING_STEPS = (8, 32, 128, 512, 2048, 2**31 - 1)
 
@@ -42,12 +46,6 @@ _LONGEST_MESSAGE = 400
 # `ssh://git@host:22/org/repo`, and its short form `git@host:org/repo`. One letter is a drive.
 _SSH_URL = r"(?:(?:git\+)?ssh|git)://(?:[^@/]+@)?(?P<host>[^:/]+)(?::\d+)?/(?P<path>.+)"
 _SHORT_SSH_URL = r"(?:[^@/]+@)?(?P<host>[\w.-]{2,}):(?!//)/?(?P<path>.+)"
-
-SECONDS = 60.0  # that servers may stall
-_TICK = 0.25  # how many seconds pass between two looks at the deadline
-_STALLED = "the server stalled or sent next to nothing for a minute; try again later"
-_BYTES_PER_SECOND = 4096
-_SECONDS_PER_DOWNLOAD = 2
 
 
 class Network:
@@ -61,16 +59,16 @@ class Network:
     ) -> None:
         self._offline = offline
         self._remote = remote
-        self._token = token
-        self.deadline = StallDeadline()
+        self.token = token
+        self.deadline = Deadline()
 
-        self._token_origins: set[str] = set()
+        self.token_origins: set[str] = set()
         if token:
             urls = (as_http(self.expand(remote)), os.environ.get("GITHUB_SERVER_URL"))
-            self._token_origins = {origin_of(url) for url in urls if url} - {""}
+            self.token_origins = {origin_of(url) for url in urls if url} - {""}
 
         self.options = ["-c", "http.lowSpeedLimit=1024", "-c", f"http.lowSpeedTime={SECONDS:.0f}"]
-        for origin in self._token_origins:
+        for origin in self.token_origins:
             # The empty value switches off the user's own helpers, which would store the token.
             helper = f"credential.{origin}.helper"
             self.options += ["-c", f"{helper}=", "-c", f"{helper}={_TOKEN_HELPER}"]
@@ -85,14 +83,9 @@ class Network:
         done = self._offline("ls-remote", "--get-url", "--", remote_or_url)
         return done.stdout.decode(errors="replace").strip()
 
-    def token_for(self, url: str) -> str | None:
-        if origin_of(url) in self._token_origins:
-            return self._token
-        return None
-
     def attempt(self, *arguments: str, stdin: bytes = b"") -> CompletedProcess[bytes]:
         """Run a command that may use the network, or without it once a server has stalled."""
-        if self.deadline.has_expired:
+        if self.deadline.failure:
             return self._offline(*arguments, stdin=stdin)
         done = self._offline(
             *self.options,
@@ -101,105 +94,75 @@ class Network:
             environment=self.environment,
             timeout=_LONGEST_COMMAND,
         )
-        if _CURL_STALLED in done.stderr:
+        if b"Operation too slow" in done.stderr:  # curl's words for a stall
             self.deadline.expire()
         return done
 
-    # Whatever a fetch does not bring is reported by whoever misses it.
-
-    def fetch(self, *arguments: str) -> None:
-        self.attempt("fetch", *_OBJECTS_ONLY, *arguments)
-
-    def fetch_blobs(self, promisor: str, object_ids: Sequence[str]) -> None:
-        """Get blobs that a partial clone lacks, as git itself would."""
-        self.attempt(
-            *("-c", "fetch.negotiationAlgorithm=noop"),
-            *("fetch", *_OBJECTS_ONLY, "--filter=blob:none", "--stdin", "--", promisor),
-            stdin="\n".join(object_ids).encode(),
-        )
+    def fetch(self, *arguments: str, stdin: bytes = b"", options: tuple[str, ...] = ()) -> None:
+        """Whatever a fetch does not bring is reported by whoever misses it."""
+        self.attempt(*options, *_FETCH, *arguments, stdin=stdin)
 
     def deepen_to_merge_base(self, first: str, second: str) -> None:
         """In a shallow clone, fetch history until `git merge-base` is right about two commits."""
+        git = self._offline
         for count in _DEEPENING_STEPS:
-            is_shallow = self._offline("rev-parse", "--is-shallow-repository").stdout == b"true\n"
-            if not is_shallow or self._knows_merge_base(first, second):
+            if git("rev-parse", "--is-shallow-repository").stdout != b"true\n":
+                return
+            base = git("merge-base", first, second).stdout.decode().strip()
+            # If a history is cut off before the two meet, the cut may hide a later common commit.
+            if base and not git("rev-list", "--max-parents=0", first, second, f"^{base}").stdout:
                 return
             self.fetch(f"--deepen={count}", "--", self._remote, first, second)
 
-    def _knows_merge_base(self, first: str, second: str) -> bool:
-        """Whether the histories meet, and neither is cut off before that.
-
-        Behind such a cut they could have a later commit in common.
-        """
-        base = self._offline("merge-base", first, second).stdout.decode().strip()
-        if not base:
-            return False
-        return not self._offline("rev-list", "--max-parents=0", first, second, f"^{base}").stdout
-
     def redact(self, message: str) -> str:
         """A server's or git's message on one line, less whatever could be a credential."""
-        if self._token:
-            message = message.replace(self._token, "***")
+        if self.token:
+            message = message.replace(self.token, "***")
         message = re.sub(_LOGIN_IN_URL, "", message)
         message = re.sub(_QUERY_IN_URL, "", message)
         message = re.sub(_AUTHORIZATION, r"\1 ***", message)
         return " ".join(message.split())[:_LONGEST_MESSAGE]
 
 
-class StallDeadline:
+class Deadline:
     """One deadline for all of a run's downloads, which only progress puts off.
 
-    It starts with 60 seconds and never has more. Waiting for a server spends them. Every 4 KiB of
-    content earns one back, and every finished download two. Errors, redirects and lists of
-    addresses earn nothing. It is shared between threads.
+    It starts with 60 seconds and never has more. Waiting for a server spends them, and every 4 KiB
+    of content earns one back. Errors, redirects and lists of addresses earn nothing. Threads share
+    it without a lock, since a race costs or earns a moment at most.
     """
 
     def __init__(self) -> None:
         self.seconds_left = SECONDS
-        self.has_expired = False
-        self.reason = _STALLED  # what to tell the user if it expires
-        self._spent_until = 0.0  # threads that wait together spend their time only once
-        self._lock = threading.Lock()
+        self.last_error: str | None = None  # since the last progress
+        self.failure: str | None = None  # once it has expired, what to tell the user
+        self._last_tick = 0
 
     def wait(self, is_done: Callable[[float], object]) -> bool:
         """Wait for a server, and say whether it came in time. `is_done` takes a time-out."""
-        while not self.has_expired:
-            started = time.monotonic()
-            has_come = is_done(_TICK)
-            with self._lock:
-                now = time.monotonic()
-                elapsed = now - max(started, self._spent_until)
-                self._spent_until = now
-                self.seconds_left -= min(elapsed, _TICK)  # a laptop may have slept
-                if self.seconds_left <= 0:
-                    self.has_expired = True
-            if has_come:
+        while not self.failure:
+            # Each tick of the clock is spent once, however many threads wait during it.
+            tick = int(time.monotonic() / _TICK)
+            if tick != self._last_tick:
+                self._last_tick = tick
+                self.seconds_left -= _TICK
+            if self.seconds_left <= 0:
+                self.expire(self.last_error or _STALLED)
+            elif is_done(_TICK):
                 return True
         return False
 
-    def earn(self, byte_count: int, download_count: int) -> None:
-        earned = byte_count / _BYTES_PER_SECOND + download_count * _SECONDS_PER_DOWNLOAD
-        with self._lock:
-            if earned and not self.has_expired:
-                self.seconds_left = min(self.seconds_left + earned, SECONDS)
-                self.reason = _STALLED
+    def earn(self, byte_count: int) -> None:
+        self.seconds_left = min(self.seconds_left + byte_count / _BYTES_PER_SECOND, SECONDS)
+        self.last_error = None
 
-    def blame(self, error: str) -> None:
-        """Give a server's error as the reason, should nothing more arrive before the deadline."""
-        with self._lock:
-            if not self.has_expired:
-                self.reason = error
-
-    def expire(self, reason: str = _STALLED) -> None:
+    def expire(self, failure: str = _STALLED) -> None:
         """Give up on all downloads now."""
-        with self._lock:
-            if not self.has_expired:
-                self.has_expired = True
-                self.reason = reason
+        self.failure = self.failure or failure
 
 
 def origin_of(url: str) -> str:
-    """The scheme, host and port, which decide who may see a credential. "" if there is no host.
+    """The scheme, host and port, which decide who may see a credential. "" if they are unclear.
 
     The origin of `https://me@Host:443/repo` is `https://host`.
     """
@@ -209,18 +172,16 @@ def origin_of(url: str) -> str:
         return ""
     default_port = ":443" if parts.scheme == "https" else ":80"
     host = parts.netloc.rpartition("@")[2].lower().removesuffix(default_port)
-    if not host:
+    # For urllib3 a backslash ends the host, so it would send `https://a\@b` to `a`.
+    if not host or "\\" in parts.netloc:
         return ""
     return f"{parts.scheme}://{host}"
 
 
 def as_http(url: str) -> str | None:
     """The same place over HTTP, as git-lfs guesses it. None for a remote on disk."""
-    if url.startswith(("http://", "https://")):
-        if origin_of(url) and url.isprintable():
-            return url
-        return None
-    ssh = re.fullmatch(_SSH_URL, url) or re.fullmatch(_SHORT_SSH_URL, url)
-    if ssh is None:
-        return None
-    return f"https://{ssh['host']}/{ssh['path']}"
+    if ssh := re.fullmatch(_SSH_URL, url) or re.fullmatch(_SHORT_SSH_URL, url):
+        url = f"https://{ssh['host']}/{ssh['path']}"
+    if origin_of(url).startswith(("http://", "https://")) and url.isprintable():
+        return url.rstrip("/")
+    return None

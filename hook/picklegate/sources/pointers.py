@@ -80,9 +80,7 @@ class Pointer(NamedTuple):
 
     @property
     def sha256(self) -> str | None:
-        if self.algorithm == "sha256":
-            return self.hash
-        return None
+        return self.hash if self.algorithm == "sha256" else None
 
 
 def parse_pointer(head: bytes, size: int) -> Pointer | None:
@@ -90,43 +88,31 @@ def parse_pointer(head: bytes, size: int) -> Pointer | None:
     # The plain tests come first, so that most runs never compile these patterns.
     may_name_lfs = b"github.com/spec/" in head or b"git-media.io/" in head
     if may_name_lfs and re.match(_LFS_START, head):
-        return _parse_lfs_pointer(head, size)
-    if not head.startswith(_ANNEX_START) or size > _LARGEST_ANNEX_POINTER or b"\0" in head:
-        return None
-    annex = re.match(_ANNEX_POINTER, head)
-    if annex is None:
-        return None
-    return _parse_annex_key(decode(annex["key"]))
+        text = head.decode(errors="replace").strip()
+        if re.search(r"^ext-\d-", text, re.MULTILINE):
+            raise Unreadable("a Git LFS extension transforms its content, which hides it")
+        fields = re.fullmatch(_LFS_POINTER, text)
+        if fields is None or size >= HEAD_SIZE:
+            raise Unreadable("it is a malformed Git LFS pointer; add the real file again")
+        return Pointer(fields["oid"], int(fields["size"]))
 
-
-def _parse_annex_key(key: str) -> Pointer:
-    sized = re.match(_SIZE_IN_ANNEX_KEY, key)
-    size = int(sized[1]) if sized else None
-    hashed = re.match(_HASH_IN_ANNEX_KEY, key)
-    if hashed is None:
-        return Pointer(None, size, annex_key=key)
-    return Pointer(hashed["hash"], size, hashed["algorithm"].lower(), key)
-
-
-def _parse_lfs_pointer(head: bytes, size: int) -> Pointer:
-    text = head.decode(errors="replace").strip()
-    if re.search(r"^ext-\d-", text, re.MULTILINE):
-        raise Unreadable("a Git LFS extension transforms its content, which hides it")
-    fields = re.fullmatch(_LFS_POINTER, text)
-    if fields is None or size >= HEAD_SIZE:
-        raise Unreadable("it is a malformed Git LFS pointer; add the real file again")
-    return Pointer(fields["oid"], int(fields["size"]))
+    may_be_annex = head.startswith(_ANNEX_START) and size <= _LARGEST_ANNEX_POINTER
+    if may_be_annex and b"\0" not in head and (annex := re.match(_ANNEX_POINTER, head)):
+        key = decode(annex["key"])
+        sized = re.match(_SIZE_IN_ANNEX_KEY, key)
+        pointer = Pointer(None, int(sized[1]) if sized else None, annex_key=key)
+        if hashed := re.match(_HASH_IN_ANNEX_KEY, key):
+            return pointer._replace(hash=hashed["hash"], algorithm=hashed["algorithm"].lower())
+        return pointer
+    return None
 
 
 def content_sha256(head: bytes, size: int) -> str | None:
     """The hash of the content that a file stands for, if it is a pointer that gives one."""
-    try:
-        pointer = parse_pointer(head, size)
-    except Unreadable:
-        return None
-    if pointer is None:
-        return None
-    return pointer.sha256
+    with suppress(Unreadable):
+        if pointer := parse_pointer(head, size):
+            return pointer.sha256
+    return None
 
 
 def link_as_pointer(target: bytes) -> Blob:
@@ -159,8 +145,7 @@ def open_content(stored: Blob, path: str, repository: Repository | None) -> Blob
     """A file itself or, if it is a pointer, its local object. Takes over closing `stored`."""
     with ExitStack() as cleanup:
         cleanup.enter_context(stored)
-        pointer = parse_pointer(stored.read_at(0, HEAD_SIZE), stored.size())
-        if pointer:
+        if pointer := parse_pointer(stored.read_at(0, HEAD_SIZE), stored.size()):
             return open_local(pointer, path, repository)
         cleanup.pop_all()
         return stored
@@ -176,7 +161,6 @@ def open_local(pointer: Pointer, path: str, repository: Repository | None) -> Bl
     else:
         file = _open_lfs_object(str(pointer.sha256), repository)
         damage = "its Git LFS object here is corrupt; `git lfs fsck` sets it aside"
-
     return verified(file, pointer, path, damage, always_up_to=_ALWAYS_HASHED)
 
 
@@ -191,10 +175,9 @@ def verified(file: Blob, pointer: Pointer, path: str, damage: str, always_up_to:
         if pointer.size not in (None, size):
             raise ContentMissing(damage)
         is_excused = size > always_up_to and is_recognised(file.read_at(0, HEAD_SIZE), size, path)
-        if pointer.hash and not is_excused:
-            actual_hash = disk.hash_of(file.chunks(), pointer.algorithm)
-            if actual_hash != pointer.hash:
-                raise ContentMissing(damage)
+        must_be_hashed = pointer.hash and not is_excused
+        if must_be_hashed and disk.hash_of(file.chunks(), pointer.algorithm) != pointer.hash:
+            raise ContentMissing(damage)
         cleanup.pop_all()
         return file
 
@@ -231,13 +214,12 @@ def _lfs_stores(repository: Repository) -> Iterator[str]:
 def _open_annex_object(key: str, path: str, repository: Repository | None) -> Blob:
     import glob
 
-    location = path
     if repository:
         # The two folders are named after a hash of the key, in one of several ways.
         store = os.path.join(glob.escape(repository.common_dir), "annex", "objects")
         found = glob.glob(os.path.join(store, "*", "*", glob.escape(key), glob.escape(key)))
         if found:
             return disk.open_regular(found[0])
-        location = os.path.join(repository.root, path)
-    fetch = ("git", "annex", "get", "--", location)
+        path = os.path.join(repository.root, path)
+    fetch = ("git", "annex", "get", "--", path)
     raise ContentMissing("it is a git-annex pointer, and the content is not here", fetch)

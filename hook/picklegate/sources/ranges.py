@@ -14,9 +14,8 @@ unless its start shows a format without pickles.
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from http import HTTPStatus
-from itertools import islice
 from typing import NamedTuple
 
 from picklegate.core.blobs import Blob
@@ -39,7 +38,7 @@ class Unserved(Exception):
 class Reply(NamedTuple):
     status: int  # 200 or 206
     headers: Mapping[str, str]  # whose keys ignore case
-    chunks: Iterator[bytes]  # if the reply breaks off, they end early or raise ConnectionError
+    chunks: Iterator[bytes]  # if the reply breaks off, they end early
 
 
 Get = Callable[[str], AbstractContextManager[Reply]]  # takes the value of a `Range` header
@@ -81,9 +80,6 @@ class RangedBlob(Blob):
     def close(self) -> None:
         self._cache.close()
 
-    def _is_whole(self) -> bool:
-        return len(self._slot_of_block) == len(self._all_blocks)
-
     def _length(self, block: int) -> int:
         return min(_BLOCK, self._size - block * _BLOCK)
 
@@ -98,57 +94,52 @@ class RangedBlob(Blob):
 
     def _download(self, blocks: range) -> None:
         self._last_request = blocks
-        for _ in range(ATTEMPTS):
-            with suppress(ConnectionError):
-                self._receive(blocks)
-                break
-        else:
+        if not any(self._receive(blocks) for _ in range(ATTEMPTS)):
             raise Unserved("the download from the server broke off")
         if self._sha256 is None:
             return
-        if self._is_whole():
+        if len(self._slot_of_block) == len(self._all_blocks):
             if self.sha256() != self._sha256:
                 raise FetchFailed("the server sent content that does not match its hash")
-        elif blocks.start == 0 and not is_recognised(self._head(), self._size, self._path):
+        elif blocks.start == 0 and not self._starts_as(is_recognised):
             self._download(self._all_blocks[blocks.stop :])
 
-    def _head(self) -> bytes:
-        return self.read_at(0, HEAD_SIZE)
+    def _starts_as(self, test: Callable[[bytes, int, str], bool]) -> bool:
+        return test(self.read_at(0, HEAD_SIZE), self._size, self._path)
 
-    def _receive(self, blocks: range) -> None:
+    def _receive(self, blocks: range) -> bool:
+        """Make one request, and say whether the reply came to its end."""
         last_byte = min(blocks.stop * _BLOCK, self._size) - 1
         span = f"{blocks.start * _BLOCK}-{last_byte}"
         with self._get(f"bytes={span}") as reply:
-            pieces = _in_blocks(reply.chunks)
+            may_stop_early = False
             if reply.status == HTTPStatus.PARTIAL_CONTENT:
                 sent = reply.headers.get("Content-Range", "").strip()
                 if sent not in (f"bytes {span}/{self._size}", f"bytes {span}/*"):
                     raise FetchFailed(_OTHER_SIZE)
-                self._store(pieces, blocks)
-                return
+            else:
+                # The server has ignored the range. Without a length, it may be sending any page.
+                length = reply.headers.get("Content-Length")
+                if length not in (None, str(self._size)):
+                    raise FetchFailed(_OTHER_SIZE)
+                may_stop_early = length is not None and blocks == range(1)
+                blocks = self._all_blocks
 
-            # The server has ignored the range. Without a length, it may be sending any page.
-            length = reply.headers.get("Content-Length")
-            if length not in (None, str(self._size)):
+            pieces = _in_blocks(reply.chunks)
+            for block in blocks:
+                data = next(pieces, b"")
+                if len(data) < self._length(block):
+                    return False
+                if len(data) > self._length(block):
+                    raise FetchFailed(_OTHER_SIZE)
+                slot = self._slot_of_block.setdefault(block, len(self._slot_of_block))
+                self._cache.seek(slot * _BLOCK)
+                self._cache.write(data)
+                if block == 0 and may_stop_early and self._starts_as(is_other_format):
+                    return True
+            if next(pieces, None):
                 raise FetchFailed(_OTHER_SIZE)
-            self._store(islice(pieces, 1), self._all_blocks[:1])
-            may_stop = length is not None and blocks == range(1)
-            if not may_stop or not is_other_format(self._head(), self._size, self._path):
-                self._store(pieces, self._all_blocks[1:])
-
-    def _store(self, pieces: Iterator[bytes], blocks: range) -> None:
-        """Keep the pieces, which must be just these blocks."""
-        for block in blocks:
-            data = next(pieces, b"")
-            if len(data) < self._length(block):
-                raise ConnectionError
-            if len(data) > self._length(block):
-                raise FetchFailed(_OTHER_SIZE)
-            slot = self._slot_of_block.setdefault(block, len(self._slot_of_block))
-            self._cache.seek(slot * _BLOCK)
-            self._cache.write(data)
-        if next(pieces, None):
-            raise FetchFailed(_OTHER_SIZE)
+        return True
 
 
 def _in_blocks(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -66,11 +66,9 @@ class View:
         return []
 
     def tracked_with(self, endings: tuple[str, ...]) -> list[str]:
-        """The tracked paths that have one of these endings."""
         return [path for path in self.tracked() if path.endswith(endings)]
 
     def find_tracked(self, paths: Iterable[str]) -> list[str]:
-        """Those of the paths that git records."""
         return []
 
     def links(self) -> dict[str, str]:
@@ -133,16 +131,15 @@ class _Listing:
         return records
 
     def record(self, path: str) -> str | None:
-        if not self._searches_left:
-            return self.records.get(path)
-        self._searches_left -= 1
-        end = self.text.rfind(f"\t{path}\0")
-        if end < 0:
-            return None
-        record, whole_path = self._line_around(end)
-        if whole_path != path:  # another path has a tab in it
-            return self.records.get(path)
-        return record
+        if self._searches_left:
+            self._searches_left -= 1
+            position = self.text.rfind(f"\t{path}\0")
+            if position < 0:
+                return None
+            record, whole_path = self._line_around(position)
+            if whole_path == path:  # or else another path has a tab in it
+                return record
+        return self.records.get(path)
 
     def paths_with(self, ending: str) -> list[str]:
         """The paths that end in a match of this regular expression."""
@@ -167,6 +164,7 @@ class GitView(View):
     def __init__(self, repository: Repository, commit: str | None = None) -> None:
         self.repository = repository
         self.commit = commit
+        self._links: dict[str, str] | None = None
 
     @cached_property
     def _listing(self) -> _Listing:
@@ -221,16 +219,10 @@ class GitView(View):
         return list(filter(self.is_link, self.tracked()))
 
     def links(self) -> dict[str, str]:
+        if self._links is None:
+            targets = {path: self._bytes_of(path, _LONGEST_LINK) for path in self._link_paths()}
+            self._links = {path: decode(target) for path, target in targets.items() if target}
         return self._links
-
-    @cached_property
-    def _links(self) -> dict[str, str]:
-        links = {}
-        for path in self._link_paths():
-            target = self._bytes_of(path, _LONGEST_LINK)
-            if target is not None:
-                links[path] = decode(target)
-        return links
 
     def prefetch(self, paths: Iterable[str], access: Access) -> None:
         if not may_fetch(access) or not self.repository.promisor:
@@ -277,13 +269,11 @@ class GitView(View):
         files = list(filter(is_attributes_file, self._listing.paths_with(_ATTRIBUTES_FILE)))
         self.prefetch(files, access)
         clones_own = os.path.join(self.repository.common_dir, "info", "attributes")
-        if not any(map(self._may_ask_for_rewriting, files)) and not os.path.exists(clones_own):
+        texts = [self._bytes_of(path, sys.maxsize) for path in files]
+        has_words = any(text is None or word in text for text in texts for word in _REWRITING_WORDS)
+        if not has_words and not os.path.exists(clones_own):
             return False
         return self.commit is not None or bool(self._rewritten(self.repository, paths))
-
-    def _may_ask_for_rewriting(self, attributes_file: str) -> bool:
-        text = self._bytes_of(attributes_file, sys.maxsize)
-        return text is None or any(word in text for word in _REWRITING_WORDS)
 
     def _rewritten(self, git: Git, paths: Sequence[str], options: Sequence[str] = ()) -> list[str]:
         """Those of the paths that a checkout may change, by the attributes in `git`'s index."""
@@ -337,9 +327,7 @@ class DiskView(View):
         self._follow_links = follow_links
         self._prefix = os.path.join(root, "")
         # Git for Windows writes a link as a file that holds the target.
-        self._has_links_as_files = False
-        if index:
-            self._has_links_as_files = not index.repository.is_on("core.symlinks", default=True)
+        self._has_real_links = not index or index.repository.is_on("core.symlinks", default=True)
 
     def find(self, paths: Sequence[str]) -> list[str]:
         """Those of the paths that are on disk or, if none is, that a sparse checkout left out."""
@@ -401,7 +389,7 @@ class DiskView(View):
             file = disk.open_regular(location)
         except OSError as error:
             return self._in_place_of_file(path, location, error)
-        may_be_link = self._has_links_as_files and file.size() <= _LONGEST_LINK
+        may_be_link = not self._has_real_links and file.size() <= _LONGEST_LINK
         if may_be_link and self._is_tracked_link(path) and not os.path.islink(location):
             return self._open_link_in_file(path, file)
         return file
@@ -453,8 +441,7 @@ def may_fetch(access: Access) -> bool:
 
 def is_attributes_file(path: str) -> bool:
     """In any case of letters, since some file systems ignore it."""
-    name = path.rpartition("/")[2]
-    return name.lower() == ".gitattributes"
+    return path.rpartition("/")[2].lower() == ".gitattributes"
 
 
 def _link_on_disk(location: str) -> Blob:

@@ -21,6 +21,7 @@ _RESTARTS = 2
 
 class Blob:
     known_size: int | None = None  # None until a stream has been read to its end
+    damage: str | None = None  # why a stream ended early, once it has been read that far
 
     def read_at(self, offset: int, count: int) -> bytes:
         """Up to `count` bytes. Fewer always means that the blob ends there."""
@@ -39,11 +40,9 @@ class Blob:
         return end == 0 or bool(self.read_at(end - 1, 1))
 
     def read_exactly(self, offset: int, count: int) -> bytes:
-        if offset >= 0:
-            data = self.read_at(offset, count)
-            if len(data) == count:
-                return data
-        raise Damaged("the file ends too early")
+        if offset < 0 or len(data := self.read_at(offset, count)) < count:
+            raise Damaged("the file ends too early")
+        return data
 
     def chunks(self, offset: int = 0) -> Generator[bytes, None, None]:
         # Start small: most callers stop after the first bytes.
@@ -104,10 +103,7 @@ class FileBlob(Blob):
         if offset != self._position:
             os.lseek(self._descriptor, offset, os.SEEK_SET)
         data = os.read(self._descriptor, count)
-        while len(data) < count:
-            more = os.read(self._descriptor, count - len(data))
-            if not more:
-                break
+        while len(data) < count and (more := os.read(self._descriptor, count - len(data))):
             data += more
         self._position = offset + len(data)
         return data
@@ -155,7 +151,6 @@ class Sequential(Blob):
         self._on_new_bytes = on_new_bytes  # is not told of bytes that are produced again
         self._restarts_left = _RESTARTS
         self._spool: IO[bytes] | None = None
-        self.damage: str | None = None
         self._furthest = 0  # how far the stream has ever been produced
         self._begin()
 
@@ -163,6 +158,7 @@ class Sequential(Blob):
         self._stream = self._produce()
         self._produced = 0
         self._recent = bytearray()  # the last bytes produced, unless they go to the spool
+        self._recent_start = 0
         if self._restarts_left == 0:
             import tempfile
 
@@ -172,26 +168,20 @@ class Sequential(Blob):
     def read_at(self, offset: int, count: int) -> bytes:
         if self.known_size is not None and offset >= self.known_size:
             return b""
-        if self._spool is None and offset < self._recent_start():
+        if self._spool is None and offset < self._recent_start:
             self._begin()
         while self._produced < offset + count and self._advance():
-            self._forget_long_before(offset)
+            surplus = min(offset, self._produced) - self._recent_start - 2 * CHUNK
+            if surplus > CHUNK:
+                del self._recent[:surplus]
+                self._recent_start += surplus
         if offset >= self._produced:
             return b""
         if self._spool is not None:
             self._spool.seek(offset)
             return self._spool.read(min(count, self._produced - offset))
-        index = offset - self._recent_start()
+        index = offset - self._recent_start
         return bytes(memoryview(self._recent)[index : index + count])
-
-    def _recent_start(self) -> int:
-        return self._produced - len(self._recent)
-
-    def _forget_long_before(self, offset: int) -> None:
-        keep_from = min(offset, self._produced) - 2 * CHUNK
-        surplus = keep_from - self._recent_start()
-        if surplus > CHUNK:
-            del self._recent[:surplus]
 
     def _advance(self) -> bool:
         """Produce one more chunk, and say whether there was one."""
@@ -209,10 +199,9 @@ class Sequential(Blob):
             self._spool.seek(self._produced)
             self._spool.write(chunk)
         self._produced += len(chunk)
-        new_bytes = self._produced - self._furthest
-        if new_bytes > 0:
+        if self._produced > self._furthest:
+            self._on_new_bytes(self._produced - self._furthest)
             self._furthest = self._produced
-            self._on_new_bytes(new_bytes)
         return True
 
     def size(self) -> int:

@@ -35,9 +35,7 @@ class Budget:
         )
         self._scale = max(never_lowered, _BEST_DEFLATE_RATIO * file_size)
         self._work_limit = self._scale // _BYTES_PER_WORK
-        self._byte_limit = self._scale
-        if limits.bytes < _DEFAULT.bytes:
-            self._byte_limit = limits.bytes
+        self._byte_limit = limits.bytes if limits.bytes < _DEFAULT.bytes else self._scale
 
         self._bytes = 0
         self._members = 0
@@ -49,7 +47,7 @@ class Budget:
 
     def note_progress(self, size: int, done: int) -> None:
         """Note how far a compressed stream has been read. The largest one speaks for the file."""
-        self._progress = max(self._progress, (size, done))
+        self._progress = max(self._progress, (size, min(done, size)))
 
     def spend_bytes(self, count: int) -> None:
         self._bytes += count

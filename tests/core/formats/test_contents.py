@@ -6,6 +6,7 @@ import zlib
 
 import pytest
 
+from tests.core.formats.test_npy import of_type
 from tests.core.formats.test_streams import CASES, handing, legacy_file
 from tests.support import (
     CANARY,
@@ -174,3 +175,37 @@ def test_a_token_is_noted_in_training_arguments_only():
     assert read(torch_zip(with_token), path="run/training_args.bin").secret
     assert read(with_token, path="corpus.pkl").secret is None
     assert read(GOOD, path="training_args.bin").secret is None
+
+
+@pytest.mark.parametrize("name", ["m.pth.gz", "m.zip.gz"])
+def test_a_zip_at_the_end_counts_inside_a_compressed_file(name):
+    data = gzip.compress(b"04" + torch_zip(GUARD)[2:])
+    assert (names_in(data, path=name), problems_in(data, path=name)) == ({CANARY}, [])
+
+
+def test_a_name_counts_through_two_compressions():
+    data = gzip.compress(zlib.compress(b"ccanary_pkg\ntouch\n.x"))
+    assert names_in(data, path="m.sav.z.gz") == {CANARY}
+
+
+def test_a_compressed_tar_is_an_archive_whatever_its_name_says_before_that():
+    data = gzip.compress(tarred({"config.json": b"{\n}\n"}))
+    assert read(data, path="run.ckpt.tar.gz") == read(data)
+
+
+def test_storages_after_an_array_are_read_under_a_name_of_numpys():
+    member = of_type("'|u1'") + b"ab" + torch_zip(GOOD, [GUARD])
+    assert names_in(tarred({"m.npy": member})) == {CANARY}
+
+
+@pytest.mark.parametrize("before", [GOOD, of_type("'|u1'") + b"ab"], ids=["pickle", "array"])
+def test_a_tar_can_follow_a_pickle_or_an_array(before):
+    assert names_in(before + tarred({"m": GUARD})) == {CANARY}
+
+
+def test_a_stream_that_is_cut_off_counts_at_any_depth():
+    cut = gzip.compress(b"log " + os.urandom(9000).hex().encode())[:5000]
+    contents = read(zipped({"m.pkl": GOOD, "log.gz": cut}))
+    assert contents.problems == ()
+    assert contents.not_read == "the gzip stream breaks off before its end (member log.gz)"
+    assert "breaks off" in problems_in(gzip.compress(cut), path="m.pt")[0]

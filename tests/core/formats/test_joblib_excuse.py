@@ -99,3 +99,8 @@ def test_a_wrapper_has_no_place_where_another_loader_reads(place):
     assert any("joblib never writes" in problem.detail for problem in of_numbers.problems)
     of_objects = PLACES[place](opcodes(bare("made_up.Thing")))
     assert INVENTED in names_in(of_objects, path="m.joblib")
+
+
+@pytest.mark.parametrize("name", ["m.pkl", "m.joblib"])
+def test_what_follows_another_pickle_is_not_only_for_joblib(name):
+    assert INVENTED in names_in(pickled(b"N") + zlib.compress(ALONE), path=name)

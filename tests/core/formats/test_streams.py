@@ -3,6 +3,7 @@
 import collections
 import gzip
 import pickle
+import re
 
 import pytest
 
@@ -431,3 +432,12 @@ def test_an_entry_for_the_helper_does_not_clear_the_bytecode_that_it_is_handed()
     assert check(CASES / "reports/explainer.pkl").verdicts == {
         ("dangerous", "cloudpickle.cloudpickle._make_function")
     }
+
+
+def test_a_storage_whose_key_is_not_as_long_as_it_says_has_no_known_form():
+    whole = sample("torch/tensor_plain_pickle.pkl")
+    key = re.search(rb"X.\0\0\0\d+q\x02", whole, re.DOTALL)[0]
+    longer = b"X" + bytes([key[1] + 1]) + key[2:]
+    other = whole.replace(key[:-2], longer[:-2])
+    assert problems_in(whole + whole) == []
+    assert problems_in(whole + other)

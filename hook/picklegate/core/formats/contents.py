@@ -16,6 +16,7 @@ can be a pickle. A reader yields the parts that it finds inside, and each is rea
 To add a container format, write a reader like `tars.read_tar`, and add it to `sniff.readers`.
 """
 
+import re
 from contextlib import closing
 
 from picklegate.core.blobs import Blob
@@ -27,6 +28,13 @@ from picklegate.core.records import Contents, Limits
 
 _DEFAULT_LIMITS = Limits()
 _UNKNOWN = "it is in no format that picklegate knows"
+# GGUF, and `._model.pt`, in which macOS keeps a file's attributes.
+_OTHER_MAGICS = (b"GGUF", b"\0\x05\x16\x07")
+_NOT_IN_TEXT = "[\0-\x08\x0e-\x1f\N{REPLACEMENT CHARACTER}]"
+_WEB_PAGE = rb"(?is)(\xef\xbb\xbf)?\s*(<!--.*-->\s*)?<(!doctype\s+html|html|head|body)\b"
+# A pickle's first byte, 0x80, after a trip through UTF-8 from Latin-1, from Windows-1252, or with
+# the replacement character. Its protocol follows.
+_PICKLE_AS_TEXT = rb"(\xef\xbb\xbf)?(\xc2\x80|\xe2\x82\xac|\xef\xbf\xbd)[\x02-\x05]"
 
 
 def read_contents(
@@ -74,30 +82,34 @@ def _read(scan: Scan, part: Part) -> None:
             for inner in inner_parts:
                 _read(scan, inner)
 
-    if not part.is_file or part.expect != "anything":
+    if part.expect != "anything":
         return
-    if _has_zip_at_the_end(part, head, is_recognised=scan.recognised > recognised_before):
+    if _ends_in_zip(part, head, is_recognised=scan.recognised > recognised_before):
         from picklegate.core.formats.zips import read_zip
 
         with scan.noting_damage(part.place), closing(read_zip(scan, part)) as members:
             for member in members:
                 _read(scan, member)
-    if scan.recognised == recognised_before:
+    if part.is_file and scan.recognised == recognised_before:
         _note_unknown_format(scan, part, head)
 
 
-def _has_zip_at_the_end(file: Part, head: bytes, *, is_recognised: bool) -> bool:
+def _ends_in_zip(part: Part, head: bytes, *, is_recognised: bool) -> bool:
     """`zipfile` finds a zip from its end, whatever comes first, as in a self-extracting archive."""
-    suffix = sniff.suffix_of(file.place.file_name)
+    name = part.place.file_name
+    suffix = sniff.suffix_of(name)
     if suffix not in sniff.SUFFIXES_THAT_MAY_END_IN_ZIP or head.startswith(sniff.ZIP_MAGIC):
         return False
-    if file.place.layers and head.startswith(sniff.NPY_MAGIC):
-        return False  # the end of each array in an npz would cost decompressing all of them
+    # To find the end of these would cost decompressing every array in an npz, and all firmware.
+    if part.place.member and suffix == "npy" and head.startswith(sniff.NPY_MAGIC):
+        return False
+    if not (part.is_file or suffix == "zip" or sniff.is_name_of_checkpoints_only(name)):
+        return False
 
     from picklegate.core.formats.zipdir import has_directory
 
     # A pickle can hold a zip's bytes as a value, and then its STOP follows them.
-    return has_directory(file.blob, must_end_the_blob=is_recognised and suffix != "zip")
+    return has_directory(part.blob, must_end_the_blob=is_recognised and suffix != "zip")
 
 
 def _note_unknown_format(scan: Scan, file: Part, head: bytes) -> None:
@@ -107,24 +119,32 @@ def _note_unknown_format(scan: Scan, file: Part, head: bytes) -> None:
     is_member = bool(file.place.layers)
     if is_member and not must_be_checkpoint:
         return  # every spreadsheet has a member that ends in `.bin`
-    if sniff.is_other_format(head, name):
+    is_other_format = head.startswith(_OTHER_MAGICS) or sniff.is_safetensors(head, None)
+    if is_other_format or sniff.is_pythons_pth(head, name):
         return
 
+    # A stream with a weak magic number was given the benefit of the doubt, if it broke at once.
     damage = None
     codec = sniff.codec_of(head)
-    if codec and not sniff.is_text(head):
-        from picklegate.core.formats.compression import damage_in
+    text = head.decode("utf-8", "replace")[:-1]  # the last character may be cut in two
+    if codec and re.search(_NOT_IN_TEXT, text):
+        from picklegate.core.formats.compression import PROOF_OF_COMPRESSION, inflate
 
-        damage = damage_in(file.blob, codec, scan.budget, to_the_end=must_be_checkpoint)
+        with inflate(file.blob, codec, scan.budget) as inflated:
+            inflated.reaches(PROOF_OF_COMPRESSION)
+            damage = inflated.damage
 
     if damage and must_be_checkpoint:
         scan.unreadable(damage, file.place)
     elif damage:
         scan.not_read(damage, file.place)
     elif sniff.has_checkpoint_suffix(name):
-        what = sniff.mishap(head)
-        if what is None and must_be_checkpoint and codec is None:
+        what = _UNKNOWN
+        if re.match(_WEB_PAGE, head):
+            what = "it is a web page; download the file itself"
+        elif re.match(_PICKLE_AS_TEXT, head):
+            what = "it looks like a pickle that was re-encoded as text; get the original"
+        elif must_be_checkpoint and codec is None:
             what = f"{_UNKNOWN}; if it should be one, get it again" if head else "it is empty"
-        if what and not is_member:
-            scan.is_misnamed = True
-        scan.not_read(f"it is named like a checkpoint, but {what or _UNKNOWN}", file.place)
+        scan.is_misnamed = what != _UNKNOWN and not is_member
+        scan.not_read(f"it is named like a checkpoint, but {what}", file.place)

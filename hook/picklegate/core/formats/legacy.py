@@ -14,7 +14,7 @@ import re
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from picklegate.core.blobs import Blob, Sequential
+from picklegate.core.blobs import Blob
 from picklegate.core.budget import MEMBER, PICKLE, Budget
 from picklegate.core.errors import Damaged, Irregular
 from picklegate.core.formats.scan import Part, Parts, Place, Scan, odd_use
@@ -105,7 +105,7 @@ def read_pickled_storage(scan: Scan, value: object, offset: int, outer: Place) -
         pickles_before = scan.pickles_found
         globals_before = scan.globals_found
         yield Part(nested, place)
-        if isinstance(nested, Sequential) and nested.damage:
+        if nested.damage:
             raise Damaged(nested.damage)
         if scan.pickles_found == pickles_before:
             raise Damaged("the bytes given to `_load_from_bytes` are no torch file")
@@ -136,45 +136,31 @@ def _form(head: bytes) -> bytes | None:
     match = _lone_storage_pattern().match(head)
     if match is None:
         return None
+    # A pattern cannot follow a length, so see that each string ends where the match has it end.
+    if ord(match["key_size"]) != len(match["key"]):
+        return None
+    if ord(match["device_size"]) != len(match["device"]):
+        return None
     return match["start"] + match["device"]
 
 
 @cache
 def _lone_storage_pattern() -> re.Pattern[bytes]:
-    """The five pickles that the top of this file lists. `q` and a byte puts a value in the memo."""
-    magic = rb"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19\."
-    version = rb"\x80\x02M\xe9\x03\."
-    system = b"".join(
-        [
-            rb"\x80\x02\}q\0\(",
-            _word(b"protocol_version", slot=1) + rb"M\xe9\x03",
-            _word(b"little_endian", slot=2) + rb"\x88",
-            _word(b"type_sizes", slot=3) + rb"\}q\x04\(",
-            _word(b"short", slot=5) + rb"K\x02",
-            _word(b"int", slot=6) + rb"K\x04",
-            _word(b"long", slot=7) + rb"K\x04uu\.",
-        ]
-    )
-    storage_class = rb"\x80\x02\(" + _word(b"storage", slot=0) + rb"ctorch[.a-z]*\n\w+\nq\x01"
-    key = _string_of(rb"\d", lengths=range(1, 21))
-    device = _string_of(rb"[\w:]", lengths=range(3, 9))
-    count = rb"(?:K.|M..|J....)"
+    """The five pickles that the top of this file lists.
+
+    `X` and four bytes of length start a string. `q` and a byte puts a value in the memo.
+    """
+    import pickle
+
+    type_sizes = {"short": 2, "int": 4, "long": 4}
+    system = {"protocol_version": 1001, "little_endian": True, "type_sizes": type_sizes}
+    first_three = b"".join(pickle.dumps(value, 2) for value in (MAGIC_NUMBER, 1001, system))
+    storage_class = rb"\x80\x02\(X\x07\0\0\0storageq\0ctorch[.a-z]*\n\w+\nq\x01"
     parts = [
-        b"(?P<start>" + magic + version + system + storage_class + b")",
-        b"(?P<key>" + key + rb")q\x02",
-        b"(?P<device>" + device + rb")q\x03",
-        count + rb"Ntq\x04Q\.",
-        rb"\x80\x02\]q\0(?P=key)q\x01a\.",  # the list of keys
+        b"(?P<start>" + re.escape(first_three) + storage_class + b")",
+        rb"X(?P<key_size>.)\0\0\0(?P<key>\d+)q\x02",
+        rb"X(?P<device_size>.)\0\0\0(?P<device>[\w:]+)q\x03",
+        rb"(?:K.|M..|J....)Ntq\x04Q\.",  # the number of elements
+        rb"\x80\x02\]q\0X(?P=key_size)\0\0\0(?P=key)q\x01a\.",  # the list of keys
     ]
     return re.compile(b"".join(parts), re.DOTALL)
-
-
-def _word(word: bytes, slot: int) -> bytes:
-    """A pattern for BINUNICODE with this word, which is then put in a slot of the memo."""
-    return b"X\\x%02x\0\0\0%sq\\x%02x" % (len(word), word, slot)
-
-
-def _string_of(character: bytes, lengths: range) -> bytes:
-    """A pattern for BINUNICODE. A pattern cannot read a length, so each is a branch of its own."""
-    branches = [b"\\x%02x\0\0\0%s{%d}" % (length, character, length) for length in lengths]
-    return b"X(?:%s)" % b"|".join(branches)

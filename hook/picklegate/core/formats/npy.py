@@ -68,10 +68,8 @@ def read_header(blob: Blob, start: int, budget: Budget) -> Header:
         raise Irregular("the npy header is not as numpy writes it")
 
     item = _item_of(fields["descr"])
-    count = element_count(fields["shape"])
-    if item.has_objects:
-        return Header(text_offset + length, None, fields)
-    return Header(text_offset + length, item.size * count, fields)
+    size = item.size * element_count(fields["shape"])
+    return Header(text_offset + length, None if item.has_objects else size, fields)
 
 
 def _evaluate(text: str) -> Any:
@@ -89,16 +87,29 @@ def _item_of(descr: object) -> _Item:
         case str():
             item = _plain_item(descr)
         case list():
-            item = _record(descr)
+            fields = list(map(_field, descr))
+            has_objects = any(field.has_objects for field in fields)
+            item = _Item(sum(field.size for field in fields), has_objects)
         case (str(code), dict(metadata)) if _is_only_metadata(metadata):
             item = _plain_item(code)
         case (base, tuple(shape)):
-            item = _repeated(_item_of(base), shape)
+            one = _item_of(base)
+            item = _Item(one.size * element_count(shape), one.has_objects)
         case _:
             raise Irregular(_ODD_TYPE)
     if item.size > _LARGEST_ITEM:
         raise Irregular(_ODD_TYPE)
     return item
+
+
+def _field(field: object) -> _Item:
+    """A field of a structured type. Its name says nothing about it, though that can be `O`."""
+    match field:
+        case (_, descr):
+            return _item_of(descr)
+        case (_, descr, tuple(shape)):
+            return _item_of((descr, shape))
+    raise Irregular(_ODD_TYPE)
 
 
 def _plain_item(code: str) -> _Item:
@@ -112,24 +123,6 @@ def _plain_item(code: str) -> _Item:
     if parsed is None:
         raise Irregular(_ODD_TYPE)
     return _Item(parsed.size, parsed.has_objects)
-
-
-def _record(fields: list[object]) -> _Item:
-    """A structured type. The names of its fields say nothing about it, though one can be `O`."""
-    items = []
-    for field in fields:
-        match field:
-            case (_, descr):
-                items.append(_item_of(descr))
-            case (_, descr, shape):
-                items.append(_repeated(_item_of(descr), shape))
-            case _:
-                raise Irregular(_ODD_TYPE)
-    return _Item(sum(item.size for item in items), any(item.has_objects for item in items))
-
-
-def _repeated(item: _Item, shape: object) -> _Item:
-    return _Item(item.size * element_count(shape), item.has_objects)
 
 
 def _is_only_metadata(metadata: dict[object, object]) -> bool:

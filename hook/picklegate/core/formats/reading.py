@@ -23,15 +23,13 @@ next. A run without it, in which every attempt loaded or was chance, is left to 
 """
 
 import re
-from collections.abc import Collection
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from picklegate.core.blobs import Blob
 from picklegate.core.budget import MAX_NAME_LENGTH, Budget
 from picklegate.core.errors import Damaged, Irregular, LimitExceeded
 from picklegate.core.formats import legacy
-from picklegate.core.formats.scan import Expect
-from picklegate.core.formats.sniff import IMPORTING_OPCODES
+from picklegate.core.formats.scan import Part
+from picklegate.core.formats.sniff import IMPORTING_OPCODES, has_checkpoint_suffix
 from picklegate.core.names import is_identifier_path, is_listable
 from picklegate.core.opcodes.machine import Machine
 from picklegate.core.opcodes.record import Bookmark
@@ -47,38 +45,29 @@ _MEMO_GETS = b"ghj"
 _INST = b"i"
 _MAX_EXTENTS = 100
 _MOST_TRAILING_SPACE = 63
+_BROKEN_FRAME = "a frame ends in the wrong place, and loaders read on in different ways"
 
 
-class Run(NamedTuple):
-    """Bytes that may be pickles, from `start` on, with what is known of them beforehand."""
-
-    blob: Blob
-    start: int
-    expect: Expect
-    is_meant_for_loading: bool  # by its name, so even text that only imports is a pickle
-
-
-def read_run(run: Run, way: Way, budget: Budget) -> "Reading":
+def read_run(part: Part, start: int, way: Way, budget: Budget) -> "Reading":
     try:
-        return Reading(run, way, budget, keep_values=False).to_the_end()
+        return Reading(part, start, way, budget, keep_values=False)
     except NotKept:
         pass  # leaving the handler frees the first attempt's memory
-    return Reading(run, way, budget, keep_values=True).to_the_end()
+    return Reading(part, start, way, budget, keep_values=True)
 
 
 class Reading:
-    def __init__(self, run: Run, way: Way, budget: Budget, *, keep_values: bool) -> None:
+    def __init__(self, part: Part, start: int, way: Way, budget: Budget, keep_values: bool) -> None:
+        self.part = part
+        self.start = start
         self.way = way
+        inline_arrays = way != "arrays-as-opcodes"
         self.machine = Machine(
-            run.blob,
-            run.start,
-            budget,
-            keep_values=keep_values,
-            inline_arrays=way != "arrays-as-opcodes",
+            part.blob, start, budget, keep_values=keep_values, inline_arrays=inline_arrays
         )
         self.record = self.machine.record
 
-        self.end = run.start  # of the last sound pickle
+        self.end = start  # of the last sound pickle
         self.extents: list[tuple[int, int]] = []  # where the first sound pickles start and end
         self.storage_starts: list[int] = []  # where each legacy torch file's tensor data starts
         self.top: str | None = None  # what made the first pickle's value
@@ -86,20 +75,16 @@ class Reading:
         self.damage: Damaged | None = None
         self.limit: LimitExceeded | None = None
         self.is_legacy = False
-
-        self._run = run
         self._is_certain = False
+        # Then even text that only imports is a pickle.
+        self._is_meant_for_loading = has_checkpoint_suffix(part.place.file_name)
 
-    def to_the_end(self) -> "Reading":
         while self._read_next():
             pass
         self.machine.settle()
         if self.machine.cursor.broken_frame:
             self._is_certain = True
-            self.damage = Damaged(
-                "a frame ends in the wrong place, and loaders read on in different ways"
-            )
-        return self
+            self.damage = Damaged(_BROKEN_FRAME)
 
     def is_pickle(self) -> bool:
         if self._is_certain:
@@ -107,22 +92,21 @@ class Reading:
         if not self.has_loaded_any():
             return False
         named = self.record.globals.values()
-        if self._run.is_meant_for_loading and any(map(would_import, named)):
+        if self._is_meant_for_loading and any(map(would_import, named)):
             return True
         # An editor may have added white space.
-        rest = self._run.blob.read_at(self.end, _MOST_TRAILING_SPACE + 1)
-        if len(rest) > _MOST_TRAILING_SPACE or rest.strip():
-            return _is_pickle_before_other_bytes(self._run.blob, self.end, named)
-        # A few bytes of tensor data can spell a whole pickle, but not one with a name in it.
-        return self._run.expect != "raw" or bool(named)
+        rest = self.part.blob.read_at(self.end, _MOST_TRAILING_SPACE + 1)
+        if len(rest) <= _MOST_TRAILING_SPACE and not rest.strip():
+            # A few bytes of tensor data can spell a whole pickle, but not one with a name in it.
+            return self.part.expect != "raw" or bool(named)
 
-    def kind(self) -> str:
-        """The last part of the format's name."""
-        if self.is_legacy:
-            return "torch-legacy"
-        if self.machine.first_array:
-            return "joblib"
-        return "pickle"
+        # Other bytes follow the STOP, so only the names can show that it was meant for one.
+        if any(found.uses or known_danger(found.canonical) for found in named):
+            return True
+        stop_starts_a_dotfile = re.match(rb"\n\.[\w./*]", self.part.blob.read_at(self.end - 2, 3))
+        if stop_starts_a_dotfile:
+            return False
+        return any(found.resolved and is_identifier_path(found.dotted) for found in named)
 
     def may_have_missed_names(self) -> bool:
         """Whether this reading stopped where some loader would have gone on."""
@@ -132,7 +116,7 @@ class Reading:
         return isinstance(self.damage, Irregular) and self.way != "kept-memo"
 
     def has_loaded_any(self) -> bool:
-        return self.end > self._run.start
+        return self.end > self.start
 
     def _read_next(self) -> bool:
         """Try for one more pickle, and say whether yet another could follow."""
@@ -163,9 +147,9 @@ class Reading:
 
     def _is_pickle_due(self, head: bytes) -> bool:
         """Whether the container or the bytes themselves say that a pickle starts here."""
-        if self._run.expect == "pickle" and not self.has_loaded_any():
+        if self.part.expect == "pickle" and not self.has_loaded_any():
             return True
-        may_be_tensor_data = self._run.expect == "raw" and not self._is_certain
+        may_be_tensor_data = self.part.expect == "raw" and not self._is_certain
         return head in _PROTOCOL_MARKS and not may_be_tensor_data
 
     def _could_start_pickle(self, head: bytes) -> bool:
@@ -175,7 +159,7 @@ class Reading:
             return self.has_loaded_any()
         if head.startswith(_INST):
             # Without a mark it fails, but Python's own unpickler imports its module first.
-            return self._run.is_meant_for_loading
+            return self._is_meant_for_loading
         return head[0] in FIRST_BYTES
 
     def _read_legacy_file(self) -> bool:
@@ -193,18 +177,15 @@ class Reading:
 
     def _note_sound_pickle(self, value: Any) -> None:
         if not self.has_loaded_any():
-            self.top = self._maker_of(value)
+            self.top = self.machine.top_container
+            if type(value) is tuple:
+                self.top = "tuple"
+            elif type(value) is Node:
+                self.top = value.kind
         end = self.machine.cursor.position
         if len(self.extents) < _MAX_EXTENTS:
             self.extents.append((self.end, end))
         self.end = end
-
-    def _maker_of(self, value: Any) -> str | None:
-        if type(value) is tuple:
-            return "tuple"
-        if type(value) is Node:
-            return value.kind
-        return self.machine.top_container
 
     def _note_failure(
         self, error: Damaged | LimitExceeded, bookmark: Bookmark, *, is_due: bool
@@ -232,10 +213,8 @@ class Reading:
         if any(map(_is_call, named)):
             return True
         # An import alone is enough wherever there is no ordinary text to be mistaken for one.
-        is_no_place_for_text = (
-            self._is_certain or self._run.is_meant_for_loading or self._run.expect == "raw"
-        )
-        return is_no_place_for_text and any(map(would_import, named))
+        cannot_be_text = self._is_certain or self._is_meant_for_loading or self.part.expect == "raw"
+        return cannot_be_text and any(map(would_import, named))
 
     def _package_imported_at_the_cut(self) -> str | None:
         """The package that is imported by an opcode which the end of the blob cuts off, if any.
@@ -243,8 +222,8 @@ class Reading:
         Python's own unpickler, which joblib uses, takes the end of the file for the end of each
         line. So it imports `this` for `cthis\\n`, and for `cthis!`, where it drops the `!`.
         """
-        blob = self._run.blob
-        if not self._run.is_meant_for_loading or blob.reaches(self.machine.cursor.position + 1):
+        blob = self.part.blob
+        if not self._is_meant_for_loading or blob.reaches(self.machine.cursor.position + 1):
             return None
         if blob.read_at(self.machine.offset, 1) not in IMPORTING_OPCODES:
             return None
@@ -252,9 +231,7 @@ class Reading:
         if not line_end:
             line = line[:-1]
         package = line.partition(b".")[0].decode("utf-8", "replace")
-        if _could_be_package(package):
-            return package
-        return None
+        return package if _could_be_package(package) else None
 
 
 # Telling a pickle from text or numbers that read as one by chance
@@ -283,13 +260,3 @@ def would_import(found: Global) -> bool:
 
 def _could_be_package(name: str) -> bool:
     return name.isidentifier() or re.fullmatch(r"[\w-]+", name) is not None
-
-
-def _is_pickle_before_other_bytes(blob: Blob, end: int, named: Collection[Global]) -> bool:
-    """Whether bytes that load, up to a STOP just before `end`, were meant to."""
-    if any(found.uses or known_danger(found.canonical) for found in named):
-        return True
-    stop_starts_a_dotfile = re.match(rb"\n\.[\w./*]", blob.read_at(end - 2, 3))
-    if stop_starts_a_dotfile:
-        return False
-    return any(found.resolved and is_identifier_path(found.dotted) for found in named)

@@ -15,21 +15,15 @@ from picklegate.core.records import Cause, Contents, Finding, Rule, Sighting
 #   "raw":       they are probably tensor data, which can start like a pickle by chance.
 Expect = Literal["pickle", "anything", "raw"]
 
-TORCHSCRIPT_NAMESPACE = "__torch__"  # see `_check_torchscript` in zips.py
+TORCHSCRIPT_NAMESPACE = "__torch__"  # see TorchScript in zips.py
 
 _NO_CLASS = "it ships TorchScript code, but names no `__torch__` class for an entry to vouch for"
 _MAX_PROBLEMS_OF_A_KIND = 20
 # A format's name stops at one of these layers: "npz" says all that "npz>npy>pickle" would.
-_SELF_DESCRIBING = (
-    "torch-zip",
-    "torchscript",
-    "torch-package",
-    "pt2",
-    "distcp",
-    "npy",
-    "npz",
-    "sb3-zip",
-)
+_SELF_DESCRIBING = {
+    *("torch-zip", "torchscript", "torch-package", "pt2", "distcp"),
+    *("npy", "npz", "sb3-zip"),
+}
 
 
 class Place(NamedTuple):
@@ -94,6 +88,7 @@ class Scan:
         self.excused_sightings: list[Sighting] = []
         self.excused_problems: list[Finding] = []
 
+        self.format: str | None = None
         self.secret: Finding | None = None
         self.has_converted_line_ends = False
         self.is_torchscript = False
@@ -101,7 +96,6 @@ class Scan:
         self._on_torch_file = on_torch_file
         self._has_torch_file = False
         self._not_read: str | None = None
-        self._format: str | None = None
         self._top: str | None = None
         self._sightings: dict[Sighting, Sighting] = {}
         self._problems: dict[tuple[Rule, Cause | None], dict[str | None, Finding]] = {}
@@ -109,13 +103,9 @@ class Scan:
     # Formats
 
     def found_container(self, layer: str) -> None:
-        self.recognised += 1
-        self.name_unless_named(layer)
-
-    def name_unless_named(self, layer: str) -> None:
         """A file without a pickle is named for its outermost layer."""
-        if self._format is None:
-            self._format = layer
+        self.recognised += 1
+        self.format = self.format or layer
 
     def found_pickle(self, place: Place, kind: str, top: str | None) -> None:
         """A file with pickles is named for the layers that lead to the first one."""
@@ -131,7 +121,7 @@ class Scan:
             layers.append(layer)
             if layer in _SELF_DESCRIBING:
                 break
-        self._format = ">".join(layers)
+        self.format = ">".join(layers)
 
     def found_torch_file(self, part: Part) -> None:
         if "bytes" in part.place.layers:
@@ -143,15 +133,12 @@ class Scan:
     # Globals and problems
 
     def add(self, sighting: Sighting) -> None:
-        self.globals_found += 1
-        self._keep_sighting(sighting)
-        if len(self._sightings) > MAX_GLOBALS:
-            raise LimitExceeded(f"it names more than the limit of {MAX_GLOBALS:,} globals")
-
-    def _keep_sighting(self, sighting: Sighting) -> None:
         """Of the globals that are used alike, the first stands for all."""
+        self.globals_found += 1
         wherever_it_is = sighting._replace(member=None, offset=0)
         self._sightings.setdefault(wherever_it_is, sighting)
+        if len(self._sightings) > MAX_GLOBALS:
+            raise LimitExceeded(f"it names more than the limit of {MAX_GLOBALS:,} globals")
 
     def problem(self, problem: Finding) -> None:
         """Record a finding that needs no policy."""
@@ -193,7 +180,7 @@ class Scan:
         has_excuses = self.excused_sightings or self.excused_problems
         if has_excuses and not any(map(needs_preset_or_entry, self._sightings)):
             for sighting in self.excused_sightings:
-                self._keep_sighting(sighting)
+                self._sightings.setdefault(sighting._replace(member=None, offset=0), sighting)
             for problem in self.excused_problems:
                 self.problem(problem)
 
@@ -206,7 +193,7 @@ class Scan:
         for by_member in self._problems.values():
             problems += by_member.values()
         return Contents(
-            format=self._format,
+            format=self.format,
             has_pickle=self.pickles_found > 0,
             sightings=tuple(self._sightings.values()),
             problems=tuple(problems),

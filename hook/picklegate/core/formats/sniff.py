@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     Reader = Callable[[Scan, Part], Parts]
 
 HEAD_SIZE = 1024
-LONGEST_MAGIC = 16  # of a zip, an array or a compressed stream
+NPY_MAGIC = b"\x93NUMPY"
+ZIP_MEMBER_MAGIC = b"PK\x03\x04"
+ZIP_END_MAGIC = b"PK\x05\x06"
+ZIP_MAGIC = (ZIP_MEMBER_MAGIC, ZIP_END_MAGIC)  # a zip starts with a member, unless it is empty
 
 
 def readers(head: bytes, path: str, *, must_load: bool = False) -> Iterator[Reader]:
@@ -50,6 +53,10 @@ def may_hold_pickle(head: bytes, path: str) -> bool:
     )
 
 
+def starts_container(head: bytes) -> bool:
+    return head.startswith(ZIP_MAGIC) or codec_of(head) is not None or is_tar(head)
+
+
 # Names
 
 _SUFFIXES_OF_CHECKPOINTS_ONLY = {
@@ -61,20 +68,22 @@ _SUFFIXES_OF_CHECKPOINTS_ONLY = {
 _CHECKPOINT_SUFFIXES = {*_SUFFIXES_OF_CHECKPOINTS_ONLY, "bin", "sav", "p", "pcl"}
 # Looking for a zip at the end of every file would double the cost of a run.
 SUFFIXES_THAT_MAY_END_IN_ZIP = {*_CHECKPOINT_SUFFIXES, "zip"}
-_WRAPPING_SUFFIXES = {"gz", "gzip", "z", "zlib", "bz2", "xz", "lzma", "lz4", "zst", "zstd", "tar"}
+_COMPRESSION_SUFFIXES = {"gz", "gzip", "z", "zlib", "bz2", "xz", "lzma", "lz4", "zst", "zstd"}
 _TORCH_BIN_NAMES = ("pytorch_model", "adapter_model", "training_args")
 
 
 def suffix_of(path: str) -> str:
     """The suffix that says what a file holds: `pkl` for `data.PKL` and for `data.pkl.gz`."""
     stem, dot, suffix = path.lower().rpartition(".")
-    if suffix in _WRAPPING_SUFFIXES:
-        _, dot, suffix = stem.rpartition(".")
+    if suffix == "tar":  # `best.pth.tar` is a checkpoint, but `run.ckpt.tar.gz` is an archive
+        stem, dot, suffix = stem.rpartition(".")
+    while suffix in _COMPRESSION_SUFFIXES:
+        stem, dot, suffix = stem.rpartition(".")
     return suffix if dot else ""
 
 
 def has_wrapping_suffix(path: str) -> bool:
-    return path.lower().rpartition(".")[2] in _WRAPPING_SUFFIXES
+    return path.lower().rpartition(".")[2] in {"tar", *_COMPRESSION_SUFFIXES}
 
 
 def has_checkpoint_suffix(path: str) -> bool:
@@ -93,7 +102,6 @@ def is_name_of_checkpoints_only(path: str) -> bool:
 
 # Pickles and arrays
 
-NPY_MAGIC = b"\x93NUMPY"
 IMPORTING_OPCODES = (b"c", b"i")  # GLOBAL and INST, which a module's name follows as a line of text
 # How many lines of text GLOBAL, UNICODE and PERSID take.
 _LINES_OF_OPCODE = {ord("c"): 2, ord("V"): 1, ord("P"): 1}
@@ -120,31 +128,17 @@ def _opens_as_text(head: bytes) -> bool:
     return len(lines) == count and bool(rest) and rest[0] not in OPCODES
 
 
-# Zip
-
-ZIP_MEMBER_MAGIC = b"PK\x03\x04"
-ZIP_END_MAGIC = b"PK\x05\x06"
-ZIP_MAGIC = (ZIP_MEMBER_MAGIC, ZIP_END_MAGIC)  # a zip starts with a member, unless it is empty
-
 # Compressed streams
 
+LONGEST_MAGIC = 16
+LZIP_MAGIC = b"LZIP"
 UNKNOWN_LZMA_SIZE = b"\xff" * 8
 _LZMA_SIZE = slice(5, 13)
 _AFTER_LZMA_SIZE = slice(13, 14)
 _LARGEST_LZMA_SIZE = 1 << 38
-HIGHEST_LZMA_PROPERTIES = 0xE0
+_HIGHEST_LZMA_PROPERTIES = 0xE0
 
-
-def _zlib_headers() -> Iterator[bytes]:
-    """Deflate with any size of window and any level, made up to a multiple of 31."""
-    for method in range(0x08, 0x80, 0x10):
-        for level in range(4):
-            header = method << 8 | level << 6
-            for check in range(-header % 31, 32, 31):
-                yield (header + check).to_bytes(2, "big")
-
-
-# Zips have two more codecs, which have no magic number: "deflate" and "zip-lzma".
+# zlib is known by a rule instead. Zips have two more codecs, "deflate" and "zip-lzma".
 CODECS = {
     "gzip": (b"\x1f\x8b\x08",),
     "bz2": tuple(
@@ -156,7 +150,6 @@ CODECS = {
     "lz4": (b"\x04\x22\x4d\x18",),
     # A frame, or one that is to be skipped.
     "zstd": (b"\x28\xb5\x2f\xfd", *(b"%c\x2a\x4d\x18" % first for first in range(0x50, 0x60))),
-    "zlib": tuple(_zlib_headers()),
     "lzma": (b"\x5d\x00",),  # the usual properties
     "zfile": (b"ZF",),  # old joblib
 }
@@ -168,6 +161,10 @@ def codec_of(head: bytes) -> str | None:
         for codec, magics in CODECS.items():
             if head.startswith(magics):
                 return codec
+    # Deflate with any window and level, and no preset dictionary, made up to a multiple of 31.
+    zlib_header = int.from_bytes(head[:2], "big")
+    if zlib_header & 0x8F20 == 0x0800 and zlib_header % 31 == 0:
+        return "zlib"
     # Whatever its properties, this is how Python writes an .lzma header.
     if head[_LZMA_SIZE] == UNKNOWN_LZMA_SIZE and head[1] == 0 and may_be_lzma(head):
         return "lzma"
@@ -176,9 +173,9 @@ def codec_of(head: bytes) -> str | None:
 
 def may_be_lzma(head: bytes) -> bool:
     """Whether liblzma would take these bytes: for lzip, or for properties, a size and a zero."""
-    if head[:4] == b"LZIP":
+    if head.startswith(LZIP_MAGIC):
         return True
-    if head[_AFTER_LZMA_SIZE] != b"\0" or head[0] > HIGHEST_LZMA_PROPERTIES:
+    if head[_AFTER_LZMA_SIZE] != b"\0" or head[0] > _HIGHEST_LZMA_PROPERTIES:
         return False
     size = head[_LZMA_SIZE]
     is_size = size == UNKNOWN_LZMA_SIZE or int.from_bytes(size, "little") < _LARGEST_LZMA_SIZE
@@ -232,35 +229,18 @@ def _tar_number(field: bytes) -> int | None:
 
 # Other formats
 
-_UNOPENED_FORMATS = {
-    b"7z\xbc\xaf\x27\x1c": "7z",
-    b"Rar!\x1a\x07": "RAR",
-    b"\x89HDF\r\n\x1a\n": "HDF5",
-}
-_UNOPENED_MAGICS = tuple(_UNOPENED_FORMATS)
+_UNOPENED_FORMATS = {b"7z\xbc\xaf\x27\x1c": "7z", b"Rar!\x1a\x07": "RAR", b"\x89HDF\r\n": "HDF5"}
 _AFTER_MATLAB_HEADER = slice(512, 518)
 _LARGEST_SAFETENSORS_HEADER = 1 << 27
-_GGUF_MAGIC = b"GGUF"
-_APPLE_DOUBLE_MAGIC = b"\0\x05\x16\x07"  # `._model.pt`, in which macOS keeps a file's attributes
-
-# Few files get as far as these patterns, so they are compiled only then.
-_WEB_PAGE = rb"(?is)(\xef\xbb\xbf)?\s*(<!--.*-->\s*)?<(!doctype\s+html|html|head|body)\b"
-# A pickle's first byte, 0x80, after a trip through UTF-8 from Latin-1, from Windows-1252, or with
-# the replacement character. Its protocol follows.
-_PICKLE_AS_TEXT = rb"(\xef\xbb\xbf)?(\xc2\x80|\xe2\x82\xac|\xef\xbf\xbd)[\x02-\x05]"
 # A line of site-packages' .pth files: nothing, a comment, an import, or a folder.
 _PTH_LINE = rb"|#.*|import[ \t].*|[\w.-]+|[^\0-\x1f<{\"]*[/\\][^\0-\x1f<{\"]*"
-_ABSOLUTE_PATH_LINE = rb"(?m)^(/|\\\\|[A-Za-z]:[/\\])"
-_STOP_LINE = rb"\n\.\w"  # how a STOP with more after it looks
 
 
 def unopened_format(head: bytes) -> str | None:
     """The name of a container that can hold pickles, and that we do not look into."""
-    if head.startswith(_UNOPENED_MAGICS):
-        return next(name for magic, name in _UNOPENED_FORMATS.items() if head.startswith(magic))
     if head[_AFTER_MATLAB_HEADER] == b"\x89HDF\r\n":
         return "HDF5"
-    return None
+    return _UNOPENED_FORMATS.get(head[:6])
 
 
 def is_safetensors(head: bytes, size: int | None) -> bool:
@@ -271,35 +251,7 @@ def is_safetensors(head: bytes, size: int | None) -> bool:
     return head[8:9] == b"{" and header_size <= _LARGEST_SAFETENSORS_HEADER
 
 
-def is_other_format(head: bytes, path: str) -> bool:
-    """Whether a file is one of the ordinary things that share a checkpoint's suffix."""
-    if is_safetensors(head, None) or head.startswith((_GGUF_MAGIC, _APPLE_DOUBLE_MAGIC)):
-        return True
-    return _is_pythons_pth(head, path)
-
-
-def is_list_of_paths(head: bytes, path: str) -> bool:
-    """Whether a `.pth` is surely Python's own, although its first lines may spell a global."""
-    if not _is_pythons_pth(head, path):
-        return False
-    return bool(re.search(_ABSOLUTE_PATH_LINE, head)) and not re.search(_STOP_LINE, head)
-
-
-def _is_pythons_pth(head: bytes, path: str) -> bool:
+def is_pythons_pth(head: bytes, path: str) -> bool:
     if not head or not path.lower().endswith(".pth"):
         return False
     return all(re.fullmatch(_PTH_LINE, line.strip()) for line in head.splitlines())
-
-
-def is_text(head: bytes) -> bool:
-    text = head.decode("utf-8", "replace")[:-1]  # the last character may be cut in two
-    return not re.search("[\0-\x08\x0e-\x1f\N{REPLACEMENT CHARACTER}]", text)
-
-
-def mishap(head: bytes) -> str | None:
-    """What went wrong with a file that should be a checkpoint, where its bytes show that."""
-    if re.match(_WEB_PAGE, head):
-        return "it is a web page; download the file itself"
-    if re.match(_PICKLE_AS_TEXT, head):
-        return "it looks like a pickle that was re-encoded as text; get the original"
-    return None

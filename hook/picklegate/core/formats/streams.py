@@ -31,6 +31,7 @@ Contract: every global that one of these loaders could import is reported, but f
 at the end of this file.
 """
 
+import re
 from collections.abc import Generator
 
 from picklegate.core import secrets
@@ -38,17 +39,19 @@ from picklegate.core.blobs import Window
 from picklegate.core.budget import MAX_NAME_LENGTH
 from picklegate.core.errors import Damaged, Irregular
 from picklegate.core.formats import legacy, sniff
-from picklegate.core.formats.reading import Reading, Run, read_run, would_import
+from picklegate.core.formats.reading import Reading, read_run, would_import
 from picklegate.core.formats.scan import Part, Parts, Place, Scan, needs_preset_or_entry, odd_use
 from picklegate.core.names import canonical
 from picklegate.core.opcodes.calls import CALLS_AN_OBJECT
 from picklegate.core.opcodes.record import FirstArray
-from picklegate.core.opcodes.values import Global, open_bytes
+from picklegate.core.opcodes.values import open_bytes
 from picklegate.core.policy.danger import depends_on_use, known_danger
 from picklegate.core.records import Finding, Sighting
 
 _SHELVE_BLOCK = 512
 _LINE_END_SAMPLE = 512
+_ABSOLUTE_PATH_LINE = rb"(?m)^(/|\\\\|[A-Za-z]:[/\\])"
+_STOP_LINE = rb"\n\.\w"  # how a STOP with more after it looks
 _LINE_ENDS = (
     "it is a text pickle (protocol 0) whose line ends were converted to CRLF, so it does not load"
     " as it was saved"
@@ -64,87 +67,80 @@ _NOT_FOR_PICKLE_LOAD = (
 def read_stream(scan: Scan, part: Part) -> Parts:
     """Read each array and run of pickles in turn, and yield the files inside and after them."""
     head = part.blob.read_at(0, sniff.HEAD_SIZE)
-    run = _first_run(scan, part, head)
+    if part.expect == "anything" and sniff.is_safetensors(head, part.blob.known_size):
+        part = part._replace(expect="raw")
+    elif part.expect == "anything" and _is_list_of_paths(head, part.place.file_name):
+        # `configs` and `src` on two lines spell a global. Only a call makes such a file fail.
+        if read_run(part, 0, "fresh-memo", scan.budget).is_pickle():
+            scan.not_read(_PATHS_THAT_IMPORT, part.place)
+        part = part._replace(place=part.place._replace(file_name=""))
+
+    start = 0
     while True:
         if head.startswith(sniff.NPY_MAGIC):
             from picklegate.core.formats import npy
 
             scan.found_container("npy")
-            header = npy.read_header(run.blob, run.start, scan.budget)
+            header = npy.read_header(part.blob, start, scan.budget)
             if header.data_size is None:
-                objects = run._replace(start=header.data_offset, expect="pickle")
-                position = yield from _read_pickles(scan, objects, part.place.inside("npy"))
+                objects = Part(part.blob, part.place.inside("npy"), "pickle")
+                end = yield from _read_pickles(scan, objects, header.data_offset)
             else:
-                position = header.data_offset + header.data_size
+                end = header.data_offset + header.data_size
         else:
-            position = yield from _read_pickles(scan, run, part.place)
-        if position is None:
+            end = yield from _read_pickles(scan, part, start)
+        if end is None:
             return
 
-        head = part.blob.read_at(position, sniff.LONGEST_MAGIC)
-        if _starts_container(head):
-            yield Part(Window(part.blob, position), part.place.at_offset(position))
+        start = end
+        part = part._replace(expect="anything")
+        head = part.blob.read_at(start, sniff.HEAD_SIZE)
+        if sniff.starts_container(head):
+            # It meets the same loaders as the rest of the file, so it keeps the file's name.
+            place = part.place.at_offset(start)._replace(file_name=part.place.file_name)
+            yield Part(Window(part.blob, start), place)
             return
-        run = run._replace(start=position, expect="anything")
 
 
-def _first_run(scan: Scan, part: Part, head: bytes) -> Run:
-    """What is known of a stream before it is read, from its name and its first bytes."""
-    name = part.place.file_name
-    run = Run(part.blob, 0, part.expect, is_meant_for_loading=sniff.has_checkpoint_suffix(name))
-    if part.expect != "anything":
-        return run
-    if sniff.is_safetensors(head, part.blob.known_size):
-        return run._replace(expect="raw")
-    if sniff.is_list_of_paths(head, name):
-        # `configs` and `src` on two lines spell a global. Only a call makes such a file fail.
-        if read_run(run, "fresh-memo", scan.budget).is_pickle():
-            scan.not_read(_PATHS_THAT_IMPORT, part.place)
-        return run._replace(is_meant_for_loading=False)
-    return run
+def _is_list_of_paths(head: bytes, path: str) -> bool:
+    """Whether a `.pth` is surely Python's own, although its first lines may spell a global."""
+    if not sniff.is_pythons_pth(head, path):
+        return False
+    return bool(re.search(_ABSOLUTE_PATH_LINE, head)) and not re.search(_STOP_LINE, head)
 
 
-def _starts_container(head: bytes) -> bool:
-    return head.startswith(sniff.ZIP_MAGIC) or sniff.codec_of(head) is not None
-
-
-def _read_pickles(scan: Scan, run: Run, place: Place) -> Generator[Part, None, int | None]:
+def _read_pickles(scan: Scan, part: Part, start: int) -> Generator[Part, None, int | None]:
     """Report a run of pickles, if it is one. Returns where the stream may go on, if anywhere."""
-    fresh = read_run(run, "fresh-memo", scan.budget)
-    main = fresh
-    sides = []
+    fresh = read_run(part, start, "fresh-memo", scan.budget)
+    readings = [fresh]
     if fresh.memo_matters:
-        kept = read_run(run, "kept-memo", scan.budget)
-        if kept.end > fresh.end:
-            main = kept
-            sides.append(fresh)
-        else:
-            sides.append(kept)
+        kept = read_run(part, start, "kept-memo", scan.budget)
+        readings = [kept, fresh] if kept.end > fresh.end else [fresh, kept]
     first_array = fresh.machine.first_array
     if first_array:
-        sides.append(read_run(run, "arrays-as-opcodes", scan.budget))
-    readings = [main, *sides]
+        readings.append(read_run(part, start, "arrays-as-opcodes", scan.budget))
+    main, *sides = readings
 
     is_pickle = any(reading.is_pickle() for reading in readings)
     if is_pickle:
-        in_main = _report_main_reading(scan, run, main, place)
+        in_main = _report_main_reading(scan, main)
         for side in sides:
-            _report_side_reading(scan, run, side, place, in_main, first_array)
-        yield from _nested_files(scan, run, readings, place)
+            _report_side_reading(scan, side, in_main, first_array)
+        yield from _nested_files(scan, part, readings)
     for reading in readings:
         if reading.limit:
-            scan.place = place
+            scan.place = part.place
             raise reading.limit
     if not main.has_loaded_any():
         return None
 
     # The standard library's `shelve` pads each pickle with zeros to a whole block.
     padding = -main.end % _SHELVE_BLOCK
-    following = run.blob.read_at(main.end, max(padding, sniff.LONGEST_MAGIC))
+    following = part.blob.read_at(main.end, sniff.HEAD_SIZE)
     if is_pickle and padding and following.startswith(bytes(padding)):
         return main.end + padding
     # What follows the run has been tried as a pickle already.
-    if following.startswith(sniff.NPY_MAGIC) or _starts_container(following):
+    if following.startswith(sniff.NPY_MAGIC) or sniff.starts_container(following):
         return main.end
     return None
 
@@ -152,28 +148,33 @@ def _read_pickles(scan: Scan, run: Run, place: Place) -> Generator[Part, None, i
 # What the readings found
 
 
-def _report_main_reading(scan: Scan, run: Run, main: Reading, place: Place) -> list[Sighting]:
+def _report_main_reading(scan: Scan, main: Reading) -> list[Sighting]:
     """Report all that the main reading recorded, and return its globals."""
-    scan.found_pickle(place, main.kind(), main.top)
+    blob = main.part.blob
+    place = main.part.place
+    kind = "joblib" if main.machine.first_array else "pickle"
+    scan.found_pickle(place, "torch-legacy" if main.is_legacy else kind, main.top)
     if scan.on_pickle:
         for start, end in main.extents:
-            scan.on_pickle(place, run.blob, start, end)
-    if main.is_legacy and run.start == 0:
-        scan.found_torch_file(Part(run.blob, place))
+            scan.on_pickle(place, blob, start, end)
+    if main.is_legacy and main.start == 0:
+        scan.found_torch_file(main.part)
 
     record = main.record
     if record.has_overlong_name:
         scan.unreadable(f"a name is past the length limit of {MAX_NAME_LENGTH} characters", place)
-    if record.has_wrapper and (main.is_legacy or _is_never_joblibs(run, place)):
+    if record.has_wrapper and _is_never_joblibs(main):
         scan.damaged(Irregular(_MISPLACED_WRAPPER), place)
 
-    if _has_converted_line_ends(run):
+    # git on Windows can leave a text pickle with CRLF at the end of every line.
+    sample = blob.read_at(main.start, _LINE_END_SAMPLE)
+    is_all_crlf = b"\r\n" in sample and sample.count(b"\n") == sample.count(b"\r\n")
+    has_converted_line_ends = is_all_crlf and not sample.startswith(b"\x80")
+    if has_converted_line_ends:
         sightings = _report_line_ends(scan, main, place)
     else:
         sightings = [record.sighting(found, place.member) for found in record.globals.values()]
-        if main.damage:
-            scan.damaged(main.damage, place, main.machine.offset)
-    if main.damage and main.may_have_missed_names():
+    if main.damage and (main.may_have_missed_names() or not has_converted_line_ends):
         scan.damaged(main.damage, place, main.machine.offset)
 
     for sighting in sightings:
@@ -181,25 +182,17 @@ def _report_main_reading(scan: Scan, run: Run, main: Reading, place: Place) -> l
     for offset, oddity in record.oddities.items():
         scan.problem(odd_use(oddity, place, offset))
 
-    is_arguments = secrets.are_training_arguments(
-        sightings, main.top, f"{scan.path}!{place.member}"
-    )
-    if is_arguments and any(secrets.has_token(run.blob, *extent) for extent in main.extents):
+    path = f"{scan.path}!{place.member}"
+    is_arguments = secrets.are_training_arguments(sightings, main.top, path)
+    if is_arguments and any(secrets.has_token(blob, *extent) for extent in main.extents):
         scan.secret = Finding("secret", "it holds a Hugging Face token", member=place.member)
     return sightings
 
 
-def _is_never_joblibs(run: Run, place: Place) -> bool:
+def _is_never_joblibs(reading: Reading) -> bool:
     """Whether pickles lie where another loader reads them: torch, numpy, or a call in a pickle."""
-    return run.expect == "pickle" or place.layers[-1:] == ("bytes",)
-
-
-def _has_converted_line_ends(run: Run) -> bool:
-    """Whether a text pickle's lines all end in CRLF, as git on Windows can leave them."""
-    sample = run.blob.read_at(run.start, _LINE_END_SAMPLE)
-    if sample.startswith(b"\x80"):
-        return False
-    return b"\r\n" in sample and sample.count(b"\n") == sample.count(b"\r\n")
+    part = reading.part
+    return reading.is_legacy or part.expect == "pickle" or part.place.layers[-1:] == ("bytes",)
 
 
 def _report_line_ends(scan: Scan, main: Reading, place: Place) -> list[Sighting]:
@@ -230,25 +223,24 @@ def _report_line_ends(scan: Scan, main: Reading, place: Place) -> list[Sighting]
 
 
 def _report_side_reading(
-    scan: Scan,
-    run: Run,
-    side: Reading,
-    place: Place,
-    in_main: list[Sighting],
-    first_array: FirstArray | None,
+    scan: Scan, side: Reading, in_main: list[Sighting], first_array: FirstArray | None
 ) -> None:
+    place = side.part.place
     if side.damage and side.may_have_missed_names():
         scan.damaged(side.damage, place, side.machine.offset)
 
-    has_wrong_memo = _has_wrong_memo(run, side, place, first_array)
+    has_wrong_memo = _has_wrong_memo(side, first_array)
     main_globals = {sighting.dotted for sighting in in_main}
     main_names = {sighting.name for sighting in in_main}
     nonsense = []
     for found in side.record.globals.values():
         sighting = side.record.sighting(found, place.member)
-        matters = found.dotted in main_globals or bool(found.uses) or would_import(found)
+        is_in_main = found.dotted in main_globals
+        matters = is_in_main or bool(found.uses) or would_import(found)
         if has_wrong_memo and found.name in main_names:
-            if _is_dangerous_even_so(found, main_globals):
+            # The main reading has this name, perhaps in another module. It counts only for danger.
+            is_dangerous = depends_on_use if is_in_main else known_danger
+            if is_dangerous(found.canonical):
                 scan.add(sighting)
             elif matters:
                 nonsense.append(sighting)
@@ -258,7 +250,7 @@ def _report_side_reading(
     odd_uses = [
         odd_use(oddity, place, offset)
         for offset, oddity in side.record.oddities.items()
-        if not _is_harmless_first_byte(run, first_array, offset, oddity)
+        if not _is_harmless_first_byte(side, first_array, offset, oddity)
     ]
     if not has_wrong_memo:
         for problem in odd_uses:
@@ -272,7 +264,7 @@ def _report_side_reading(
 
 
 def _is_harmless_first_byte(
-    run: Run, first_array: FirstArray | None, offset: int, oddity: str
+    side: Reading, first_array: FirstArray | None, offset: int, oddity: str
 ) -> bool:
     """Whether an oddity is one that ordinary numbers spell at the start of joblib's first array.
 
@@ -283,11 +275,11 @@ def _is_harmless_first_byte(
     """
     if first_array is None or offset != first_array.offset:
         return False
-    is_build_or_append = run.blob.read_at(offset, 1) in (b"b", b"a")
+    is_build_or_append = side.part.blob.read_at(offset, 1) in (b"b", b"a")
     return is_build_or_append or oddity == CALLS_AN_OBJECT
 
 
-def _nested_files(scan: Scan, run: Run, readings: list[Reading], place: Place) -> Parts:
+def _nested_files(scan: Scan, part: Part, readings: list[Reading]) -> Parts:
     """Yield, each once, the bytes in a run that a loader may go on to unpickle."""
     storages: dict[object, tuple[int, object]] = {}
     handed: dict[object, tuple[int, object]] = {}
@@ -296,12 +288,12 @@ def _nested_files(scan: Scan, run: Run, readings: list[Reading], place: Place) -
         handed |= reading.record.handed_bytes
 
     for offset, value in storages.values():
-        yield from legacy.read_pickled_storage(scan, value, offset, place)
+        yield from legacy.read_pickled_storage(scan, value, offset, part.place)
     for offset, value in handed.values():
-        yield from _read_handed_bytes(scan, value, place.at_offset(offset))
+        yield from _read_handed_bytes(scan, value, part.place.at_offset(offset))
     for offset in readings[0].storage_starts:
         # One `pickle.load` too many would take a legacy file's tensor data for a sixth pickle.
-        yield Part(Window(run.blob, offset), place.at_offset(offset), "raw")
+        yield Part(Window(part.blob, offset), part.place.at_offset(offset), "raw")
 
 
 def _read_handed_bytes(scan: Scan, value: object, place: Place) -> Parts:
@@ -314,8 +306,7 @@ def _read_handed_bytes(scan: Scan, value: object, place: Place) -> Parts:
     except Damaged:
         return  # the call that makes them fails
     with blob:
-        run = Run(blob, 0, "anything", is_meant_for_loading=False)
-        trial = read_run(run, "fresh-memo", scan.budget)
+        trial = read_run(Part(blob, place), 0, "fresh-memo", scan.budget)
         if trial.limit:
             raise trial.limit
         if trial.record.globals and (trial.has_loaded_any() or trial.is_pickle()):
@@ -325,7 +316,7 @@ def _read_handed_bytes(scan: Scan, value: object, place: Place) -> Parts:
 # The two excuses
 
 
-def _has_wrong_memo(run: Run, side: Reading, place: Place, first_array: FirstArray | None) -> bool:
+def _has_wrong_memo(side: Reading, first_array: FirstArray | None) -> bool:
     """Whether a side reading fetches from a memo that the writer did not mean.
 
     Then ordinary files name nonsense. Take these two pickles, written one after the other:
@@ -343,25 +334,18 @@ def _has_wrong_memo(run: Run, side: Reading, place: Place, first_array: FirstArr
     """
     if side.way != "arrays-as-opcodes":
         return side.way == "kept-memo"
-    if side.is_legacy or _is_never_joblibs(run, place):
-        return False
-    return first_array is not None and first_array.holds_objects
-
-
-def _is_dangerous_even_so(found: Global, main_globals: set[str]) -> bool:
-    """A name that the main reading has too, perhaps in another module, counts only for danger."""
-    if found.dotted in main_globals:
-        return depends_on_use(found.canonical)
-    return known_danger(found.canonical) is not None
+    return first_array is not None and first_array.holds_objects and not _is_never_joblibs(side)
 
 
 def _only_joblib_would_open(place: Place) -> bool:
     """Whether a file is named for joblib, or is compressed where only joblib would notice."""
     name = place.file_name
+    if "bytes" in place.layers:
+        return False  # joblib would meet something else first
     if sniff.suffix_of(name) in ("joblib", "jbl"):
         return True
-    codec = place.layers[-1] if place.layers else None
-    if codec not in sniff.CODECS or sniff.has_wrapping_suffix(name):
+    if not place.layers or sniff.has_wrapping_suffix(name):
         return False
     # zlib is joblib's own choice. A name such as `.pgz` tells people to use `gzip.open`.
-    return codec == "zlib" or sniff.has_checkpoint_suffix(name)
+    codec = place.layers[-1]
+    return codec == "zlib" or (codec in sniff.CODECS and sniff.has_checkpoint_suffix(name))

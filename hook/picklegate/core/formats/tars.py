@@ -4,6 +4,7 @@ import io
 import re
 import tarfile
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from picklegate.core.blobs import CHUNK, Blob, Sequential, Window
@@ -17,7 +18,6 @@ _TORCH_TAR = (
     " cannot check and `weights_only=True` refuses"
 )
 _CORRUPT = "the tar archive is corrupt or breaks off"
-_NEGATIVE_SIZE = "a tar member has a negative size"
 _LONGEST_HEADER = 4 << 20
 _TARFILE_ERRORS = (tarfile.TarError, ValueError, IndexError, RecursionError, OverflowError)
 
@@ -46,7 +46,7 @@ def read_tar(scan: Scan, part: Part) -> Parts:
 
 def _members(blob: Blob, budget: Budget) -> Iterator[tuple[tarfile.TarInfo, Blob]]:
     start: int | None = 0
-    while start is not None:
+    while start is not None and is_tar(blob.read_at(start, tarfile.BLOCKSIZE)):
         rest = Window(blob, start)
         try:
             archive: Any = tarfile.TarFile(fileobj=_HeaderFile(rest, budget))
@@ -54,28 +54,19 @@ def _members(blob: Blob, budget: Budget) -> Iterator[tuple[tarfile.TarInfo, Blob
                 archive.members.clear()  # or it keeps every member in memory
                 budget.spend_work(10 * len(archive.pax_headers))  # each member gets them all
                 if member.size < 0:
-                    raise Damaged(_NEGATIVE_SIZE)
-                yield member, _content(rest, member, budget)
+                    raise Damaged(_CORRUPT)
+                if member.sparse is None:
+                    yield member, Window(rest, member.offset_data, member.size)
+                else:
+                    yield member, Sequential(partial(_fill_holes, rest, member), budget.spend_bytes)
         except _TARFILE_ERRORS:
             raise Damaged(_CORRUPT) from None
-        start = _next_archive(blob, start + archive.offset)
 
-
-def _next_archive(blob: Blob, end: int) -> int | None:
-    """Where another archive starts, after the blank blocks at which `tarfile` stopped."""
-    stopped_at_bad_header = any(blob.read_at(end, tarfile.BLOCKSIZE))  # it does so quietly
-    if stopped_at_bad_header:
-        raise Damaged(_CORRUPT)
-    start = blob.skip_zeros(end)
-    if start is not None and is_tar(blob.read_at(start, tarfile.BLOCKSIZE)):
-        return start
-    return None
-
-
-def _content(archive: Blob, member: tarfile.TarInfo, budget: Budget) -> Blob:
-    if member.sparse is None:
-        return Window(archive, member.offset_data, member.size)
-    return Sequential(lambda: _fill_holes(archive, member), budget.spend_bytes)
+        # `tarfile` stops at the blank blocks that end an archive, and as quietly at a bad header.
+        end = start + archive.offset
+        if any(blob.read_at(end, tarfile.BLOCKSIZE)):
+            raise Damaged(_CORRUPT)
+        start = blob.skip_zeros(end)
 
 
 def _fill_holes(archive: Blob, member: Any) -> Iterator[bytes]:
@@ -88,14 +79,12 @@ def _fill_holes(archive: Blob, member: Any) -> Iterator[bytes]:
     for offset, length in member.sparse:
         if length == 0:
             continue
-        if offset < done or length < 0:
+        if not done <= offset < offset + length <= member.size:
             raise LimitExceeded("a sparse tar member's pieces overlap")
         yield from _zeros(offset - done)
         yield from Window(archive, source, length).chunks()
         done = offset + length
         source += length
-    if done > member.size:
-        raise LimitExceeded("a sparse tar member's pieces overlap")
     yield from _zeros(member.size - done)
 
 
@@ -128,7 +117,7 @@ class _HeaderFile(io.RawIOBase):
     def seek(self, offset: int, whence: int = 0) -> int:
         # tarfile steps back one byte to see that a member is whole. Any further is a loop.
         if offset < self._position - 1:
-            raise Damaged(_NEGATIVE_SIZE)
+            raise Damaged(_CORRUPT)
         self._position = offset
         return offset
 

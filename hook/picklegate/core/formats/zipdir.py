@@ -93,17 +93,20 @@ def open_zip(blob: Blob, budget: Budget) -> Iterator[Archive]:
     Damage to the whole is raised after the last archive, so that a scan has seen what there is.
     Always iterate to the end.
     """
-    locations = _locate_all(blob, budget)
+    # Each archive is found from the start of the next.
+    locations = []
+    before = blob.size()
+    while (end_record := _find_end_record(blob, before)) is not None:
+        budget.spend_work(MEMBER)
+        locations.append(_locate(blob, end_record, before))
+        before = locations[-1].start
+    locations.reverse()
+
     next_starts = [location.start for location in locations[1:]] + [blob.size()]
     for location, next_start in zip(locations, next_starts, strict=False):
         members = list(_list_members(blob, location.directory, location.start, budget))
-        yield Archive(
-            location.start,
-            location.end,
-            members,
-            is_joined=len(locations) > 1,
-            gap=next_start - location.end,
-        )
+        gap = next_start - location.end
+        yield Archive(location.start, location.end, members, len(locations) > 1, gap)
     if locations:
         _require_one_directory(blob, locations[0], locations[-1], budget)
     starts_as_zip = blob.read_at(0, 4) in ZIP_MAGIC
@@ -151,19 +154,6 @@ def open_member(blob: Blob, member: Member, budget: Budget) -> Blob:
     from picklegate.core.formats.compression import inflate  # torch compresses nothing
 
     return inflate(stored, _CODECS[member.method], budget)
-
-
-def _locate_all(blob: Blob, budget: Budget) -> list[_Location]:
-    """The archives in the order in which they lie. Each is found from the start of the next."""
-    locations = []
-    before = blob.size()
-    while (end_record := _find_end_record(blob, before)) is not None:
-        location = _locate(blob, end_record, before)
-        budget.spend_work(MEMBER)
-        locations.append(location)
-        before = location.start
-    locations.reverse()
-    return locations
 
 
 def _find_end_record(blob: Blob, before: int) -> int | None:
@@ -288,25 +278,14 @@ def _apply_extra(extra: bytes, name: bytes, values: list[int]) -> list[int]:
             if has_zip64_field:
                 raise Irregular("a member has two zip64 fields, and loaders choose differently")
             has_zip64_field = True
-            values = _widen(values, body)
+            # Each placeholder stands for the field's next eight bytes.
+            wide = list(struct.unpack_from(f"<{len(body) // 8}Q", body))
+            if len(wide) < values.count(_IN_ZIP64_FIELD):
+                raise _CorruptListing
+            values = [wide.pop(0) if value == _IN_ZIP64_FIELD else value for value in values]
         elif tag == _UNICODE_NAME_FIELD:
             # This field is for names that are not ASCII, and only some loaders read it.
             other_name = body[5:]  # after a version and a CRC
             if other_name.isascii() and other_name not in (b"", name):
                 raise Irregular("a member has two names, and loaders choose differently")
     return values
-
-
-def _widen(values: list[int], zip64_field: bytes) -> list[int]:
-    """Replace each placeholder with the next eight bytes of the zip64 field."""
-    widened = []
-    used = 0
-    for value in values:
-        if value != _IN_ZIP64_FIELD:
-            widened.append(value)
-            continue
-        if used + 8 > len(zip64_field):
-            raise _CorruptListing
-        widened.append(int.from_bytes(zip64_field[used : used + 8], "little"))
-        used += 8
-    return widened

@@ -7,7 +7,7 @@ without case, so `names` are in lower case throughout.
 import re
 from typing import NamedTuple
 
-from picklegate.core.blobs import Blob, BytesBlob, Sequential, Window
+from picklegate.core.blobs import Blob, BytesBlob, Window
 from picklegate.core.budget import MEMBER
 from picklegate.core.errors import Damaged, LimitExceeded
 from picklegate.core.formats import sniff, zipdir
@@ -57,12 +57,6 @@ def torch_root(names: list[str]) -> str:
     return names[0].partition("/")[0] + "/"
 
 
-def _has_torch_version(names: list[str]) -> bool:
-    """Torch refuses a zip without this record, which may just happen to hold a `data.pkl`."""
-    root = torch_root(names)
-    return root + "version" in names or root + ".data/version" in names
-
-
 def read_zip(scan: Scan, part: Part) -> Parts:
     """Yield the members of each archive that lies in a blob, and whatever lies between those."""
     try:
@@ -83,15 +77,30 @@ def _read_archive(scan: Scan, part: Part, archive: zipdir.Archive) -> Parts:
     if archive.is_joined and layer == "torch-zip":
         layer = "distcp"
     scan.found_container(layer)
-    _check_torchscript(scan, part, archive, names, layer)
 
-    # `torch.load` demands both a member at the first byte and a version record.
-    starts_with_member = part.blob.read_at(0, 4) == sniff.ZIP_MEMBER_MAGIC
-    torch_opens_it = starts_with_member and _has_torch_version(names)
+    # Torch refuses a zip without a version, which may just happen to hold a `data.pkl`.
+    root = torch_root(names)
+    has_version = root + "version" in names or root + ".data/version" in names
+    torch_pickles = (root + "data.pkl", root + "constants.pkl") if has_version else ()
+    # `torch.load` also demands a member at the first byte.
+    torch_opens_it = has_version and part.blob.read_at(0, 4) == sniff.ZIP_MEMBER_MAGIC
     others_open_it = sniff.suffix_of(part.place.file_name) in _SUFFIXES_OF_OTHER_LOADERS
-    wanted = _members_to_read(
-        archive.members, names, layout, with_storages=others_open_it or not torch_opens_it
-    )
+    is_torchscript = _is_torchscript(part.blob.read_at(archive.start, 8), names, has_version)
+    scan.is_torchscript |= is_torchscript
+
+    wanted: list[tuple[zipdir.Member, Expect]] = []
+    for member, name in zip(archive.members, names, strict=True):
+        if layout.storages and layout.storages.fullmatch(name):
+            if others_open_it or not torch_opens_it:
+                wanted.append((member, "raw"))
+        elif name in torch_pickles:
+            wanted.append((member, "pickle"))
+        elif name.startswith(layout.weight_folders):
+            wanted.append((member, "raw"))
+        else:
+            wanted.append((member, "anything"))
+    # In the file's order, so that an archive inside a compressed stream is decompressed once.
+    wanted.sort(key=lambda pair: pair[0].header_offset)
 
     read_up_to = 0
     for member, expect in wanted:
@@ -103,36 +112,14 @@ def _read_archive(scan: Scan, part: Part, archive: zipdir.Archive) -> Parts:
         place = part.place.inside(layer, member.name)
         if layout.code and layout.code.search(member.name.lower()):
             scan.problem(Finding("embedded-code", _RUNS_MEMBER, member=place.member))
+        if is_torchscript and _is_stray_code(member.name.lower(), root):
+            scan.problem(Finding("embedded-code", _STRAY_CODE, member=place.member))
         if member.size or expect == "pickle":
             with scan.noting_damage(place):
                 yield from _read_member(scan, part.blob, member, place, expect)
 
     if torch_opens_it and archive.start == 0 and layout.name in _TORCH_LAYOUTS:
         scan.found_torch_file(part)
-
-
-def _members_to_read(
-    members: list[zipdir.Member], names: list[str], layout: Layout, *, with_storages: bool
-) -> list[tuple[zipdir.Member, Expect]]:
-    """The members that a loader could unpickle, each with what the layout says of it."""
-    torch_pickles = []
-    if _has_torch_version(names):
-        root = torch_root(names)
-        torch_pickles = [root + "data.pkl", root + "constants.pkl"]
-
-    wanted: list[tuple[zipdir.Member, Expect]] = []
-    for member, name in zip(members, names, strict=True):
-        if layout.storages and layout.storages.fullmatch(name):
-            if with_storages:
-                wanted.append((member, "raw"))
-        elif name in torch_pickles:
-            wanted.append((member, "pickle"))
-        elif name.startswith(layout.weight_folders):
-            wanted.append((member, "raw"))
-        else:
-            wanted.append((member, "anything"))
-    # In the file's order, so that an archive inside a compressed stream is decompressed once.
-    return sorted(wanted, key=lambda pair: pair[0].header_offset)
 
 
 def _read_member(
@@ -147,56 +134,44 @@ def _read_member(
         yield Part(content, place, expect, is_file=True)
         if member.name == "data":
             yield from _read_sb3_data(scan, content, place)
-        if isinstance(stream, Sequential) and stream.damage:
+        if stream.damage:
             raise Damaged(stream.damage)
         if stream.known_size is not None and stream.known_size < member.size:
             raise Damaged("the member is shorter than the zip directory says")
 
 
 # TorchScript
+#
+# `torch.load` hands such a zip to `torch.jit.load`. There a global is not imported. The class
+# `a.b.C` is compiled from the archive's own `code/a/b.py`, and its `__setstate__` is run, which can
+# write files. So an archive could define `collections.OrderedDict` for itself.
+#
+# We do not read that code. All of it must lie under `__torch__`, where torch's own exporter puts
+# it, and where no preset has a name. And `Scan.finish` requires that the pickles name such a class,
+# so that the file needs an entry in the policy.
 
 _FLATBUFFER_MARK = b"PTMF"
 _STRAY_CODE = "its TorchScript code defines names outside `__torch__`, and loading runs that code"
 
 
-def _check_torchscript(
-    scan: Scan, part: Part, archive: zipdir.Archive, names: list[str], layer: str
-) -> None:
-    """See to it that someone vouches for the code that a TorchScript archive ships.
-
-    `torch.load` hands such a zip to `torch.jit.load`. There a global is not imported. The class
-    `a.b.C` is compiled from the archive's own `code/a/b.py`, and its `__setstate__` is run, which
-    can write files. So an archive could define `collections.OrderedDict` for itself.
-
-    We do not read that code. All of it must lie under `__torch__`, where torch's own exporter puts
-    it, and where no preset has a name. And `Scan.finish` requires that the pickles name such a
-    class, so that the file needs an entry in the policy.
-    """
-    if not _is_torchscript(part.blob.read_at(archive.start, 8), names):
-        return
-    scan.is_torchscript = True
-    code_folder = torch_root(names) + "code/"
-    for member, name in zip(archive.members, names, strict=True):
-        if not name.startswith(code_folder) or not name.endswith(".py"):
-            continue
-        module_path = name.removeprefix(code_folder).removesuffix(".py")
-        if module_path.partition("/")[0] != TORCHSCRIPT_NAMESPACE:
-            place = part.place.inside(layer, member.name)
-            scan.problem(Finding("embedded-code", _STRAY_CODE, member=place.member))
-
-
-def _is_torchscript(head: bytes, names: list[str]) -> bool:
-    """Whether `torch.jit.load` takes code from a zip, given its first bytes."""
+def _is_torchscript(head: bytes, names: list[str], has_version: bool) -> bool:
     # The mark of the flatbuffer format is looked for first, and it fits in a zip's first header.
     if head[4:8] == _FLATBUFFER_MARK:
         return True
-    if not _has_torch_version(names):
+    if not has_version:
         return False
     root = torch_root(names)
     if root + "constants.pkl" in names:
         return True
     # Torch's first releases described the module in JSON.
     return root + "model.json" in names and any(name.startswith(root + "code/") for name in names)
+
+
+def _is_stray_code(name: str, root: str) -> bool:
+    if not name.startswith(root + "code/") or not name.endswith(".py"):
+        return False
+    module_path = name.removeprefix(root + "code/").removesuffix(".py")
+    return module_path.partition("/")[0] != TORCHSCRIPT_NAMESPACE
 
 
 # Stable-Baselines3

@@ -62,6 +62,8 @@ def test_a_pattern_never_widens_to_everything(path):
         ("3bf0a1c2/model.pkl", "aa01ffe9/model.pkl", "downloads/model.pkl"),
         ("k3xv9zqa/model.pkl", "a1b2c3d4/model.pkl", "downloads/model.pkl"),
         ("1/3bf0a1c2/model.pkl", "2/aa01ffe9/model.pkl", "1/downloads/model.pkl"),
+        ("v1/weights/best.pt", "v2/weights/best.pt", "vendor/weights/best.pt"),
+        ("down/weights/best.pt", "down/weights/best.pt", "downloads/weights/best.pt"),
         ("Dec25_10-30-00/m.pt", "Jan02_11-00-00/m.pt", "Downloads/m.pt"),
     ],
 )

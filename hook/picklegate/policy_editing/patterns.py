@@ -42,10 +42,10 @@ _SPELLED_OUT = {
     "random": "[a-z0-9]" * 8,
     "day": "[A-Z][a-z][a-z]*[0-9]",
     "metric": "[-0-9]*",
-    "yolo": "*",  # what comes after it is narrow enough
+    "yolo": _NUMBER,
     "number": _NUMBER,
 }
-_IDS = ("wandb", "uuid", "hash", "random")
+_IDS = ("wandb", "uuid", "hash", "random", "yolo")
 _FEW = 3  # patterns that are worth listing one by one
 
 
@@ -80,10 +80,9 @@ def lasting_pattern(path: str) -> str:
     def generalise(varying: re.Match[str]) -> str:
         kind = varying.lastgroup or "number"
         folders = stem[: varying.start()].split("/")[:-1]
-        is_below_literal = any(_is_literal(folder) for folder in folders)
-        if kind in _IDS and is_below_literal:
+        if kind in _IDS and any(map(_is_literal, folders)):
             return "*"
-        return _SPELLED_OUT[kind]
+        return _SPELLED_OUT[kind] if varying[0] else ""  # YOLO's first run has no number
 
     return anchored(re.sub(_VARYING, generalise, stem) + literal.removeprefix(stem))
 

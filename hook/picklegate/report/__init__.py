@@ -2,6 +2,7 @@
 
 totals    the summary line, which is all that most runs print
 wording   how each rule, finding and warning is put
+fixes     the records of fixes, and the folding of files that fail alike
 text      the report for a terminal
 github    the Action's annotations and step summary
 data      JSON and SARIF

@@ -3,12 +3,13 @@
 Keys are only ever added to version 1 of the JSON report.
 """
 
+import hashlib
 import json
+from urllib.parse import quote
 
 from picklegate import __version__
 from picklegate.core.records import Finding
 from picklegate.escape import printable
-from picklegate.prose import listed
 from picklegate.report import totals, wording
 from picklegate.report.fixes import Fix, Fixes
 from picklegate.results import Report, Verdict
@@ -53,9 +54,6 @@ def file_record(file: Verdict, fixes: Fixes) -> Record:
     if failure := fixes.failures.get(file.path):
         findings = [_finding_record(finding, each) for finding, each in failure.fixes.items()]
         hints = failure.hints
-    changes = None
-    if file.changes:
-        changes = {"added": file.changes.added, "removed": file.changes.removed}
     return {
         "path": file.path,
         "format": file.contents.format,
@@ -64,7 +62,7 @@ def file_record(file: Verdict, fixes: Fixes) -> Record:
         "globals": file.globals,
         "findings": findings,
         "advice": hints,
-        "changes": changes,
+        "changes": file.changes._asdict() if file.changes else None,
     }
 
 
@@ -100,10 +98,7 @@ def as_sarif(report: Report, fixes: Fixes) -> str:
         }
         for rule, words in wording.RULES.items()
     ]
-    notes = [
-        f"not read: {listed(paths, _MOST_PATHS)} ({cause})"
-        for cause, paths in totals.not_read(report).items()
-    ]
+    notes = totals.about_not_read(report, _MOST_PATHS)
     if report.set_aside:
         notes.append(totals.about_set_aside(report))
     notifications = [
@@ -126,9 +121,6 @@ def as_sarif(report: Report, fixes: Fixes) -> str:
 
 
 def _sarif_result(path: str, finding: Finding) -> Record:
-    import hashlib
-    from urllib.parse import quote
-
     text = wording.message(finding)
     if finding.member:
         text += f" (member {finding.member})"

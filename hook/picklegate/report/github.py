@@ -18,8 +18,8 @@ from picklegate.escape import (
 )
 from picklegate.prose import counted, shortened
 from picklegate.report import text, totals, wording
-from picklegate.report.fixes import Fixes
-from picklegate.results import Notice, Report
+from picklegate.report.fixes import Error, Fixes, fold
+from picklegate.results import Report
 
 _LONGEST_MESSAGE = 3000  # The runner cuts a message at 4,096 characters.
 _NEWLINE = "%0A"
@@ -65,29 +65,33 @@ def annotation(
 
 def step_summary(report: Report, fixes: Fixes) -> str:
     widenings = [notice for notice in report.notices if notice.kind == "policy-widened"]
-    others = [notice for notice in report.notices if notice.kind != "policy-widened"]
-    groups = text.fold(fixes.failures.values())
-    how_to_fix = [
-        *_within_share(_steps(groups)),
-        *_shared_fixes(fixes),
-        *map(markdown_prose, fixes.notes),
-    ]
-    permissions = _bullets(widenings)
+    permissions = _bullets(map(wording.notice_text, widenings))
     if any(notice.preset for notice in widenings) and wording.ABOUT_PRESETS not in fixes.notes:
         permissions.append(markdown_prose(wording.ABOUT_PRESETS))
-    not_repeated = "the default ones"
-    if report.failed:
-        not_repeated += " and those that fail"
-    blocks = [
-        f"## picklegate: {_verdict(report, widens_policy=bool(widenings))}",
-        markdown_prose(totals.summary_line(report).removeprefix("picklegate: ")),
-        *_section("What this change newly permits", permissions),
-        *_section("What fails", _findings(groups)),
-        *_section("How to fix it", how_to_fix),
-        *_section("Warnings", _bullets(others)),
-        *_section("Not read", _not_read(report)),
-        *_section(f"Changed globals, besides {not_repeated}", _changed_globals(report)),
+    warnings = [
+        wording.notice_text(notice) for notice in report.notices if notice.kind != "policy-widened"
     ]
+    errors = fold(fixes.failures.values())
+    sections = {
+        "What this change newly permits": permissions,
+        "What fails": _findings(errors),
+        "How to fix it": [*_within_share(_steps(errors)), *_shared_fixes(fixes)],
+        "Warnings": _bullets([*warnings, *totals.about_not_read(report, _MOST_PATHS)]),
+        "Changed globals, besides the default ones and any that fail": _changed_globals(report),
+    }
+
+    verdict = "passed"
+    if report.failed:
+        verdict = f"{counted(len(report.failed), 'file')} failed"
+    elif not_read := totals.counts(report)["not_read"]:
+        verdict = f"passed, with {counted(not_read, 'file')} not read"
+    if widenings:
+        verdict += ", and this change widens the policy"
+    summary = totals.summary_line(report).removeprefix("picklegate: ")
+    blocks = [f"## picklegate: {verdict}", markdown_prose(summary)]
+    for heading, section in sections.items():
+        if section:
+            blocks += [f"### {heading}", *section]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -97,73 +101,46 @@ def error_summary(messages: Sequence[str]) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _verdict(report: Report, *, widens_policy: bool) -> str:
-    counts = totals.counts(report)
-    verdict = "passed"
-    if counts["failed"]:
-        verdict = f"{counted(counts['failed'], 'file')} failed"
-    elif counts["not_read"]:
-        verdict = f"passed, with {counted(counts['not_read'], 'file')} not read"
-    if widens_policy:
-        verdict += ", and this change widens the policy"
-    return verdict
+def _bullets(sentences: Iterable[str]) -> list[str]:
+    lines = _within_share(f"- {markdown_prose(sentence)}" for sentence in sentences)
+    return ["\n".join(lines)] if lines else []
 
 
-def _section(heading: str, blocks: list[str]) -> list[str]:
-    if not blocks:
-        return []
-    return [f"### {heading}", *blocks]
-
-
-def _bullets(notices: list[Notice]) -> list[str]:
-    if not notices:
-        return []
-    lines = (f"- {markdown_prose(wording.notice_text(notice))}" for notice in notices)
-    return ["\n".join(_within_share(lines))]
-
-
-def _findings(groups: Sequence[text.Group]) -> list[str]:
-    """Tabulate the findings, once for each group of files that fail alike."""
+def _findings(errors: Sequence[Error]) -> list[str]:
     rows = []
-    for group in groups:
+    for error in errors:
         names_by_reason: dict[tuple[str, str], list[str]] = {}
-        for finding in group[0].findings:
+        for finding in (*error.unusual, *error.scripted, *error.ordinary):
             why = finding.detail or wording.heading(finding)
             names = names_by_reason.setdefault((finding.rule, why), [])
             if finding.name:
                 names.append(finding.name)
 
-        paths = _stacked([failure.path for failure in group], _MOST_PATHS)
+        paths = _stacked(error.paths, _MOST_PATHS)
         for (rule, why), names in names_by_reason.items():
             rows.append([paths, rule, _stacked(names, _MOST_NAMES), markdown_prose(why)])
-            paths = ""  # They stand in the group's first row only.
+            paths = ""  # They stand in the error's first row only.
     return _table(["File", "Rule", "Globals", "Why"], rows)
 
 
-def _steps(groups: Sequence[text.Group]) -> Iterator[str]:
-    """Say what to do about each group of files, where no shared fix is enough."""
-    paths_by_hint: dict[str, list[str]] = {}
-    for group in groups:
-        for hint in group[0].hints:
-            paths_by_hint.setdefault(hint, []).extend(failure.path for failure in group)
+def _steps(errors: Sequence[Error]) -> Iterator[str]:
+    """Give each hint and step once, under all the files that it is about."""
+    paths_by_step: dict[tuple[str, ...], list[str]] = {}
+    for error in errors:
+        for hint in error.hints:
+            paths_by_step.setdefault((hint,), []).extend(error.paths)
+        for description, commands in error.steps.items():
+            paths_by_step.setdefault((description, *commands), []).extend(error.paths)
 
-    # A hint is given once, under all the files that it is about.
-    blocks_by_paths: dict[tuple[str, ...], list[str]] = {}
-    for hint, paths in paths_by_hint.items():
-        blocks_by_paths.setdefault(tuple(paths), []).append(markdown_prose(hint))
-    for group in groups:
-        for description, commands in text.steps(group).items():
-            blocks = blocks_by_paths.setdefault(tuple(failure.path for failure in group), [])
-            blocks.append(markdown_prose(description))
-            if commands:
-                blocks.append(markdown_block("sh", commands))
-
-    for (first, *others), blocks in blocks_by_paths.items():
-        if others:
-            yield f"For {markdown_code(first)} and {len(others)} more like it:"
-        else:
-            yield f"For {markdown_code(first)}:"
-        yield from blocks
+    previous_paths = None
+    for (sentence, *commands), paths in paths_by_step.items():
+        if paths != previous_paths:
+            others = f" and {len(paths) - 1} more like it" if paths[1:] else ""
+            yield f"For {markdown_code(paths[0])}{others}:"
+        previous_paths = paths
+        yield markdown_prose(sentence)
+        if commands:
+            yield markdown_block("sh", commands)
 
 
 def _shared_fixes(fixes: Fixes) -> Iterator[str]:
@@ -179,14 +156,7 @@ def _shared_fixes(fixes: Fixes) -> Iterator[str]:
             yield markdown_block("yaml", _within_share(fix.paste, comment))
         elif fix.preview:
             yield markdown_block("text", _within_share(fix.preview, comment))
-
-
-def _not_read(report: Report) -> list[str]:
-    rows = [
-        [_stacked(paths, _MOST_PATHS), markdown_prose(cause)]
-        for cause, paths in totals.not_read(report).items()
-    ]
-    return _table(["File", "Why"], rows)
+    yield from map(markdown_prose, fixes.notes)
 
 
 def _changed_globals(report: Report) -> list[str]:

@@ -1,8 +1,9 @@
 """What became of the files, in numbers, and under which policy."""
 
+import re
 from collections import Counter
 
-from picklegate.prose import counted
+from picklegate.prose import counted, listed
 from picklegate.results import Outcome, Report
 
 # In the order of the summary line.
@@ -15,7 +16,6 @@ _LABELS: dict[Outcome, str] = {
     "not_read": "not read",
 }
 _ABOUT_UNREAD_FILES = ("content-missing", "unknown-format")  # kinds of warning
-_SHORTEST_COMMIT_ID = 40
 
 
 def counts(report: Report) -> dict[str, int]:
@@ -32,15 +32,18 @@ def counts(report: Report) -> dict[str, int]:
     }
 
 
-def not_read(report: Report) -> dict[str, list[str]]:
-    """By cause, the paths of the files that were not read and that no warning names already."""
+def about_not_read(report: Report, most_paths: int) -> list[str]:
+    """A sentence for each cause why files were not read, unless a warning names them already."""
     warned_of = {notice.path for notice in report.notices if notice.kind in _ABOUT_UNREAD_FILES}
     paths_by_cause: dict[str, list[str]] = {}
     for file in report.files:
         if file.outcome == "not_read" and file.path not in warned_of:
             cause = (file.reason or "").removeprefix("not read: ")
             paths_by_cause.setdefault(cause, []).append(file.path)
-    return paths_by_cause
+    return [
+        f"not read: {listed(paths, most_paths)} ({cause})"
+        for cause, paths in paths_by_cause.items()
+    ]
 
 
 def about_set_aside(report: Report) -> str:
@@ -69,9 +72,7 @@ def policy_in_force(report: Report) -> str:
     own = report.policies.own
     base = report.policies.base
     has_base = base.text is not None
-    as_of = ""
-    if report.policy_ref:
-        as_of = f" as of {abbreviated(report.policy_ref)}"
+    as_of = f" as of {abbreviated(report.policy_ref)}" if report.policy_ref else ""
 
     if own.text is not None:
         if has_base:
@@ -90,7 +91,4 @@ def policy_in_force(report: Report) -> str:
 
 def abbreviated(ref: str) -> str:
     """The start of a commit's id. A branch's name stays whole."""
-    is_id = len(ref) >= _SHORTEST_COMMIT_ID and set(ref) <= set("0123456789abcdef")
-    if is_id:
-        return ref[:12]
-    return ref
+    return ref[:12] if re.fullmatch("[0-9a-f]{40,}", ref) else ref

@@ -15,9 +15,9 @@ ABOUT_PRESETS = (
 
 class Wording(NamedTuple):
     heading: str  # completes "A checkpoint fails: ..."
-    about_name: str | None  # completes "`name` ...", for a rule whose findings have a name
     help: str  # for code scanning, which shows no fixes
     severity: str  # on code scanning's scale of 0 to 10
+    about_name: str = ""  # completes "`name` ...", for a rule whose findings have a name
 
 
 # The gravest comes first. A name that is not allowed comes after all that no entry would clear.
@@ -44,13 +44,11 @@ RULES: dict[Rule, Wording] = {
     ),
     "embedded-code": Wording(
         heading="it ships source code or a library",
-        about_name=None,
         help="Keep the code as source and the weights in safetensors, or review it and trust it.",
         severity="8.0",
     ),
     "secret": Wording(
         heading="it holds an access token",
-        about_name=None,
         help="Convert the file, which masks the token. Revoke the token if the file was shared.",
         severity="7.5",
     ),
@@ -62,25 +60,21 @@ RULES: dict[Rule, Wording] = {
     ),
     "unreadable": Wording(
         heading="it could not be read to its end",
-        about_name=None,
         help="Replace the file with a sound copy. If a limit is named, the policy can raise it.",
         severity="5.0",
     ),
     "stale-conversion": Wording(
         heading="it differs from the conversion that lies beside it",
-        about_name=None,
         help="Convert this pickle, which replaces the committed weights, or set it aside.",
         severity="4.0",
     ),
     "pickle-forbidden": Wording(
         heading="it holds a pickle where the policy forbids any",
-        about_name=None,
         help="Convert the file, or move it out of the paths under `no-pickle`.",
         severity="5.0",
     ),
     "weights-only": Wording(
         heading="`torch.load(weights_only=True)` refuses it",
-        about_name=None,
         help="Rewrite the file with `picklegate fix --convert`, or save only tensors and plain"
         " values.",
         severity="6.0",
@@ -94,7 +88,6 @@ RULES: dict[Rule, Wording] = {
     ),
     "content-missing": Wording(
         heading="its content is not here to be checked",
-        about_name=None,
         help="Fetch the content, or run with `--fetch`.",
         severity="4.0",
     ),

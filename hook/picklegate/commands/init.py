@@ -2,9 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
 from datetime import date, timedelta
-from importlib.metadata import distributions
+from importlib.metadata import PackageNotFoundError, distribution
 
 from picklegate.commands import editing
 from picklegate.commands.check import print_report
@@ -103,26 +102,19 @@ def _first_policy(project: Project, report: Report, *, with_baseline: bool) -> l
             if sha256 := entries.hash_to_trust(file):
                 pattern = literal_pattern(file.path)
                 trusts.append(Trust(pattern, sha256, "Baseline; not reviewed.", expires))
-    return [
+    lines = [
         "# Which names the pickles in this repository may import when they are loaded.",
         f"# The presets {', '.join(catalog.DEFAULTS)} are on by default; all else is denied.",
         "version: 1",
-        *_section(
-            "presets", additions.presets, "`picklegate presets NAME` lists what each allows."
-        ),
-        *_section(
-            "allow", additions.entries, "Names that no preset has, and where they may occur."
-        ),
-        *_section(
-            "trust", trusts, "Accepted as they were, unreviewed. Fix them before they expire."
-        ),
     ]
-
-
-def _section(key: str, items: Sequence[edit.Item], comment: str) -> list[str]:
-    if not items:
-        return []
-    return ["", f"# {comment}", f"{key}:", *edit.block(items)]
+    for key, items, comment in (
+        ("presets", additions.presets, "`picklegate presets NAME` lists what each allows."),
+        ("allow", additions.entries, "Names that no preset has, and where they may occur."),
+        ("trust", trusts, "Accepted as they were, unreviewed. Fix them before they expire."),
+    ):
+        if items:
+            lines += ["", f"# {comment}", f"{key}:", *edit.block(items)]
+    return lines
 
 
 def snippets() -> str:
@@ -144,13 +136,10 @@ def snippets() -> str:
 
 def _installed_from() -> tuple[str, str] | None:
     """The URL and commit that pip records for an install from git."""
-    installed = next(iter(distributions(name="picklegate")), None)
-    if installed is None:
-        return None
     try:
-        record = json.loads(installed.read_text("direct_url.json") or "")
+        record = json.loads(distribution("picklegate").read_text("direct_url.json") or "")
         return _without_credentials(record["url"]), record["vcs_info"]["commit_id"]
-    except (ValueError, LookupError):
+    except (PackageNotFoundError, ValueError, LookupError):
         return None
 
 

@@ -1,6 +1,7 @@
 """From findings to the fixes that clear them. Nothing here changes a file.
 
-    fixes       `suggest`, which gives each failing file its fixes, and the report its shared ones
+    local_fixes `suggest`, which gives each failing file its fixes, and the report its shared ones
+    hub_fixes   the same for files on the Hub
     entries     which preset or entry would allow a name, and whether `fix` adds it by itself
     origins     where the repository defines a name
     places      where a file lives: in git, DVC, a venv, the Hub's cache or a stranger's folder

@@ -37,12 +37,13 @@ from picklegate.gate.project import Project
 from picklegate.policy_editing.patterns import folder_patterns, lasting_pattern, lasting_patterns
 from picklegate.results import Report, Verdict
 from picklegate.sources.view import NOT_OPENED
-from picklegate.suggest import sentences
 from picklegate.suggest.origins import Origins
 from picklegate.suggest.places import installed_in
 
 # Tracing numbers an archive's classes anew each time (`___torch_mangle_7`), so no exact name lasts.
 TORCHSCRIPT_CLASSES = "__torch__.*"
+REVIEWED = "Reviewed and accepted."  # the `reason` of a suggested entry
+RENEWAL_DAYS = 90
 
 _MOST_PATTERNS = 30  # in all the entries together; nobody reviews more
 _MOST_NAMES_IN_A_COMMAND = 100  # JSON repeats the command for each name, so it needs a bound
@@ -51,6 +52,9 @@ _FEW_NAMES = 5
 _ALIKE = 0.8  # as difflib rates `nunpy` and `numpy`
 # `trust` is not offered against a choice that the policy made, or for absent content.
 _NEVER_TRUSTED = ("pickle-forbidden", "weights-only", "content-missing")
+_UNLESS_KNOWN = "do not load the file unless you know what it does"
+_CALLED_FUNCTION = f"loading calls this function, so {_UNLESS_KNOWN}"
+_STORED_FUNCTION = f"this may be a function, which the file can have called, so {_UNLESS_KNOWN}"
 
 
 class Permission(NamedTuple):
@@ -76,45 +80,11 @@ class Additions(NamedTuple):
 
 def additions(project: Project, report: Report) -> Additions:
     """What `fix` and `init` add for the files of a report."""
-    return for_fix(report.failed, permissions_by_path(project, report))
+    return for_fix(report, permissions_by_path(project, report))
 
 
-def for_fix(files: Iterable[Verdict], by_path: Mapping[str, Permissions]) -> Additions:
-    """Put together the permissions of each file that has nothing held back."""
-    cleared = [
-        file.path
-        for file in files
-        if _can_be_cleared(file, by_path[file.path]) and not held_back(by_path[file.path])
-    ]
-    presets = []
-    paths_by_name: dict[str, list[str]] = {}  # with no paths for a name that is allowed everywhere
-    for path in cleared:
-        for each in by_path[path].values():
-            if each.preset:
-                presets.append(each.preset)
-                continue
-            paths = paths_by_name.setdefault(each.entry.name, [])
-            if each.entry.paths:
-                paths.append(path)
-
-    patterns = _short_patterns(paths_by_name)
-    entries = [Entry(name, patterns[name]) for name in sorted(patterns)]
-    return Additions(_without_companions(presets), entries, cleared)
-
-
-def for_one_command(files: Iterable[Verdict], by_path: Mapping[str, Permissions]) -> Additions:
-    """All that some files need, held back or not. `allow` gives all its entries the same paths."""
-    cleared = [file.path for file in files if _can_be_cleared(file, by_path[file.path])]
-    needed = [each for path in cleared for each in by_path[path].values()]
-    presets = [each.preset for each in needed if each.preset]
-    # An expired entry has a command of its own, which renews it.
-    names = {each.entry.name for each in needed if not each.preset and each.held_back != "expired"}
-    if len(names) > _MOST_NAMES_IN_A_COMMAND:
-        return Additions([], [], [])
-
-    patterns = _short_patterns(dict.fromkeys(names, cleared))
-    entries = [Entry(name, patterns[name]) for name in sorted(names)]
-    return Additions(_without_companions(presets), entries, cleared)
+def for_fix(report: Report, by_path: Mapping[str, Permissions]) -> Additions:
+    return combined([file for file in report.failed if not held_back(by_path[file.path])], by_path)
 
 
 def held_back(permitted: Permissions) -> set[str]:
@@ -122,21 +92,45 @@ def held_back(permitted: Permissions) -> set[str]:
     return {each.held_back for each in permitted.values() if each.held_back}
 
 
-def _can_be_cleared(file: Verdict, permitted: Permissions) -> bool:
-    # A change that already has the right policy only waits for that to be merged.
-    if file.awaits_policy or installed_in(file.path):
-        return False
-    return all(finding in permitted for finding in file.findings)
+def combined(
+    files: Iterable[Verdict], by_path: Mapping[str, Permissions], *, for_allow: bool = False
+) -> Additions:
+    """All that some files need. One `allow` command gives all its entries the same paths."""
+    cleared = []
+    presets = set()
+    paths_by_name: dict[str, list[str]] = {}  # with no paths for a name that is allowed everywhere
+    for file in files:
+        permitted = by_path[file.path]
+        # A change that already has the right policy only waits for that to be merged.
+        if file.awaits_policy or installed_in(file.path) or set(file.findings) - permitted.keys():
+            continue
+        cleared.append(file.path)
+        for each in permitted.values():
+            if each.preset:
+                presets.add(each.preset)
+            elif each.held_back != "expired":  # which has a command of its own, to renew it
+                paths = paths_by_name.setdefault(each.entry.name, [])
+                if each.entry.paths:
+                    paths.append(file.path)
+    if for_allow:
+        if len(paths_by_name) > _MOST_NAMES_IN_A_COMMAND:
+            return Additions([], [], [])
+        paths_by_name = dict.fromkeys(paths_by_name, cleared)
+
+    # A preset that another turns on anyway need not be named.
+    for preset in sorted(presets):
+        presets -= set(catalog.with_companions([preset])) - {preset}
+    return Additions(sorted(presets), _entries(paths_by_name), cleared)
 
 
-def _short_patterns(paths_by_name: Mapping[str, list[str]]) -> dict[str, tuple[str, ...]]:
-    """Each name's patterns. They are by folder if they would otherwise be too many to review."""
-    # Most names occur in the same files as others do.
-    distinct = set(map(tuple, paths_by_name.values()))
+def _entries(paths_by_name: Mapping[str, list[str]]) -> list[Entry]:
+    """Their patterns are by folder if they would otherwise be too many to review."""
+    named = sorted((name, tuple(paths)) for name, paths in paths_by_name.items())
+    distinct = {paths for _, paths in named}  # Most names occur in the same files as others do.
     patterns = {paths: lasting_patterns(paths) for paths in distinct}
-    if sum(len(patterns[tuple(paths)]) for paths in paths_by_name.values()) > _MOST_PATTERNS:
+    if sum(len(patterns[paths]) for _, paths in named) > _MOST_PATTERNS:
         patterns = {paths: folder_patterns(paths) for paths in distinct}
-    return {name: patterns[tuple(paths)] for name, paths in paths_by_name.items()}
+    return [Entry(name, patterns[paths]) for name, paths in named]
 
 
 def calls_for_trust(finding: Finding) -> bool:
@@ -190,14 +184,14 @@ def _permissions(file: Verdict, policies: Policies, origins: Origins) -> Permiss
     for finding, sighting in refused.items():
         entry = Entry(sighting.dotted, paths)
         if finding.rule == "dangerous" and _is_part_of_ordinary_objects(sighting):
-            permission = Permission(entry._replace(reason=sentences.REVIEWED), None, "dangerous")
+            permission = Permission(entry._replace(reason=REVIEWED), None, "dangerous")
         elif finding.rule != "not-allowed":
             continue
         elif sighting.canonical in presets:
             permission = Permission(entry, presets[sighting.canonical])
         elif file.contents.is_torchscript and _is_torchscript_class(sighting):
             permission = Permission(entry._replace(name=TORCHSCRIPT_CLASSES))
-        elif imitated_package(sighting.canonical, policies) and not origins.find(sighting.dotted):
+        elif _imitated_package(sighting.canonical, policies) and not origins.find(sighting.dotted):
             continue
         else:
             permission = _by_entry(entry, sighting, origins)
@@ -208,7 +202,7 @@ def _permissions(file: Verdict, policies: Policies, origins: Origins) -> Permiss
 def _by_entry(entry: Entry, sighting: Sighting, origins: Origins) -> Permission:
     """Decide for a name that is not dangerous, and that no preset is offered for."""
     is_called = "called" in sighting.uses
-    remarks = [sentences.CALLED] if is_called else []
+    remarks = ["loading calls it"] if is_called else []
     origin = origins.find(sighting.dotted)
     if origin:
         # `__main__` is whichever script is running, so elsewhere it may mean another class.
@@ -216,7 +210,7 @@ def _by_entry(entry: Entry, sighting: Sighting, origins: Origins) -> Permission:
             entry = entry._replace(paths=())
         remarks.insert(0, f"yours, defined in {origin.path}:{origin.line}")
     elif not is_plain_value(sighting.canonical) and not _is_class(sighting):
-        remark = sentences.CALLED_FUNCTION if is_called else sentences.STORED_FUNCTION
+        remark = _CALLED_FUNCTION if is_called else _STORED_FUNCTION
         return Permission(entry, None, "function", (remark,))
     return Permission(entry, remarks=tuple(remarks))
 
@@ -230,8 +224,18 @@ def _is_class(sighting: Sighting) -> bool:
     return is_capitalised and "bound" not in sighting.uses and not is_imported_danger(last)
 
 
+def why_no_entry(finding: Finding, policies: Policies) -> tuple[str, ...]:
+    """The remarks on a name that has no permission."""
+    if finding.rule == "not-allowed" and (meant := _imitated_package(finding.name or "", policies)):
+        return (
+            f"this looks like `{meant}` but is another package, so no entry is offered",
+            "if you know that package, write one yourself",
+        )
+    return ()
+
+
 @cache
-def imitated_package(name: str, policies: Policies) -> str | None:
+def _imitated_package(name: str, policies: Policies) -> str | None:
     """`torch` for `torchh.Size`, which a reviewer could read as a name that is allowed already."""
     package, _, rest = name.partition(".")
     known = {_package_of(entry.name) for entry in policies.allow.all}.union(_packages_in_presets())
@@ -280,7 +284,7 @@ def _heeding_expiry(
         remarks = permission.remarks
         if str(old.expires) not in finding.detail:
             remarks = (f"the entry at {cite(old)} expired on {old.expires}", *remarks)
-        last_day = date.today() + timedelta(sentences.RENEWAL_DAYS)
+        last_day = date.today() + timedelta(RENEWAL_DAYS)
         return Permission(renewed._replace(expires=last_day.isoformat()), None, "expired", remarks)
     return permission
 
@@ -330,15 +334,6 @@ def _only_borrows(preset: str, name: str) -> bool:
     is_named_after_it = preset.partition("-")[0] in name.lower()
     is_a_trifle = sizes[package] < _FEW_NAMES and sizes.total() > _LARGE_PRESET
     return is_a_trifle and not is_named_after_it
-
-
-def _without_companions(presets: Iterable[str]) -> list[str]:
-    """Each preset once, less those that another of them turns on anyway."""
-    distinct = sorted(set(presets))
-    companions: set[str] = set()
-    for preset in distinct:
-        companions.update(other for other in catalog.with_companions([preset]) if other != preset)
-    return [preset for preset in distinct if preset not in companions]
 
 
 @cache

@@ -9,44 +9,55 @@ from picklegate.gate.project import Project
 from picklegate.report.fixes import Fix
 from picklegate.results import Verdict
 from picklegate.sources.view import View
-from picklegate.suggest import sentences
 
-_LFS = ("git", "lfs")
-_ANNEX = ("git", "annex")
-_PARTIAL_CLONE = ("git", "cat-file")
 # A list of LFS paths is one argument, and cmd.exe takes a line of 8,191 characters.
 _LONGEST_LFS_LIST = 4000
+_DOWNLOAD_AGAIN = (
+    "This is only a pointer, as in a zip download. Get the file itself, or clone its repository"
+    " with git-lfs installed."
+)
 
 
 def fetches(
     project: Project, view: View, files: Sequence[Verdict]
 ) -> tuple[dict[str, Fix], list[Fix]]:
     """Each file's own fix by its path, and a shared one for each tool that keeps content."""
-    own = {file.path: Fix("fetch", sentences.DOWNLOAD_AGAIN) for file in files}
+    own = {file.path: Fix("fetch", _DOWNLOAD_AGAIN) for file in files}
     if project.repository is None or not files:
         return own, []
 
     tracked = set(view.tracked())
-    by_tool: dict[tuple[str, ...], list[Verdict]] = {}
+    by_tool: dict[tuple[str, ...], list[Verdict]] = {}  # with () for Git LFS
     for file in files:
-        if file.fetch[:2] in (_ANNEX, _PARTIAL_CLONE):
+        if file.fetch or file.path in tracked:
             by_tool.setdefault(file.fetch[:2], []).append(file)
-        elif file.fetch or file.path in tracked:
-            by_tool.setdefault(file.fetch or _LFS, []).append(file)
 
     shared = []
     for tool, alike in by_tool.items():
-        if tool == _LFS:
-            words = _lfs_words(project, view, alike)
-            patterns = [_lfs_pattern(file.path) for file in alike]
-            lines = [shell_line([*words, f"--include={pattern}"]) for pattern in patterns]
-            shared.append(_from_lfs(words, ",".join(patterns)))
-        else:
-            lines = [shell_line(file.fetch) for file in alike]
-            shared.append(_from_elsewhere(tool, alike))
-        for file, line in zip(alike, lines, strict=True):
-            own[file.path] = Fix("fetch", sentences.FETCH, (line,), is_covered=True)
+        lfs_words = [] if tool else _lfs_words(project, view, alike)
+        shared.append(_fetch(alike, lfs_words))
+        for file in alike:
+            commands = _fetch([file], lfs_words).commands
+            own[file.path] = Fix("fetch", "Fetch the content.", commands, is_covered=True)
     return own, shared
+
+
+def _fetch(files: Sequence[Verdict], lfs_words: Sequence[str]) -> Fix:
+    """One command for files that one tool keeps."""
+    description = "To fetch their content:"
+    words = list(files[0].fetch)
+    targets = dict.fromkeys(file.fetch[-1] for file in files if file.fetch)
+    if lfs_words:
+        patterns = ",".join(_lfs_pattern(file.path) for file in files)
+        if len(patterns) > _LONGEST_LFS_LIST:
+            description, patterns = "To fetch every LFS file:", ""
+        words = [*lfs_words, f"--include={patterns}"]
+    elif "annex" in words[:2]:
+        words = ["git", "annex", "get", "--", *targets]
+    elif "cat-file" in words[:2] and len(targets) > 1:
+        # `cat-file` takes one object. Git fetches each one that `rev-list` is asked about, too.
+        words = ["git", "rev-list", "--quiet", "--objects", *targets]
+    return Fix("fetch", description, (shell_line(words),))
 
 
 def _lfs_words(project: Project, view: View, files: Sequence[Verdict]) -> list[str]:
@@ -68,20 +79,3 @@ def _lfs_pattern(path: str) -> str:
     if os.name == "nt":
         return pattern  # Git Bash would take a leading `/` for its own folder
     return "/" + pattern
-
-
-def _from_lfs(words: Sequence[str], patterns: str) -> Fix:
-    if len(patterns) > _LONGEST_LFS_LIST:
-        return Fix("fetch", sentences.FETCH_EVERYTHING, (shell_line([*words, "--include="]),))
-    return Fix("fetch", sentences.FETCH_ALL, (shell_line([*words, f"--include={patterns}"]),))
-
-
-def _from_elsewhere(tool: tuple[str, ...], files: Sequence[Verdict]) -> Fix:
-    targets = dict.fromkeys(file.fetch[-1] for file in files)
-    words = list(files[0].fetch)
-    if tool == _ANNEX:
-        words = ["git", "annex", "get", "--", *targets]
-    elif tool == _PARTIAL_CLONE and len(targets) > 1:
-        # `cat-file` takes one object. Git fetches each one that `rev-list` is asked about, too.
-        words = ["git", "rev-list", "--quiet", "--objects", *targets]
-    return Fix("fetch", sentences.FETCH_ALL, (shell_line(words),))

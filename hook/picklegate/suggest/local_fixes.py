@@ -9,11 +9,10 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 
 from picklegate.convert.inputs import Files
 from picklegate.convert.offers import Adviser, Offer
-from picklegate.core.policy.model import Entry, Policy, Trust
+from picklegate.core.policy.model import Entry, Trust
 from picklegate.core.records import Finding
 from picklegate.escape import option_words
 from picklegate.gate.project import Project
@@ -22,33 +21,20 @@ from picklegate.policy_editing import edit
 from picklegate.policy_editing.patterns import anchored, lasting_pattern, literal_pattern
 from picklegate.prose import counted
 from picklegate.report.fixes import Failure, Fix, Fixes
+from picklegate.report.totals import abbreviated
 from picklegate.report.wording import ABOUT_PRESETS, rank
 from picklegate.results import OFFLINE, Access, Report, Verdict
 from picklegate.shell import Shell
 from picklegate.sources import disk
-from picklegate.suggest import sentences
-from picklegate.suggest.entries import (
-    TORCHSCRIPT_CLASSES,
-    Additions,
-    Permission,
-    calls_for_trust,
-    for_fix,
-    for_one_command,
-    hash_to_trust,
-    held_back,
-    imitated_package,
-    permissions_by_path,
-)
+from picklegate.suggest import entries, places, sentences
+from picklegate.suggest.entries import REVIEWED, Additions, Permission
 from picklegate.suggest.fetching import fetches
-from picklegate.suggest.places import Place, convert_command, may_edit_policy, place_of
 from picklegate.swap.plan import Swap, plan_swaps
 
 _FEW_PATHS = 8
 _LONGEST_LIST_OF_PATHS = 7000  # cmd.exe takes a line of 8,191 characters
 # Under these rules the file has to change, so a conversion is the way if there is one.
 _ASKING_FOR_CONVERSION = ("pickle-forbidden", "weights-only", "secret")
-
-_Items = Mapping[str, Sequence[edit.Item]]  # to add to the policy, by key
 
 
 def suggest(project: Project, scope: Scope, report: Report, access: Access = OFFLINE) -> Fixes:
@@ -65,55 +51,45 @@ class _Suggester:
         self._report = report
         self._access = access
         self._shell = Shell(project)
-        self._may_edit_policy = may_edit_policy(project)
+        self._may_edit_policy = places.may_edit_policy(project)
         self._failed = {file.path: file for file in report.failed}
-        self._places = {file.path: place_of(project, file) for file in report.failed}
+        self._places = {file.path: places.place_of(project, file) for file in report.failed}
+        self._permissions = entries.permissions_by_path(project, report)
 
-        self._permissions = permissions_by_path(project, report)
-        self._additions = for_fix(report.failed, self._permissions)
         with_functions = [
             file
             for file in report.failed
-            if held_back(self._permissions[file.path]) == {"function"}
+            if entries.held_back(self._permissions[file.path]) == {"function"}
         ]
-        self._with_functions = for_one_command(with_functions, self._permissions)
+        self._functions = entries.combined(with_functions, self._permissions, for_allow=True)
 
         self._hints: dict[str, list[str]] = {path: [] for path in self._failed}
         self._offers: dict[str, Offer | None] = {}  # each file's best conversion
         self._swaps: dict[str, Swap] = {}  # what `fix --convert` would do, by each pickle's path
         self._try_conversions()
-        self._has_two_ways = not self._swaps.keys().isdisjoint(self._additions.paths)
 
-        missing = [file for file in report.failed if _fails_under(file, "content-missing")]
+        missing = [file for file in report.failed if "content-missing" in _rules(file)]
         self._fetches, self._shared_fetches = fetches(project, scope.view, missing)
 
-    def fixes(self) -> Fixes:
-        failures = {path: self._failure(file) for path, file in self._failed.items()}
-        own_fixes = [fix for failure in failures.values() for fix in failure.all_fixes]
-        edits = list(self._shared_edits(own_fixes))
-        conversions = list(self._shared_conversion())
-        shared = (*self._shared_fetches, *edits, *conversions)
-        offered = [*shared, *(fix for fix in own_fixes if not fix.is_covered)]
-        notes = self._notes(offered, runs_fix=bool(edits or conversions))
-        return Fixes(failures, shared, tuple(notes))
+        # Whoever reads the report of a CI job may not have its base policy.
+        base = report.policies.base
+        is_in_ci = os.environ.get("CI") or os.environ.get("GITHUB_ACTIONS")
+        self._names_base = is_in_ci and base.text and not self._shell.is_tracked(base.source)
 
     def _try_conversions(self) -> None:
         project = self._project
         adviser = Adviser(Files(project.repository, project.root, self._scope.view))
-        # A stale pickle has its own two ways out, and the choice between them is a person's.
-        files = [each for each in self._report.failed if not _fails_under(each, "stale-conversion")]
-        for file in files:
-            hints, offer = adviser.advise(file, is_own=self._places[file.path].is_own)
-            self._hints[file.path] += hints
-            self._offers[file.path] = offer
-
-        convertible = [
-            file
-            for file in files
-            if self._offers[file.path] and self._places[file.path].kind == "own"
-        ]
+        convertible = []
+        for path, file in self._failed.items():
+            if "stale-conversion" in _rules(file):
+                continue  # It has its own two ways out, and the choice between them is a person's.
+            hints, self._offers[path] = adviser.advise(file, is_own=self._places[path].is_own)
+            self._hints[path] += hints
+            if self._offers[path] and self._places[path].kind == "own":
+                convertible.append(file)
         if not convertible or project.repository is None:
             return
+
         plan = plan_swaps(project, convertible, adviser)
         self._swaps = {path: swap for swap in plan.swaps for path in swap.offer.inputs}
         for obstacle in plan.obstacles:
@@ -123,138 +99,143 @@ class _Suggester:
                 if not disk.is_link(project.location(path)):
                     self._offers[path] = None
 
+    def fixes(self) -> Fixes:
+        failures = {path: self._failure(file) for path, file in self._failed.items()}
+        own_fixes = [fix for failure in failures.values() for fix in failure.all_fixes]
+        shared = list(self._shared_fixes(own_fixes))
+        shown = [*shared, *(fix for fix in own_fixes if not fix.is_covered)]
+        edits = [fix.policy for fix in shown if fix.policy]
+
+        notes = []
+        if any("presets" in each for each in edits):
+            notes.append(ABOUT_PRESETS)
+        if edits and self._report.policy_ref:
+            notes.append(sentences.ABOUT_POLICY_REF.format(abbreviated(self._report.policy_ref)))
+        if not self._may_edit_policy and any(each.ordinary for each in failures.values()):
+            notes.append(sentences.ABOUT_ORDINARY_NAMES)
+        if shared and self._names_base:
+            notes.append(sentences.ABOUT_BASE_POLICY.format(self._report.policies.base.source))
+        return Fixes(failures, (*self._shared_fetches, *shared), tuple(notes))
+
     # The fixes for one file
 
     def _failure(self, file: Verdict) -> Failure:
-        permitted = self._permissions[file.path]
-        sha256 = hash_to_trust(file)
+        policies = self._report.policies
+        sha256 = entries.hash_to_trust(file)
         may_edit_policy = self._may_edit_policy and not file.awaits_policy
         fixes = {}
         ordinary = set()
         for finding, found in self._fixes_by_finding(file, sha256):
-            permission = permitted.get(finding)
-            remarked = self._with_remarks(finding, permission)
-            fixes[remarked] = tuple(fix for fix in found if may_edit_policy or not fix.policy)
+            permission = self._permissions[file.path].get(finding)
+            remarks = permission.remarks if permission else entries.why_no_entry(finding, policies)
+            remarked = finding._replace(detail="; ".join(filter(None, [finding.detail, *remarks])))
+            fixes[remarked] = tuple(
+                fix for fix in found if fix and (may_edit_policy or not fix.policy)
+            )
             if permission and permission.preset:
                 ordinary.add(remarked)
 
         called = {each.dotted for each in file.contents.sightings if "called" in each.uses}
         worst_first = sorted(fixes, key=lambda each: (rank(each), each.name not in called))
-        hints = (*sentences.hints(file, self._report.policies, sha256), *self._hints[file.path])
+        hints = (*sentences.hints(file, policies, sha256), *self._hints[file.path])
         return Failure(file.path, worst_first, fixes, frozenset(ordinary), hints)
-
-    def _with_remarks(self, finding: Finding, permission: Permission | None) -> Finding:
-        details = [finding.detail]
-        if permission:
-            details += permission.remarks
-        elif finding.rule == "not-allowed" and finding.name:
-            imitated = imitated_package(finding.name, self._report.policies)
-            if imitated:
-                details.append(sentences.looks_like(imitated))
-        return finding._replace(detail="; ".join(filter(None, details)))
 
     def _fixes_by_finding(
         self, file: Verdict, sha256: str | None
-    ) -> Iterator[tuple[Finding, list[Fix]]]:
-        place = self._places[file.path]
+    ) -> Iterator[tuple[Finding, Sequence[Fix | None]]]:
         # These are the same for each of the file's findings.
-        is_stale = _fails_under(file, "stale-conversion")
-        conversion = self._conversion(file, place)
+        is_stale = "stale-conversion" in _rules(file)
+        conversion = self._conversion(file)
         whole_file = self._allow_whole_file(file)
-        removal = self._removal(file, place)
+        removal = self._removal(file)
         trust = self._trust(file, sha256) if sha256 else None
 
         for finding in file.findings:
-            permission = self._permissions[file.path].get(finding)
-            found: list[Fix | None] = []
             if finding.rule == "content-missing":
-                found.append(self._fetches[file.path])
+                yield finding, [self._fetches[file.path]]
             elif is_stale:
-                found += self._ways_out_of_stale_conversion(file.path)
-            elif place.kind == "venv" and not finding.from_base:
-                policy = _as_data({"exclude": [_folder_pattern(place)]})
-                found.append(Fix("exclude", sentences.EXCLUDE, policy=policy, is_covered=True))
+                yield finding, self._ways_out_of_stale_conversion(file.path)
+            elif self._places[file.path].kind == "venv" and not finding.from_base:
+                policy = _as_data(exclude=[_folder_pattern(self._places[file.path])])
+                yield finding, [Fix("exclude", sentences.EXCLUDE, (), policy, is_covered=True)]
             else:
-                allow = self._allow(finding, permission, whole_file) if permission else None
-                if permission and permission.preset:
-                    found.append(self._preset(permission.preset))
-                found += [conversion, allow]
+                permission = self._permissions[file.path].get(finding)
+                preset, allow = self._preset_and_entry(finding, permission, whole_file)
+                found = [preset, conversion, allow]
                 if allow is None or finding.rule == "dangerous":
                     found.append(removal)
-                if calls_for_trust(finding):
+                if entries.calls_for_trust(finding):
                     found.append(trust)
-            yield finding, [fix for fix in found if fix]
+                yield finding, found
 
-    def _ways_out_of_stale_conversion(self, path: str) -> Iterator[Fix]:
+    def _ways_out_of_stale_conversion(self, path: str) -> list[Fix]:
         pickle = self._shell.argument(path)
-        converting = self._fix_command("--convert", pickle)
-        yield Fix("convert", sentences.REPLACE_CONVERSION, (converting,))
-        moving = self._fix_command("--set-aside", pickle)
-        yield Fix("remove", sentences.SET_ASIDE, (moving,))
+        return [
+            Fix("convert", sentences.REPLACE_CONVERSION, (self._fix_command("--convert", pickle),)),
+            Fix("remove", sentences.SET_ASIDE, (self._fix_command("--set-aside", pickle),)),
+        ]
 
-    def _preset(self, preset: str) -> Fix:
-        fix = self._addition(f"Turn on the `{preset}` preset.", [preset])
-        return fix._replace(kind="preset", is_covered=True)
-
-    def _allow(
-        self, finding: Finding, permission: Permission, whole_file: Fix | None
-    ) -> Fix | None:
+    def _preset_and_entry(
+        self, finding: Finding, permission: Permission | None, whole_file: Fix | None
+    ) -> tuple[Fix | None, Fix | None]:
+        if permission is None:
+            return None, None
         entry = permission.entry
         if permission.held_back == "expired":
             is_dangerous = finding.rule == "dangerous"
-            return self._addition(sentences.RENEW, entries=[entry], is_dangerous=is_dangerous)
+            return None, self._allow(sentences.RENEW, [], [entry], is_dangerous=is_dangerous)
         if permission.held_back:
-            return whole_file
-        description = sentences.ALLOW
-        if entry.name == TORCHSCRIPT_CLASSES:
-            description = sentences.ALLOW_TORCHSCRIPT
-        return self._addition(description, entries=[entry])._replace(is_covered=True)
+            return None, whole_file
+
+        preset = None
+        if permission.preset:
+            preset = self._allow(f"Turn on the `{permission.preset}` preset.", [permission.preset])
+            preset = preset._replace(kind="preset", is_covered=True)
+        return preset, self._allow(sentences.ALLOW, [], [entry])._replace(is_covered=True)
 
     def _allow_whole_file(self, file: Verdict) -> Fix | None:
         """One `allow` command for all of a file's names, since `fix` will add none of them."""
-        if not held_back(self._permissions[file.path]):
+        if not entries.held_back(self._permissions[file.path]):
             return None
-        presets, entries, paths = for_one_command([file], self._permissions)
+        presets, needed, paths = entries.combined([file], self._permissions, for_allow=True)
         if not paths:
             return None
-        if _fails_under(file, "dangerous"):
-            entries = [entry._replace(reason=sentences.REVIEWED) for entry in entries]
-            return self._addition(sentences.ALLOW_DANGEROUS, presets, entries, is_dangerous=True)
-        fix = self._addition(sentences.ALLOW_FUNCTIONS, presets, entries)
-        return fix._replace(is_covered=file.path in self._with_functions.paths)
+        if "dangerous" in _rules(file):
+            needed = [entry._replace(reason=REVIEWED) for entry in needed]
+            return self._allow(sentences.ALLOW_DANGEROUS, presets, needed, is_dangerous=True)
+        fix = self._allow(sentences.ALLOW_FUNCTIONS, presets, needed)
+        return fix._replace(is_covered=file.path in self._functions.paths)
 
-    def _addition(
+    def _allow(
         self,
         description: str,
-        presets: Sequence[str] = (),
-        entries: Sequence[Entry] = (),
+        presets: Sequence[str],
+        alike: Sequence[Entry] = (),
         *,
         is_dangerous: bool = False,
     ) -> Fix:
-        """An addition to the policy and its `allow` command. The entries differ only in name."""
-        words = [entry.name for entry in entries]
+        """The `allow` command for some presets, and for entries that differ only in name."""
+        words = [entry.name for entry in alike]
         if is_dangerous:
             words.append("--dangerous")
-        if entries:
-            words += _entry_options(entries[0])
+        if alike:
+            words += _entry_options(alike[0])
         for preset in presets:
             words += ["--preset", preset]
         command = self._shell.edit_policy("allow", *words)
-        return Fix(
-            "allow", description, (command,), _as_data({"presets": presets, "allow": entries})
-        )
+        return Fix("allow", description, (command,), _as_data(presets=presets, allow=alike))
 
     def _trust(self, file: Verdict, sha256: str) -> Fix:
-        words = [self._shell.argument(file.path), "--reason", sentences.REVIEWED]
+        words = [self._shell.argument(file.path), "--reason", REVIEWED]
         # `trust` hashes the file on disk, which may not be the version that was checked.
         may_differ = self._scope.view.is_recorded or file.dvc_pointer
         if may_differ and self._project.disk_view().sha256(file.path) != sha256:
             words += ["--sha256", sha256]
-        entry = Trust(literal_pattern(file.path), sha256, sentences.REVIEWED)
+        entry = Trust(literal_pattern(file.path), sha256, REVIEWED)
         command = self._shell.edit_policy("trust", *words)
-        return Fix("trust", sentences.TRUST, (command,), _as_data({"trust": [entry]}))
+        return Fix("trust", sentences.TRUST, (command,), _as_data(trust=[entry]))
 
-    def _conversion(self, file: Verdict, place: Place) -> Fix | None:
+    def _conversion(self, file: Verdict) -> Fix | None:
         offer = self._offers.get(file.path)
         if offer is None:
             return None
@@ -272,61 +253,63 @@ class _Suggester:
         is_here = self._scope.view.commit or os.path.lexists(self._project.location(offer.path))
         if offer.in_the_way or not is_here:
             return None
-        command = convert_command(self._project, self._shell, offer, place)
+        command = places.convert_command(self._project, self._shell, offer, self._places[file.path])
         return Fix("convert", description, (command,), is_covered=is_swapped)
 
-    def _removal(self, file: Verdict, place: Place) -> Fix:
+    def _removal(self, file: Verdict) -> Fix:
         finding = min(file.findings, key=rank)
         command = None
         if finding.cause != "dvc-pointer":  # which has to stay, or its outputs would be lost
             command = self._shell.untrack(file.path)
-        description = sentences.removing(finding, place, is_in_git=bool(command))
+        description = sentences.removing(finding, self._places[file.path], is_in_git=bool(command))
         is_covered = finding.rule in _ASKING_FOR_CONVERSION and file.path in self._swaps
         return Fix("remove", description, (command,) if command else (), is_covered=is_covered)
 
     # The fixes that files share
 
-    def _shared_edits(self, own_fixes: Sequence[Fix]) -> Iterator[Fix]:
-        if not self._may_edit_policy:
-            return
+    def _shared_fixes(self, own_fixes: Sequence[Fix]) -> Iterator[Fix]:
         if any(fix.kind == "exclude" for fix in own_fixes):
             installed = [place for place in self._places.values() if place.kind == "venv"]
             patterns = sorted(set(map(_folder_pattern, installed)))
-            paste = _paste(self._report.policies.own, {"exclude": patterns})
-            yield Fix("exclude", sentences.EXCLUDE_ALL, paste=paste)
+            yield Fix("exclude", sentences.EXCLUDE_ALL, paste=self._paste(exclude=patterns))
 
-        presets, entries, paths = self._with_functions
-        if paths:
-            yield self._addition(sentences.ALLOW_FUNCTIONS, presets, entries)
-        if self._additions.paths:
-            yield self._fix(self._additions)
+        additions = entries.for_fix(self._report, self._permissions)
+        keeping, replacing = "If you expected these names:", "To replace the pickles:"
+        if self._swaps.keys() & additions.paths:
+            keeping, replacing = "Either keep the pickles:", "Or replace them:"
 
-    def _fix(self, additions: Additions) -> Fix:
+        if self._functions.paths and self._may_edit_policy:
+            presets, needed, _ = self._functions
+            yield self._allow(sentences.ALLOW_FUNCTIONS, presets, needed)
+        if additions.paths and self._may_edit_policy:
+            yield self._fix(keeping, additions)
+        if self._swaps:
+            yield self._fix_convert(replacing)
+
+    def _fix(self, description: str, additions: Additions) -> Fix:
         """The `picklegate fix` that makes these additions."""
+        presets, needed, paths = additions
         options = []
         if self._access.fetch != "none" and any(file.sha256 for file in self._report.files):
             options.append("--fetch")
-        if self._scope.arguments is not None:
+        if self._scope.arguments is None:
+            commands = self._fix_naming(paths, options)
+        else:
             if self._access.allow_missing:
                 options.append("--allow-missing")
-            commands = [self._fix_command(*self._scope.arguments, *options)]
-        else:
-            commands = self._fix_naming(additions.paths, options)
-        items: _Items = {"presets": additions.presets, "allow": additions.entries}
+            commands = (self._fix_command(*self._scope.arguments, *options),)
         return Fix(
             "allow",
-            sentences.EITHER_KEEP if self._has_two_ways else sentences.ALLOW_ALL,
-            tuple(commands),
-            _as_data(items),
-            preview=tuple(edit.additions(additions.presets, additions.entries)),
-            paste=_paste(self._report.policies.own, items),
+            description,
+            commands,
+            _as_data(presets=presets, allow=needed),
+            preview=tuple(edit.additions(presets, needed)),
+            paste=self._paste(presets=presets, allow=needed),
         )
 
-    def _shared_conversion(self) -> Iterator[Fix]:
+    def _fix_convert(self, description: str) -> Fix:
         # The shards of a model share a swap, and any of them stands for all.
         swaps = {swap.offer.inputs[0]: swap for swap in self._swaps.values()}
-        if not swaps:
-            return
         kinds = Counter(
             (swap.summary, swap.offer.why, bool(swap.outdated)) for swap in swaps.values()
         )
@@ -337,76 +320,49 @@ class _Suggester:
             preview.append(f"{summary} ({counted(count, 'file')}; {why})")
         # The files are named, since the bare command also converts those that pass.
         commands = self._fix_naming(list(swaps), ["--convert"])
-        description = sentences.OR_REPLACE if self._has_two_ways else sentences.CONVERT_ALL
-        yield Fix("convert", description, tuple(commands), preview=tuple(preview))
+        return Fix("convert", description, commands, preview=tuple(preview))
 
-    def _fix_naming(self, paths: Sequence[str], options: Sequence[str]) -> list[str]:
+    def _fix_naming(self, paths: Sequence[str], options: Sequence[str]) -> tuple[str, ...]:
         """`picklegate fix` for just these files, in as many commands as their paths take."""
         batches: list[list[str]] = []
         room = 0
-        for path in _abridged(self._project, list(map(self._path_to_name, paths))):
-            argument = self._shell.argument(path)
+        for argument in map(self._shell.argument, self._abridged(paths)):
             if len(argument) >= room:
                 batches.append([])
                 room = _LONGEST_LIST_OF_PATHS
             batches[-1].append(argument)
             room -= len(f' "{argument}"')
-        return [self._fix_command(*options, *batch) for batch in batches]
+        return tuple(self._fix_command(*options, *batch) for batch in batches)
 
-    def _path_to_name(self, path: str) -> str:
-        """An output that is only in DVC's cache is reached through its pointer."""
-        file = self._failed.get(path)
-        if file and file.dvc_pointer and disk.is_absent(self._project.location(path)):
-            return file.dvc_pointer
-        return path
+    def _abridged(self, paths: Sequence[str]) -> Iterator[str]:
+        """Put a pattern in the place of a run's many like files, if it matches no other on disk."""
+        alike: dict[str, set[str]] = {}
+        for path in paths:
+            file = self._failed.get(path)
+            if file and file.dvc_pointer and disk.is_absent(self._project.location(path)):
+                path = file.dvc_pointer  # An output that is only in DVC's cache is reached by that.
+            alike.setdefault(lasting_pattern(path).lstrip("/"), set()).add(path)
+        for pattern, group in alike.items():
+            matches = glob.iglob(pattern, root_dir=self._project.root)
+            if len(group) > _FEW_PATHS and group == {each.replace(os.sep, "/") for each in matches}:
+                yield pattern
+            else:
+                yield from sorted(group)
 
     def _fix_command(self, *words: str) -> str:
-        if self._foreign_base:
+        if self._names_base:
             # Without it `fix` would find nothing to do. With it, `fix` says what it lacks.
-            words += ("--base-policy", self._shell.argument(self._foreign_base.source))
+            words += ("--base-policy", self._shell.argument(self._report.policies.base.source))
         return self._shell.edit_policy("fix", *words)
 
-    @cached_property
-    def _foreign_base(self) -> Policy | None:
-        """In CI, a base policy that whoever reads the report may not have."""
-        base = self._report.policies.base
-        is_in_ci = os.environ.get("CI") or os.environ.get("GITHUB_ACTIONS")
-        if is_in_ci and base.text and not self._shell.is_tracked(base.source):
-            return base
-        return None
-
-    def _notes(self, offered: Sequence[Fix], *, runs_fix: bool) -> Iterator[str]:
-        """What to know before following any of the fixes that the report shows."""
-        edits = [fix.policy for fix in offered if fix.policy]
-        if any("presets" in each for each in edits):
-            yield ABOUT_PRESETS
-        if edits and self._report.policy_ref:
-            yield sentences.about_policy_ref(self._report.policy_ref)
-
-        has_ordinary_names = any(
-            each.preset for permitted in self._permissions.values() for each in permitted.values()
-        )
-        if has_ordinary_names and not self._may_edit_policy:
-            yield sentences.ABOUT_ORDINARY_NAMES
-        if runs_fix and self._foreign_base:
-            yield sentences.about_base_policy_elsewhere(self._foreign_base)
+    def _paste(self, **items: Sequence[edit.Item]) -> tuple[str, ...]:
+        policy = self._report.policies.own
+        wanted = {key: each for key, each in items.items() if each}
+        return tuple(edit.lines_to_paste(policy.text or "", policy.source, wanted))
 
 
-def _fails_under(file: Verdict, rule: str) -> bool:
-    return any(finding.rule == rule for finding in file.findings)
-
-
-def _abridged(project: Project, paths: Sequence[str]) -> Iterator[str]:
-    """Put a pattern in the place of a run's many like files, if it matches no other on disk."""
-    alike: dict[str, set[str]] = {}
-    for path in paths:
-        alike.setdefault(lasting_pattern(path).lstrip("/"), set()).add(path)
-    for pattern, group in alike.items():
-        matches = glob.iglob(pattern, root_dir=project.root)
-        if len(group) > _FEW_PATHS and group == {each.replace(os.sep, "/") for each in matches}:
-            yield pattern
-        else:
-            yield from sorted(group)
+def _rules(file: Verdict) -> set[str]:
+    return {finding.rule for finding in file.findings}
 
 
 def _entry_options(entry: Entry) -> list[str]:
@@ -424,14 +380,10 @@ def _entry_options(entry: Entry) -> list[str]:
     return words
 
 
-def _folder_pattern(place: Place) -> str:
+def _folder_pattern(place: places.Place) -> str:
     return anchored(literal_pattern(place.folder)) + "/"
 
 
-def _as_data(items: _Items) -> dict[str, list[object]]:
+def _as_data(**items: Sequence[edit.Item]) -> Mapping[str, list[object]]:
+    """What to add to the policy under each key, as parsed YAML."""
     return {key: list(map(edit.as_data, each)) for key, each in items.items() if each}
-
-
-def _paste(policy: Policy, items: _Items) -> tuple[str, ...]:
-    wanted = {key: each for key, each in items.items() if each}
-    return tuple(edit.lines_to_paste(policy.text or "", policy.source, wanted))

@@ -13,8 +13,9 @@ import ast
 import posixpath
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache
 from typing import NamedTuple
 
 from picklegate.core.errors import Unreadable
@@ -40,15 +41,25 @@ class Origins:
 
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._found: dict[str, Origin | None] = {}
+        self.find = cache(self._find)
+        # Without a policy of the user's, the files may be a stranger's.
+        is_own = project.repository and not project.no_policy
+        tracked = project.git_view().tracked_with(_STARTING_POINTS) if is_own else []
 
-    def find(self, name: str) -> Origin | None:
+        self._starting_points = defaultdict[str, set[str]](set)  # by folder
+        self._sources = []
+        self._sources_by_last_name = defaultdict[str, list[str]](list)
+        for path in sorted(tracked):
+            if installed_in(path):
+                continue
+            self._starting_points[posixpath.dirname(path)].add(path)
+            if path.endswith(".py"):
+                self._sources.append(path)
+                self._sources_by_last_name[_module_parts(path)[-1]].append(path)
+
+    def _find(self, name: str) -> Origin | None:
         """The definition of a class or function, if the repository has one by this dotted name."""
-        if name not in self._found:
-            self._found[name] = self._search(name.split("."))
-        return self._found[name]
-
-    def _search(self, parts: list[str]) -> Origin | None:
+        parts = name.split(".")
         if parts[0] in sys.stdlib_module_names:
             return None
         # `a.b.C` is `C` in the module `a.b`, or else the nested `b.C` in the module `a`.
@@ -62,45 +73,16 @@ class Origins:
     def _sources_of(self, module: list[str]) -> Iterator[str]:
         """The files that Python could import as a module."""
         if module == ["__main__"]:
-            yield from [path for path in self._tracked if path.endswith(".py")][:_MOST_SCRIPTS]
+            yield from self._sources[:_MOST_SCRIPTS]
             return
-        for parts, path in self._modules_by_last_name.get(module[-1], ()):
+        for path in self._sources_by_last_name[module[-1]]:
+            parts = _module_parts(path)
             folder = "/".join(parts[: -len(module)])
-            if parts[-len(module) :] == module and self._is_searched(folder, path):
+            others = self._starting_points[folder] - {path}
+            has_its_own_scripts = others and f"{folder}/__init__.py" not in others
+            is_searched = posixpath.basename(folder) in ("", "src") or has_its_own_scripts
+            if parts[-len(module) :] == module and is_searched:
                 yield path
-
-    def _is_searched(self, folder: str, module_path: str) -> bool:
-        if posixpath.basename(folder) in ("", "src"):
-            return True
-        others = self._starting_points.get(folder, set()) - {module_path}
-        return bool(others) and f"{folder}/__init__.py" not in others
-
-    @cached_property
-    def _tracked(self) -> list[str]:
-        """The files that Python is started or installed from, less those of other projects."""
-        if self._project.repository is None or self._project.no_policy:
-            return []  # these files may be a stranger's
-        paths = self._project.git_view().tracked()
-        return [
-            path for path in paths if path.endswith(_STARTING_POINTS) and not installed_in(path)
-        ]
-
-    @cached_property
-    def _starting_points(self) -> dict[str, set[str]]:
-        by_folder: dict[str, set[str]] = {}
-        for path in self._tracked:
-            by_folder.setdefault(posixpath.dirname(path), set()).add(path)
-        return by_folder
-
-    @cached_property
-    def _modules_by_last_name(self) -> dict[str, list[tuple[list[str], str]]]:
-        """Under `b`, the parts `a`, `b` with the path of either `a/b.py` or `a/b/__init__.py`."""
-        found: dict[str, list[tuple[list[str], str]]] = {}
-        for path in self._tracked:
-            if path.endswith(".py"):
-                parts = path.removesuffix(".py").removesuffix("/__init__").split("/")
-                found.setdefault(parts[-1], []).append((parts, path))
-        return found
 
     def _definition_in(self, path: str, names: Sequence[str]) -> _Definition | None:
         """Find a definition in a file, given its nested names, such as `Outer`, `Inner`."""
@@ -121,6 +103,11 @@ class Origins:
                 return None  # what a function defines is no attribute of it
             definition = _defined_in(definition, name)
         return definition
+
+
+def _module_parts(path: str) -> list[str]:
+    """`a` and `b`, for either `a/b.py` or `a/b/__init__.py`."""
+    return path.removesuffix(".py").removesuffix("/__init__").split("/")
 
 
 def _defined_in(scope: ast.AST, name: str) -> _Definition | None:

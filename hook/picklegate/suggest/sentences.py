@@ -6,23 +6,12 @@ from collections.abc import Iterator
 from picklegate.core.formats import sniff
 from picklegate.core.policy.model import Policies, Policy, Trust, cite, days_left
 from picklegate.core.records import Finding
-from picklegate.report.totals import abbreviated
 from picklegate.results import Verdict
 from picklegate.sources.view import NOT_OPENED
+from picklegate.suggest.entries import RENEWAL_DAYS
 from picklegate.suggest.places import Place
 
-RENEWAL_DAYS = 90
-REVIEWED = "Reviewed and accepted."  # the `reason` of a suggested entry
-
-# Remarks on a name.
-CALLED = "loading calls it"
-_UNLESS_KNOWN = "do not load the file unless you know what it does"
-CALLED_FUNCTION = f"loading calls this function, so {_UNLESS_KNOWN}"
-STORED_FUNCTION = f"this may be a function, which the file can have called, so {_UNLESS_KNOWN}"
-
-# The fixes for one file.
 ALLOW = "If you know this name and what it does, allow it."
-ALLOW_TORCHSCRIPT = "If you made this archive or trust its source, allow it for these paths."
 ALLOW_FUNCTIONS = (
     "A function that this repository does not define is never allowed unasked. If you know what"
     " these names do, allow them yourself:"
@@ -37,25 +26,19 @@ RENEW = (
 )
 TRUST = "Only if you have reviewed this exact file, accept it as it is."
 EXCLUDE = "It came with an installed package, so leave that folder unchecked."
+EXCLUDE_ALL = "To leave installed packages unchecked, paste this into the policy by hand:"
 REPLACE_CONVERSION = "If you want this pickle, convert it. That replaces the committed weights."
 SET_ASIDE = "If you want the committed weights, move the pickle aside. It is kept, not deleted."
-FETCH = "Fetch the content."
-DOWNLOAD_AGAIN = (
-    "This is only a pointer, as in a zip download. Get the file itself, or clone its repository"
-    " with git-lfs installed."
-)
 
-# The fixes that files share.
-ALLOW_ALL = "If you expected these names:"
-EXCLUDE_ALL = (
-    "To leave installed packages unchecked, `exclude` them. Paste this into the policy by hand:"
+# Notes on a whole report.
+ABOUT_POLICY_REF = (
+    "This check uses the policy as of {}, not the one in the change. Merge the policy change"
+    " first, on its own, and then these files."
 )
-CONVERT_ALL = "To replace the pickles:"
-EITHER_KEEP = "Either keep the pickles:"
-OR_REPLACE = "Or replace them:"
-FETCH_ALL = "To fetch their content:"
-FETCH_EVERYTHING = "To fetch every LFS file:"
-
+ABOUT_BASE_POLICY = (
+    "This job's base policy is {}. `fix` needs it to reach the same verdicts, so give"
+    " `--base-policy` the path of your own copy."
+)
 ABOUT_ORDINARY_NAMES = (
     "Ordinary names are those that a library writes in its own files. A hostile file can use them"
     " too, so unless you trust the source, load it only with `weights_only=True`, or convert it."
@@ -88,13 +71,6 @@ _TEXT_THAT_IMPORTS = rb"[ci][^\0-\x08\x0e-\x1f]*"
 _BINDING_WITHOUT_STRICT = ("denied", "pickle-forbidden", "weights-only")
 
 
-def looks_like(package: str) -> str:
-    return (
-        f"this looks like `{package}` but is another package, so no entry is offered;"
-        " if you know that package, write one yourself"
-    )
-
-
 def removing(finding: Finding, place: Place, *, is_in_git: bool) -> str:
     """The last resort: get the file in another form, or do without it."""
     if finding.cause == "dvc-pointer":
@@ -109,20 +85,6 @@ def removing(finding: Finding, place: Place, *, is_in_git: bool) -> str:
     if place.kind == "dvc":
         return f"{instead}, or take it out of DVC."
     return f"{instead}, or leave it out."
-
-
-def about_policy_ref(ref: str) -> str:
-    return (
-        f"This check uses the policy as of {abbreviated(ref)}, not the one in the change. Merge the"
-        " policy change first, on its own, and then these files."
-    )
-
-
-def about_base_policy_elsewhere(base: Policy) -> str:
-    return (
-        f"This job's base policy is {base.source}. `fix` needs it to reach the same verdicts, so"
-        " give `--base-policy` the path of your own copy."
-    )
 
 
 def hints(file: Verdict, policies: Policies, sha256: str | None) -> Iterator[str]:
@@ -158,9 +120,7 @@ def hints(file: Verdict, policies: Policies, sha256: str | None) -> Iterator[str
 
 
 def about_overridden_trust(entry: Trust, base: Policy) -> str:
-    why = "comes first"
-    if base.strict:
-        why = "is `strict`"
+    why = "is `strict`" if base.strict else "comes first"
     return (
         f"The trust entry at {cite(entry)} does not count, because the base policy {base.source}"
         f" {why}. Only a trust entry there can accept this file."

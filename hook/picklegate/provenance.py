@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import Damaged
+from picklegate.core.policy.paths import folded
 
 KEY = "$picklegate.source"
 NAME_ONLY_KEY = "$picklegate.fix"  # Release 0.3.0 wrote "converted from 'pytorch_model.bin'" here.
@@ -26,6 +27,8 @@ SUFFIXES = (".safetensors", ".json", PLAIN_TORCH_SUFFIX)  # of conversions
 
 # The last suffix, or the last two where the last is a wrapper's, as in `.pkl.gz` and `.pth.tar`.
 _SUFFIX = r"(?<=.)(\.[A-Za-z]\w*)?\.(gz|gzip|bz2|xz|lzma|lz4|zst|z|tar)$|(?<=.)\.[A-Za-z]\w*$"
+# Libraries look for `model.safetensors` and `open_clip_model.safetensors`.
+_PYTORCH_MODEL = r"^(open_clip_)?pytorch_(?=model[.-])"
 _SHARD_NUMBER = r"-\d+-of-(\d+)"
 _RECORD = r"(?s)sha256:([0-9a-f]{64}) (.+)"
 _LONGEST_RECORD = 4096
@@ -47,7 +50,7 @@ class Provenance(NamedTuple):
         """
         recorded = folded(_as_unicode(self.name))
         name = folded(_as_unicode(name))
-        if _shard_count(recorded) == _shard_count(name):
+        if re.findall(_SHARD_NUMBER, recorded) == re.findall(_SHARD_NUMBER, name):
             return recorded == name
         return unsharded(recorded) == unsharded(name)
 
@@ -80,9 +83,7 @@ def stem(path: str) -> str:
 
 def default_stem(path: str) -> str:
     """What a pickle's safetensors and JSON files are called, without their suffixes."""
-    if os.path.basename(path).startswith(("pytorch_model.", "pytorch_model-")):
-        return stem(path).removeprefix("pytorch_")  # libraries look for `model.safetensors`
-    return stem(path)
+    return stem(re.sub(_PYTORCH_MODEL, r"\1", os.path.basename(path)))
 
 
 def unsharded(name: str) -> str:
@@ -95,7 +96,8 @@ def model_of(name: str) -> str:
 
     Unrelated files can have it too, so it only says whose provenance is worth reading.
     """
-    name = folded(name)
+    # Release 0.3.0 wrote `m.converted.safetensors` where the usual name was taken.
+    name = folded(name).replace(".converted.", ".")
     if name.endswith(PLAIN_TORCH_SUFFIX):
         name = name.removesuffix(PLAIN_TORCH_SUFFIX) + ".pt"
     return unsharded(default_stem(name))
@@ -139,14 +141,3 @@ def _name_only(text: str) -> Provenance | None:
 def _as_unicode(name: str) -> str:
     """Spell out the bytes of a name that is not UTF-8, which safetensors would refuse."""
     return name.encode(errors="backslashreplace").decode()
-
-
-def _shard_count(name: str) -> str | None:
-    number = re.search(_SHARD_NUMBER, name)
-    return number and number[1]
-
-
-def folded(name: str) -> str:
-    import unicodedata
-
-    return unicodedata.normalize("NFD", name).casefold()

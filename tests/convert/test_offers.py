@@ -139,24 +139,22 @@ def test_resume_state_is_rewritten_under_its_own_name_once():
     assert consult("optimizer.pt", UNKNOWN).offer is None  # its loader needs the object
 
 
-def test_an_offer_steps_round_files_that_exist():
+def test_a_file_in_the_way_of_an_offer_is_named():
     write("m.pt", sample("torch/state_dict.pt"))
-    follow(consult("m.pt").offer)
-    sentences, offer = consult("m.pt")
-    assert "--force" in sentences[0] and "--force" not in offer.words(str)
     write("m.json", "{}")
-    follow(consult("m.pt").offer)
-    assert Path("m.json").read_text() == "{}" and os.path.exists("m.converted.json")
+    sentences, offer = consult("m.pt")
+    assert offer.in_the_way == ("m.json",) and "m.json is in the way" in sentences[-1]
+    assert "--force" not in offer.words(str)
     write("w.pt", WEIGHTS)
     write("w.safetensors", "someone's")
     sentences, offer = consult("w.pt")
-    assert offer.in_the_way == ("w.safetensors",) and "which exists" in sentences[0]
+    assert offer.in_the_way == ("w.safetensors",) and "is in the way" in sentences[-1]
 
 
 def test_a_file_that_fix_convert_replaces_is_not_called_in_the_way(repo):
     stage({"w.pt": WEIGHTS, "w.safetensors": "earlier", ".picklegate.yaml": "no-pickle: [w.pt]"})
     printed = picklegate("check", "--staged").out
-    assert "fix --convert" in printed and "--force" not in printed
+    assert "fix --convert" in printed and "in the way" not in printed
 
 
 def test_a_long_pickle_gets_advice_but_no_command_unless_asked_in_earnest(monkeypatch):
@@ -193,7 +191,7 @@ def test_a_librarys_object_is_not_read_a_second_time():
     assert "Parquet" in advice and offer is None
 
 
-def test_advice_names_the_field_that_holds_bytecode():
+def test_advice_says_how_each_library_avoids_bytecode():
     data = {
         name: {":serialized:": base64.b64encode(pickled(value)).decode()}
         for name, value in {"lr_schedule": FUNCTION, "policy_class": ref("a.B")}.items()
@@ -202,7 +200,7 @@ def test_advice_names_the_field_that_holds_bytecode():
     assert "(`lr_schedule`, `clip_range`) as bytecode" in advice_on("agent.zip", archive)
     state = pickled(mapping(config=mapping(policy_mapping_fn=FUNCTION)))
     rllib = advice_on("algorithm_state.pkl", state)
-    assert "in `config.policy_mapping_fn`" in rllib and "msgpack" in rllib
+    assert "`policy_mapping_fn`" in rllib and "msgpack" in rllib
     write("MLmodel", "flavors:\n  sklearn:\n    pickled_model: model.pkl\n")
     assert "models from code" in advice_on("python_model.pkl", pickled(FUNCTION))
     assert '"skops"' in advice_on("model.pkl", sample("sklearn/pipeline.pkl"))

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import check, commit, git, picklegate, policy, shell, write
+from picklegate import load
+from tests.support import ROOT, check, commit, git, picklegate, policy, shell, write
 
 WEIGHTS = torch.arange(6.0).reshape(2, 3)
 
@@ -46,3 +47,8 @@ def test_fix_convert_alone_makes_a_repository_load_with_weights_only(repo):
 
     assert shell(next(line for line in outcome.out.splitlines() if "--undo" in line)).code == 0
     assert torch.load("run/best.pt", weights_only=False)["args"].lr == 0.1
+
+
+def test_the_weights_that_an_earlier_fix_stored_still_load():
+    found = load(ROOT / "tests/data/released/fix-convert/model.safetensors")
+    assert {key: tensor.tolist() for key, tensor in found.items()} == {"a": [1.0]}

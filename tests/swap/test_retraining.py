@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from picklegate import load
 from tests.convert.making import NAMESPACE, checkpoint, header_of, mapping, tensor
 from tests.support import (
     ROOT,
@@ -264,6 +265,34 @@ def test_a_repository_that_release_0_3_0_converted_carries_on(repo):
     convert_a_model(2, shards=2)
     assert converted_lengths() == [2, 2] and Path("m/training_args.json").read_text() != earlier
     assert POLICY.read_bytes() == (released / "picklegate.yaml").read_bytes()
+
+
+def test_open_clips_weights_cannot_go_stale_unseen(repo):
+    name = "m/open_clip_pytorch_model.bin"
+    stage({POLICY.name: "no-pickle: [m/]", name: checkpoint(mapping(a=tensor((1,), (1,))))})
+    convert_and_commit()
+    assert os.listdir("m") == ["open_clip_model.safetensors"]
+    write(name, checkpoint(mapping(a=tensor((2,), (1,)))))
+    assert check("--staged").verdicts == {("stale-conversion", None)}
+    convert_and_commit(name)
+    assert converted_lengths() == [2]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.converted.safetensors"])
+def test_what_an_earlier_fix_stored_still_loads_and_is_compared(repo, name):
+    released = ROOT / "tests/data/released/fix-convert"
+    arguments = json.loads((released / "training_args.json").read_bytes())
+    assert vars(load(released / "training_args.json")) == arguments
+
+    save_model(1)
+    write(f"m/{name}", (released / "model.safetensors").read_bytes())
+    git("add", f"m/{name}", "m/config.json")
+    commit()
+    assert check("--staged").code == 0
+    save_model(2)
+    assert check("--staged").verdicts == {("stale-conversion", None)}
+    convert_and_commit(PICKLE)
+    assert converted_lengths() == [2]
 
 
 def with_arguments(length, arguments=NAMESPACE):

@@ -59,7 +59,7 @@ def test_a_folder_that_was_converted_once_and_then_ignored_is_not_staged(repo):
 
 def test_an_ignored_policy_is_written_and_not_staged(repo):
     stage({"training_args.bin": ARGUMENTS, "own.pkl": OWN, ".gitignore": POLICY.name})
-    assert "staged it" not in picklegate("fix", "--convert").out
+    assert f"Staged {POLICY}" not in picklegate("fix", "--convert").out
     assert POLICY.exists() and staged() == [".gitignore", "own.pkl", "training_args.json"]
 
 
@@ -143,8 +143,20 @@ def test_the_conversion_of_another_model_is_not_replaced(repo):
     stage({POLICY.name: "no-pickle: ['*']\n", "m/a.pt": checkpoint(mapping(a=tensor((1,), (1,))))})
     assert picklegate("fix", "--convert").code == 0
     stage({"m/a.pth": checkpoint(mapping(a=tensor((2,), (1,))))})
-    assert "a.pth -> a.converted.safetensors" in picklegate("fix", "--convert").out
+    outcome = picklegate("fix", "--convert")
+    assert outcome.code == 1 and "was made from a.pt; rename one" in outcome.out
     assert header_of("m/a.safetensors")["a"]["shape"] == [1]
+
+
+def test_the_users_own_json_never_gives_way(repo):
+    commit({POLICY.name: "no-pickle: [m/]\n", "m/model.json": '{"layers": 2}'})
+    stage({"m/model.pt": sample("torch/checkpoint_namespace.pth.tar")})
+    before = state()
+    assert "may be your own file" in " ".join(picklegate("check", "--staged").out.split())
+    outcome = picklegate("fix", "--convert", "m/model.pt")
+    assert outcome.code == 1 and "may be your own file" in outcome.out and state() == before
+    git("mv", "m/model.pt", "m/weights.pt")
+    assert picklegate("fix", "--convert").code == 0
 
 
 @needs_lfs

@@ -15,6 +15,7 @@ from tests.support import (
     naming,
     needs_lfs,
     picklegate,
+    run,
     shell,
     stage,
     torch_zip,
@@ -182,11 +183,36 @@ def test_each_original_is_kept_once_and_the_space_is_stated(repo):
         stage({f"run-{step}/training_args.bin": ARGUMENTS, f"run-{step}/rng_state.pth": RNG_STATE})
         said = " ".join(picklegate("fix", "--convert").out.split())
         assert kept().count(ARGUMENTS) == kept().count(RNG_STATE) == 1
-        stated = re.search(r"kept in (\S+), which now holds ([\d.]+) kB", said)
-        assert float(stated[2]) == pytest.approx(sum(map(len, kept())) / 1000, abs=0.06)
+        stated = re.search(r"kept in (\S+), which now holds ([\d,]+) bytes", said)
+        assert stated[2] == f"{sum(map(len, kept())):,}"
     shutil.rmtree(stated[1])
     stage({"run-2/training_args.bin": OTHER_ARGUMENTS})
     assert shell(convert()).code == 0
+
+
+def test_undoing_in_a_merge_conflict_does_not_stage_the_other_sides_weights(repo):
+    def train(length):
+        save_model(length)
+        git("add", "-A")
+        convert()
+        commit()
+
+    train(1)
+    git("switch", "-qc", "theirs")
+    train(2)
+    git("switch", "-q", "main")
+    train(3)
+    assert run("git", "merge", "theirs").code == 1
+    save_model(4)
+    assert shell(convert("m/pytorch_model.bin")).code == 0
+    assert converted_lengths() == [3] and git("diff", "HEAD") == git("diff") == ""
+
+
+def test_a_folder_in_the_place_of_an_original_is_named(repo):
+    stage({"training_args.bin": ARGUMENTS})
+    command = convert()
+    os.mkdir("training_args.bin")
+    assert "training_args.bin is not a regular file" in shell(command).err
 
 
 def test_a_lost_copy_or_an_unknown_run_changes_nothing(repo):

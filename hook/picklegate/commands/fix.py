@@ -10,8 +10,8 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from picklegate.commands import editing
 from picklegate.commands.check import print_report
+from picklegate.commands.editing import read_policy, taking_turns
 from picklegate.commands.parser import Parser, access_from, progress, say
 from picklegate.convert import naming
 from picklegate.convert.inputs import Files
@@ -29,11 +29,11 @@ from picklegate.report.text import COMPLETE
 from picklegate.results import Report
 from picklegate.shell import Shell
 from picklegate.sources import disk
-from picklegate.sources.git import Repository
+from picklegate.sources.git import SYMLINK
 from picklegate.suggest.entries import Additions, additions
 from picklegate.swap.drafts import draft_swaps
 from picklegate.swap.index import ATTRIBUTES_FILE, Index
-from picklegate.swap.originals import Originals, Undoing, draft_undo, plan_undo
+from picklegate.swap.originals import Originals
 from picklegate.swap.plan import Plan, plan_swaps
 from picklegate.swap.transaction import Transaction, transaction
 
@@ -43,17 +43,21 @@ _MOST_REFUSED = 10
 
 def fix(parser: Parser, arguments: list[str]) -> int:
     args = _parse(parser, arguments)
-    with _open_project(args) as project, editing.taking_turns(project):
-        repository = project.repository
-        if repository is None:
+    with Project(args.policy, base_option=args.base_policy) as project, taking_turns(project):
+        if project.repository is None:
             if args.convert or args.set_aside or args.undo is not None:
                 raise UserError(
                     "that option of `fix` swaps files in git, and this is not a repository;"
                     " `picklegate convert FOLDER -o OUT` makes a converted copy"
                 )
             return _Fixing(project, args).outside_git()
-        _finish_stopped_run(repository, is_dry_run=args.dry_run)
-        with transaction(Index(repository)) as pending:
+
+        with transaction(project.repository) as stopped:
+            if args.dry_run and stopped.is_half_done:
+                raise UserError("an earlier `fix` was stopped; finish it without --dry-run")
+            if lines := stopped.finish_stopped_run():
+                say(*lines, "")
+        with transaction(project.repository) as pending:
             if args.undo is not None:
                 return _undo(project, pending, args.undo, is_dry_run=args.dry_run)
             if args.set_aside:
@@ -92,19 +96,6 @@ def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     return args
 
 
-def _open_project(args: argparse.Namespace) -> Project:
-    return Project(args.policy, base_option=args.base_policy)
-
-
-def _finish_stopped_run(repository: Repository, *, is_dry_run: bool) -> None:
-    with transaction(Index(repository)) as stopped:
-        if is_dry_run and stopped.is_half_done:
-            raise UserError("an earlier `fix` was stopped; run this without --dry-run to finish it")
-        lines = stopped.finish_stopped_run()
-    if lines:
-        say(*lines, "")
-
-
 class _Fixing:
     """One run of `fix`, with or without `--convert`. The policy is edited in memory at first."""
 
@@ -113,7 +104,7 @@ class _Fixing:
         self._args = args
         self._shell = Shell(project)
         self._files = Files(project.repository, project.root)
-        self._file = editing.read_policy(project)
+        self._file = read_policy(project)
         self._access = access_from(args, allow_missing=args.allow_missing)
         self._named: set[str] = set()
         self._plan = Plan([], [], [])
@@ -141,7 +132,12 @@ class _Fixing:
             self._convert(pending, policy_path)
         added = self._add_to_policy()
         _refuse_unstaged_edits(index, self._shell, checkpoints=added.paths, settings=[policy_path])
-        stages_policy = self._stages_policy(index, policy_path)
+        if self._file.policy.text is None or not disk.is_inside(policy_path):
+            stages_policy = False
+        elif policy_path in index.entries:
+            stages_policy = bool(self._file.changes)
+        else:  # An untracked policy is staged even if it has not changed, or it would not count.
+            stages_policy = not index.ignored([policy_path])
         writes_policy = stages_policy or bool(self._file.changes)
         if writes_policy:
             _refuse_hidden_edits(index, self._shell, policy_path)
@@ -166,14 +162,15 @@ class _Fixing:
         elif self._args.dry_run:
             say("Afterwards, the check would say:")
         # A project remembers what git has told it, so the changed index needs a new one.
-        with _open_project(self._args) as project:
+        with Project(self._args.policy, base_option=self._args.base_policy) as project:
             project.grant(self._access)
             files = self._scope_afterwards(project)
             report = self._report
             if self._file.changes or self._plan.swaps:
                 report = self._check(project, files)
             if self._args.dry_run:
-                report = _without(report, self._swapped)
+                swapped = {path for swap in self._plan.swaps for path in swap.paths}
+                report = _without(report, swapped)
             exit_code = print_report(
                 project, files, report, self._access, verbose=self._args.verbose
             )
@@ -204,20 +201,14 @@ class _Fixing:
             files = self._scope._replace(view=project.disk_view(follow_links=self._scope.is_named))
         if not self._plan.swaps:
             return files
-        gone = self._swapped
-        outputs = []
-        if not self._args.dry_run:
-            gone = {path for swap in self._plan.swaps for path in swap.deleted}
-            outputs = [path for swap in self._plan.swaps for path in swap.offer.outputs]
-        paths = sorted({*files.paths, *outputs} - gone)
-        return files._replace(paths=paths, arguments=None)
+        if self._args.dry_run:
+            return files._replace(arguments=None)
+        outputs = {path for swap in self._plan.swaps for path in swap.offer.outputs}
+        deleted = {path for swap in self._plan.swaps for path in swap.deleted}
+        return files._replace(paths=sorted(outputs.union(files.paths) - deleted), arguments=None)
 
     def _check(self, project: Project, files: Scope) -> Report:
         return check_by(project, files, Policies(self._file.policy, project.base), self._access)
-
-    @property
-    def _swapped(self) -> set[str]:
-        return {path for swap in self._plan.swaps for path in swap.paths}
 
     def _convert(self, pending: Transaction, policy_path: str) -> None:
         """Plan the swaps for the files as they are on disk, and write their drafts."""
@@ -260,14 +251,6 @@ class _Fixing:
         self._file.add_all("allow", added.entries)
         return added
 
-    def _stages_policy(self, index: Index, path: str) -> bool:
-        """An untracked policy is staged even if it has not changed, or it would not count."""
-        if self._file.policy.text is None or not disk.is_inside(path):
-            return False
-        if path in index.entries:
-            return bool(self._file.changes)
-        return not index.ignored([path])
-
     def _summary(self, added: Additions, *, stages_policy: bool) -> list[str]:
         is_dry_run = self._args.dry_run
         lines = []
@@ -281,17 +264,11 @@ class _Fixing:
             lines.append(f"    in place of the earlier {listed(outdated, _MOST_NAMED)}")
 
         source = self._file.policy.source
-        if self._file.changes and stages_policy:
-            lines.append(
-                f"Would add to {source}, and stage it:"
-                if is_dry_run
-                else f"Added to {source}, and staged it:"
-            )
-        elif self._file.changes:
+        if self._file.changes:
             lines.append(f"Would add to {source}:" if is_dry_run else f"Added to {source}:")
-        elif stages_policy:
+            lines += _indented(edit.additions(added.presets, added.entries))
+        if stages_policy:
             lines.append(f"Would stage {source}." if is_dry_run else f"Staged {source}.")
-        lines += _indented(edit.additions(added.presets, added.entries))
 
         if lines or self._plan.obstacles or self._plan.ignored:
             return lines
@@ -319,7 +296,8 @@ def _warnings(plan: Plan, pending: Transaction) -> Iterator[str]:
 
     deleted = [path for swap in plan.swaps for path in swap.deleted]
     by_target = {os.path.realpath(pending.location(path)): path for path in deleted}
-    for link in pending.index.links():
+    links = [path for path, entry in pending.index.entries.items() if entry.mode == SYMLINK]
+    for link in links:
         target = by_target.get(os.path.realpath(pending.location(link)))
         if target:
             yield f"warning: the link {link} leads to {target}, which is replaced; update the link"
@@ -346,10 +324,10 @@ def _set_aside(
     project: Project, pending: Transaction, arguments: Sequence[str], *, is_dry_run: bool
 ) -> int:
     files = Files(project.repository, project.root)
-    paths: dict[str, None] = {}
     for argument in arguments:
         if os.path.isdir(disk.as_typed(argument)):
             raise UserError(f"{argument} is a folder; name each pickle itself")
+    paths: dict[str, None] = {}
     for path in _named_files(project, arguments):
         if not pending.index.can_hold(path):
             raise UserError(f"{path} is not in this repository's work tree; move it by hand")
@@ -394,36 +372,35 @@ def _whole_model(path: str, files: Files) -> list[str]:
 # `--undo`
 
 
-def _undo(project: Project, pending: Transaction, run_name: str, *, is_dry_run: bool) -> int:
-    originals = Originals(pending.index.repository)
-    run = originals.read_run(run_name)
-    undoing = plan_undo(run, pending)
-    if not undoing.files and not undoing.edited_policy:
+def _undo(project: Project, pending: Transaction, run: str, *, is_dry_run: bool) -> int:
+    originals = Originals(pending)
+    files, edited_policy = originals.plan_undo(run)
+    if not files and not edited_policy:
         say("Nothing had to change: the files are already as that run found them.")
         return 0
     # A file that is gone from the disk was moved out of the way, as a refusal may have asked.
-    present = [each.path for each in undoing.files if os.path.lexists(project.location(each.path))]
-    settings = [run.policy_path] if undoing.edited_policy else []
+    present = [each.path for each in files if os.path.lexists(project.location(each.path))]
+    settings = [edited_policy.policy.source] if edited_policy else []
     _refuse_unstaged_edits(pending.index, Shell(project), checkpoints=present, settings=settings)
-    lines = list(_undone(undoing, is_dry_run=is_dry_run))
+
+    lines = ["Would put back as they were:" if is_dry_run else "Put back as they were:"]
+    for changed in sorted(files, key=lambda changed: changed.path):
+        action = "deleted" if changed.sha256_before is None else "restored"
+        lines.append(f"    {action:<9}{changed.path}")
+    if edited_policy:
+        lines.append(
+            f"{edited_policy.policy.source} has been edited since, so only that run's patterns go."
+        )
+        lines += _indented(edited_policy.changes)
     if is_dry_run:
         say(*lines)
-    else:
-        draft_undo(undoing, originals, pending)
-        _apply(pending, lines)
+        return 0
+    for changed in files:
+        originals.restore(changed)
+    if edited_policy:
+        pending.write(edited_policy.policy.source, edited_policy.encoded())
+    _apply(pending, lines)
     return 0
-
-
-def _undone(undoing: Undoing, *, is_dry_run: bool) -> Iterator[str]:
-    if undoing.files:
-        yield "Would put back as they were:" if is_dry_run else "Put back as they were:"
-    for changed in sorted(undoing.files, key=lambda changed: changed.path):
-        action = "deleted" if changed.sha256_before is None else "restored"
-        yield f"    {action:<9}{changed.path}"
-    policy = undoing.edited_policy
-    if policy:
-        yield f"{policy.policy.source} has been edited since, so only that run's patterns go."
-        yield from _indented(policy.changes)
 
 
 # What all three have in common
@@ -465,15 +442,15 @@ def _refuse_hidden_edits(index: Index, shell: Shell, path: str) -> None:
 def _keep_originals(project: Project, pending: Transaction, policy_path: str) -> list[str]:
     """Have the transaction keep what it replaces. Returns the lines that give the way back."""
     shell = Shell(project)
-    originals = Originals(pending.index.repository)
-    run_name = originals.keep(pending, policy_path)
+    originals = Originals(pending)
+    run = originals.keep(policy_path)
     folder = shell.argument(project.path_of(originals.folder))
     kept = (
-        f"The originals are kept in {folder}, which now holds {_in_units(originals.size())}."
+        f"The originals are kept in {folder}, which now holds {originals.size():,} bytes."
         " Delete that folder to free the space, once you no longer need them."
         " To put everything back as it was:"
     )
-    return [*COMPLETE.prose(kept), f"    {shell.picklegate('fix', '--undo', run_name)}"]
+    return [*COMPLETE.prose(kept), f"    {shell.picklegate('fix', '--undo', run)}"]
 
 
 def _apply(
@@ -494,10 +471,3 @@ def _apply(
 
 def _indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
-
-
-def _in_units(size: int) -> str:
-    for unit, scale in (("GB", 10**9), ("MB", 10**6)):
-        if size >= scale:
-            return f"{size / scale:,.1f} {unit}"
-    return f"{size / 1000:.1f} kB"

@@ -2,16 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from picklegate.convert.libraries import Library, Reads
 from picklegate.convert.routes import KERAS_MODEL, is_keras_model
-from picklegate.convert.walk import mask
-from picklegate.core import graph
 from picklegate.core.names import canonical
-from picklegate.core.opcodes.values import Node
-from picklegate.core.records import Contents
-from picklegate.prose import listed
 from picklegate.results import Verdict
 
 _SAVE_PLAIN_VALUES = (
@@ -35,31 +29,29 @@ _NUMPY_SCALAR = (
 )
 
 _BYTECODE_HELPER = r"cloudpickle\.[\w.]*_(make_(function|skel)|fill_function|builtin_type)"
-_MOST_FIELDS = 6
 
 
-def about_the_file(verdict: Verdict, library: Library, value: Any) -> Iterator[str]:
-    """What anyone who has the file should know. `value` is its top-level object, if it was read."""
-    if library.advice and _suits(library, verdict.contents):
-        yield library.advice
-    fields = _bytecode_in_value(value) if holds_bytecode(verdict.contents) else []
-    if fields:
-        quoted = [f"`{mask(field)}`" for field in fields]
-        yield f"The bytecode is in {listed(quoted, _MOST_FIELDS)}."
-
-
-def about_saving(verdict: Verdict, library: Library, *, is_in_git: bool) -> Iterator[str]:
-    """What to change in the code that saves the file, which helps only those who own that code."""
+def hints_for(
+    verdict: Verdict, library: Library, *, is_own: bool, is_in_git: bool
+) -> Iterator[str]:
+    """Of a stranger's file, which is not `is_own`, nothing is said about the code that saves it."""
     contents = verdict.contents
+    # Advice on converting or saving is beside the point if a file is damaged or irregular.
+    is_advisable = library.reads is Reads.OWN_PICKLE or not contents.problems
+    if library.advice and is_advisable:
+        yield library.advice
+    if not is_own:
+        return
+
     names = {each.canonical for each in contents.sightings}
     needs_weights_only = any(finding.rule == "weights-only" for finding in verdict.findings)
     if needs_weights_only and library.is_saved_by_trainer:
         yield _SAVED_BY_A_TRAINER
     elif needs_weights_only:
         yield _SAVE_PLAIN_VALUES
-    if library.how_to_avoid_bytecode and holds_bytecode(contents):
+    if library.how_to_avoid_bytecode and any(re.search(_BYTECODE_HELPER, name) for name in names):
         yield library.how_to_avoid_bytecode
-    if library.how_to_save and _suits(library, contents):
+    if library.how_to_save and is_advisable:
         # Ignoring a file has no effect once it is staged.
         untrack = ", take it out of git with `git rm --cached`" if is_in_git else ""
         yield library.how_to_save.replace(".gitignore", ".gitignore" + untrack)
@@ -83,27 +75,3 @@ def refused_names(verdict: Verdict) -> Collection[str]:
     # torch objects to some uses of names that a plain torch file has too, such as OrderedDict.
     findings = [each for each in verdict.findings if each.rule != "weights-only"]
     return frozenset(canonical(each.name, python2=True) for each in findings if each.name)
-
-
-def holds_bytecode(contents: Contents) -> bool:
-    """Whether cloudpickle stored a function or a class in a file."""
-    return any(re.search(_BYTECODE_HELPER, each.dotted) for each in contents.sightings)
-
-
-def _suits(library: Library, contents: Contents) -> bool:
-    """Advice on converting or saving is beside the point if a file is damaged or irregular."""
-    return library.reads is Reads.OWN_PICKLE or not contents.problems
-
-
-def _bytecode_in_value(root: Any) -> list[str]:
-    """Paths such as `config.policy_mapping_fn`."""
-
-    def is_bytecode(node: Node) -> bool:
-        return re.search(_BYTECODE_HELPER, node.kind) is not None
-
-    fields = [
-        graph.spell(path)
-        for value, path in graph.walk(root, stop_at=is_bytecode)
-        if path and isinstance(value, Node) and is_bytecode(value)
-    ]
-    return list(dict.fromkeys(fields))

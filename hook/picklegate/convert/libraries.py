@@ -1,11 +1,11 @@
-"""The table of libraries: what reads each kind of file, and what it can read in that file's place.
+"""The libraries: what reads each kind of file, and what it can read in that file's place.
 
 `identify` goes by the top-level object, the file's name and its neighbours, and never by a library
 that merely occurs somewhere inside. A file is identified twice: first without its value, to see
-whether reading that is worth the time, and then with it. So a row must say only what is true when
-`subject.value` is None, too.
+whether reading that is worth the time, and then with it. So each case must say only what is
+true when `file.value` is None, too.
 
-A row that reads safetensors and has no `code_change` is a drop-in, which is converted unasked. So
+A library that reads safetensors and has no `code_change` takes a drop-in, which is made unasked. So
 each has a test in tests/interop/test_drop_ins.py, where the real library loads the result.
 """
 
@@ -49,6 +49,9 @@ class Subject(NamedTuple):
     def has(self, neighbour: str) -> bool:
         return self.files.exists(naming.beside(self.path, neighbour))
 
+    def read(self, neighbour: str) -> bytes:
+        return self.files.read(naming.beside(self.path, neighbour))
+
 
 class Reads(Enum):
     """What a library can take in the place of the original file."""
@@ -74,17 +77,21 @@ class Library(NamedTuple):
     takes_plain: bool = True  # whether `--to torch` leaves anything of use
     is_saved_by_trainer: bool = False  # so the user cannot change what goes into it
     weights_key: str | None = None  # where the weights are, if they are wrapped
-    output_name: str | None = None  # the name that it looks for, if not the usual one
     loading: str = ""  # Python that loads the safetensors, with `{}` for their folder
     # What the user must change before the library takes a conversion that is of the right kind.
     code_change: Callable[[Conversion], str | None] = lambda conversion: None
 
 
-def identify(subject: Subject) -> Library:
-    for matches, library in _TABLE:
-        if matches(subject):
-            return library(subject) if callable(library) else library
-    return _hub_weights(subject) or _own_code(subject)
+def identify(file: Subject) -> Library:
+    """The first case that matches holds."""
+    return (
+        _unconvertible_torch(file)
+        or _by_file_name(file)
+        or _by_value(file)
+        or _beside_weights(file)
+        or _hub_weights(file)
+        or _own_code(file)
+    )
 
 
 def identify_in(source: Source, path: str, format_name: str | None = None) -> Library:
@@ -92,12 +99,6 @@ def identify_in(source: Source, path: str, format_name: str | None = None) -> Li
     value = source.checkpoints[path].value
     top = value.kind if isinstance(value, Node) else ""
     return identify(Subject(path, source.files, top, value, format_name))
-
-
-# What the rows ask of a file, and what they have in common
-
-_RLLIB_FILES = ("algorithm_state.pkl", "policy_state.pkl", "class_and_ctor_args.pkl")
-_SHARE_THE_WEIGHTS = "To share just the weights, convert it with `--key state_dict`."
 
 
 def _own_pickle(name: str, advice: str = "", **more: Any) -> Library:
@@ -115,18 +116,126 @@ def _own_pickle(name: str, advice: str = "", **more: Any) -> Library:
     return library._replace(**more)
 
 
-def _has_sklearn_flavor(subject: Subject) -> bool:
-    description = subject.files.read(naming.beside(subject.path, "MLmodel"))
-    return re.search(rb"(?m)^ +sklearn:", description) is not None
+def _unconvertible_torch(file: Subject) -> Library | None:
+    if file.name == "data.pkl" and file.has("version") and file.has("data/0"):
+        return _own_pickle(
+            "torch",
+            "This is one part of a torch checkpoint that was unzipped. Load or convert the archive"
+            " that it came from, or zip its folder again: `python -m zipfile -c model.pt FOLDER`.",
+            why_kept="it is part of an unzipped checkpoint; convert the archive that it came from",
+        )
+    if file.top == "torch.distributed.checkpoint.metadata.Metadata" or file.name.endswith(
+        ".distcp"
+    ):
+        return _own_pickle(
+            "torch",
+            "This is one part of a distributed checkpoint. To make one torch file of its folder:"
+            " `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`.",
+            why_kept="it is part of a distributed checkpoint, which torch's `dcp_to_torch` joins",
+        )
+    if file.format == "torch-tar":
+        return _own_pickle(
+            "torch",
+            "Old weights still circulate in this format, and torch loads it, but with no"
+            " protection. So only if you trust where it came from, run:"
+            ' `torch.save(torch.load(path, map_location="cpu", weights_only=False), path)`.',
+            why_kept="it is in torch's oldest format",
+        )
+    return None
 
 
-def _holds_yolo_model(subject: Subject) -> bool:
-    models = [subject.fields.get("model"), subject.fields.get("ema")]
-    kinds = [model.kind for model in models if isinstance(model, Node)]
-    return any(kind.startswith(("ultralytics.", "models.yolo.")) for kind in kinds)
+def _by_file_name(file: Subject) -> Library | None:
+    """The libraries that are known by what their files are called."""
+    if file.format == "sb3-zip":
+        return _own_pickle(
+            "Stable-Baselines3",
+            "Stable-Baselines3 reads only its own archive. To share just the weights, convert the"
+            " `policy.pth` inside it.",
+            how_to_avoid_bytecode="Stable-Baselines3 before 2.7 stores its schedules"
+            " (`lr_schedule`, `clip_range`) as bytecode. Load and save the model with a later"
+            " release, giving it numbers or classes such as `LinearSchedule` for schedules, never"
+            " lambdas.",
+        )
+    if file.name == "python_model.pkl" and file.has("MLmodel"):
+        return _own_pickle(
+            "MLflow",
+            how_to_save="MLflow stores the object given as `python_model` with cloudpickle, its"
+            " class as bytecode if a script defined it. Give the path of a script instead"
+            ' (`python_model="model.py"`, "models from code"), and no pickle is written.',
+        )
+    if file.name == "model.pkl" and re.search(rb"(?m)^ +sklearn:", file.read("MLmodel")):
+        return _own_pickle(
+            "MLflow",
+            how_to_save="MLflow stores `sk_model` with cloudpickle, and any function or class from"
+            " a script as bytecode. With MLflow 3.9 or later, log it with"
+            ' `serialization_format="skops"`, which writes no pickle.',
+        )
+    if file.name == "model.pth" and file.has("pickle_module_info.txt"):
+        return _own_pickle(
+            "MLflow",
+            how_to_save="MLflow stores `pytorch_model` with cloudpickle, its class as bytecode if a"
+            " script defined it. Import the class from a module. Or, with MLflow 3.19 or later, log"
+            ' it with `serialization_format="pt2"` and an `input_example`.',
+        )
+    if file.name in ("algorithm_state.pkl", "policy_state.pkl", "class_and_ctor_args.pkl"):
+        return _own_pickle(
+            "RLlib",
+            how_to_save="RLlib writes its checkpoints with cloudpickle. Its"
+            " `convert_to_msgpack_checkpoint`, in `ray.rllib.utils.checkpoints`, writes one whose"
+            " state is no pickle.",
+            how_to_avoid_bytecode="Functions in the algorithm's config, such as"
+            " `policy_mapping_fn`, are stored as bytecode unless they are imported from a module.",
+        )
+    if file.name == "model_head.pkl":
+        return _own_pickle(
+            "SetFit",
+            "SetFit reads only its own `model_head.pkl`. Without it, the model gets a random head.",
+        )
+    return None
 
 
-def _pass_the_config_again(conversion: Conversion) -> str | None:
+def _by_value(file: Subject) -> Library | None:
+    """The libraries that are known by the top-level object, or by its keys."""
+    fields = file.fields
+    models = [each for each in (fields.get("model"), fields.get("ema")) if isinstance(each, Node)]
+    if any(model.kind.startswith(("ultralytics.", "models.yolo.")) for model in models):
+        return _own_pickle(
+            "YOLO",
+            "YOLO reads only its own pickle, which also holds the architecture and the class"
+            " labels. For inference alone, its ONNX export needs no pickle.",
+        )
+    share = "To share just the weights, convert it with `--key state_dict`."
+    if "pyannote.audio" in fields:  # its checkpoints are Lightning's too
+        advice = f"pyannote reads only its own checkpoints, whatever they are called. {share}"
+        return _own_pickle("pyannote", advice, weights_key="state_dict", takes_plain=True)
+    if "pytorch-lightning_version" in fields:
+        return Library(
+            Reads.TORCH,
+            f"Lightning reads only torch files, and resumes from a plain one too. {share}",
+            why_kept="Lightning reads only torch files",
+            weights_key="state_dict",
+            code_change=_change_for_lightning,
+        )
+    if {"model", "optimizer_history"} <= fields.keys():
+        advice = "fairseq reads only its own checkpoints."
+        return _own_pickle("fairseq", advice, weights_key="model", takes_plain=True)
+    if {"meta", "state_dict", "message_hub"} <= fields.keys():
+        return Library(
+            Reads.TORCH,
+            "mmengine reads only torch files, and resumes only from its own.",
+            why_kept="mmengine reads only torch files",
+            needs_original="mmengine's `load_from` reads a torch file, but `resume` needs the"
+            " original",
+            weights_key="state_dict",
+        )
+    if route := route_for(file.top):
+        # The class of a Keras model may be the user's own.
+        name = "Keras" if route == KERAS_MODEL else file.top.partition(".")[0]
+        return _own_pickle(name, how_to_save=route)
+    return None
+
+
+def _change_for_lightning(conversion: Conversion) -> str | None:
     edited = [path for change, paths in conversion.changes.items() if change.edit for path in paths]
     if not any(path and path[0].endswith("hyper_parameters") for path in edited):
         return None
@@ -136,199 +245,31 @@ def _pass_the_config_again(conversion: Conversion) -> str | None:
     )
 
 
-def _library_object(subject: Subject) -> Library:
-    route = route_for(subject.top)
-    # The class of a Keras model may be the user's own.
-    name = "Keras" if route == KERAS_MODEL else subject.top.partition(".")[0]
-    return _own_pickle(name, how_to_save=route)
-
-
-def _is_unzipped(subject: Subject) -> bool:
-    return subject.name == "data.pkl" and subject.has("version") and subject.has("data/0")
-
-
-def _is_distributed(subject: Subject) -> bool:
-    is_metadata = subject.top == "torch.distributed.checkpoint.metadata.Metadata"
-    return is_metadata or subject.name.endswith(".distcp")
-
-
 # What trainers save beside the weights
 
-# A folder is a checkpoint to resume from if it has one of these pickles, or one of these signs.
-_MAIN_STATE = (
+# A folder that has one of these is a checkpoint to resume from.
+_SIGNS_OF_RESUMING = (
     "optimizer.pt",  # the Trainer
     "optimizer.bin",  # accelerate
     "random_states_0.pkl",  # accelerate, even without an optimizer
-)
-_OTHER_SIGNS = (
     "optimizer_0",  # FSDP's folder of shards
     "latest",  # DeepSpeed's note of which folder holds its state
 )
-# The pickles that come with those. A number counts processes, optimizers or models.
-_OTHER_STATE = (
-    r"(optimizer_\d+|scheduler(_\d+)?)\.(pt|bin)|rng_state(_\d+)?\.pth"
+# The pickles of such a checkpoint. A number counts processes, optimizers or models.
+_STATE = (
+    r"(optimizer|scheduler)(_\d+)?\.(pt|bin)|rng_state(_\d+)?\.pth"
     r"|random_states_\d+\.pkl|.*_(optim|model)_states\.pt|pytorch_model_fsdp(_\d+)?\.bin"
 )
-# So do these, but people also use such names for files of their own, such as a feature scaler.
+# So are these, but people also use such names for files of their own, such as a feature scaler.
 _STATE_OF_COMMON_NAME = r"(scaler|sampler)(_\d+)?\.(pt|bin)"
 
 
-def _is_resume_state(subject: Subject) -> bool:
-    if re.fullmatch(_STATE_OF_COMMON_NAME, subject.name):
-        return _lies_beside_resume_state(subject) or subject.has("trainer_state.json")
-    return subject.name in _MAIN_STATE or re.fullmatch(_OTHER_STATE, subject.name) is not None
-
-
-def _lies_beside_resume_state(subject: Subject) -> bool:
-    return any(subject.has(name) for name in (*_MAIN_STATE, *_OTHER_SIGNS))
-
-
-def _is_trainers_arguments(subject: Subject) -> bool:
-    # Only its fields show a subclass for what it is, so the name decides until they are read.
-    may_be = subject.value is None or meaning.is_training_arguments(subject.value)
-    return subject.name == "training_args.bin" and may_be
-
-
-# The first row that matches holds. Where what it says depends on the file, a function gives it.
-_TABLE: tuple[tuple[Callable[[Subject], object], Library | Callable[[Subject], Library]], ...] = (
-    (
-        _is_unzipped,
-        _own_pickle(
-            "torch",
-            "This is one part of a torch checkpoint that was unzipped. Load or convert the archive"
-            " that it came from, or zip its folder again: `python -m zipfile -c model.pt FOLDER`.",
-            why_kept="it is part of an unzipped checkpoint; convert the archive that it came from",
-        ),
-    ),
-    (
-        _is_distributed,
-        _own_pickle(
-            "torch",
-            "This is one part of a distributed checkpoint. To make one torch file of its folder:"
-            " `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt`.",
-            why_kept="it is part of a distributed checkpoint, which torch's `dcp_to_torch` joins",
-        ),
-    ),
-    (
-        lambda file: file.format == "torch-tar",
-        _own_pickle(
-            "torch",
-            "Old weights still circulate in this format, and torch loads it, but with no"
-            " protection. So only if you trust where it came from, run:"
-            ' `torch.save(torch.load(path, map_location="cpu", weights_only=False), path)`.',
-            why_kept="it is in torch's oldest format",
-        ),
-    ),
-    (
-        lambda file: file.format == "sb3-zip",
-        _own_pickle(
-            "Stable-Baselines3",
-            "Stable-Baselines3 reads only its own archive. To share just the weights, convert the"
-            " `policy.pth` inside it.",
-            how_to_avoid_bytecode="Stable-Baselines3 before 2.7 stores its schedules"
-            " (`lr_schedule`, `clip_range`) as bytecode. Load and save the model with a later"
-            " release, giving it numbers or classes such as `LinearSchedule` for schedules, never"
-            " lambdas.",
-        ),
-    ),
-    (
-        lambda file: file.name == "python_model.pkl" and file.has("MLmodel"),
-        _own_pickle(
-            "MLflow",
-            how_to_save="MLflow stores the object given as `python_model` with cloudpickle, its"
-            " class as bytecode if a script defined it. Give the path of a script instead"
-            ' (`python_model="model.py"`, "models from code"), and no pickle is written.',
-        ),
-    ),
-    (
-        lambda file: file.name == "model.pkl" and _has_sklearn_flavor(file),
-        _own_pickle(
-            "MLflow",
-            how_to_save="MLflow stores `sk_model` with cloudpickle, and any function or class from"
-            " a script as bytecode. With MLflow 3.9 or later, log it with"
-            ' `serialization_format="skops"`, which writes no pickle.',
-        ),
-    ),
-    (
-        lambda file: file.name == "model.pth" and file.has("pickle_module_info.txt"),
-        _own_pickle(
-            "MLflow",
-            how_to_save="MLflow stores `pytorch_model` with cloudpickle, its class as bytecode if a"
-            " script defined it. Import the class from a module. Or, with MLflow 3.19 or later, log"
-            ' it with `serialization_format="pt2"` and an `input_example`.',
-        ),
-    ),
-    (
-        lambda file: file.name in _RLLIB_FILES,
-        _own_pickle(
-            "RLlib",
-            how_to_save="RLlib writes its checkpoints with cloudpickle. Its"
-            " `convert_to_msgpack_checkpoint`, in `ray.rllib.utils.checkpoints`, writes one whose"
-            " state is no pickle.",
-            how_to_avoid_bytecode="Functions in the algorithm's config, such as"
-            " `policy_mapping_fn`, are stored as bytecode unless they are imported from a module.",
-        ),
-    ),
-    (
-        lambda file: file.name == "model_head.pkl",
-        _own_pickle(
-            "SetFit",
-            "SetFit reads only its own `model_head.pkl`. Without it, the model gets a random head.",
-        ),
-    ),
-    (
-        _holds_yolo_model,
-        _own_pickle(
-            "YOLO",
-            "YOLO reads only its own pickle, which also holds the architecture and the class"
-            " labels. For inference alone, its ONNX export needs no pickle.",
-        ),
-    ),
-    (
-        lambda file: "pyannote.audio" in file.fields,  # its checkpoints are Lightning's too
-        _own_pickle(
-            "pyannote",
-            "pyannote reads only its own checkpoints, whatever they are called."
-            f" {_SHARE_THE_WEIGHTS}",
-            weights_key="state_dict",
-            takes_plain=True,
-        ),
-    ),
-    (
-        lambda file: "pytorch-lightning_version" in file.fields,
-        Library(
-            Reads.TORCH,
-            "Lightning reads only torch files, and resumes from a plain one too."
-            f" {_SHARE_THE_WEIGHTS}",
-            why_kept="Lightning reads only torch files",
-            weights_key="state_dict",
-            code_change=_pass_the_config_again,
-        ),
-    ),
-    (
-        lambda file: {"model", "optimizer_history"} <= file.fields.keys(),
-        _own_pickle(
-            "fairseq",
-            "fairseq reads only its own checkpoints.",
-            weights_key="model",
-            takes_plain=True,
-        ),
-    ),
-    (
-        lambda file: {"meta", "state_dict", "message_hub"} <= file.fields.keys(),
-        Library(
-            Reads.TORCH,
-            "mmengine reads only torch files, and resumes only from its own.",
-            why_kept="mmengine reads only torch files",
-            needs_original="mmengine's `load_from` reads a torch file, but `resume` needs the"
-            " original",
-            weights_key="state_dict",
-        ),
-    ),
-    (lambda file: route_for(file.top), _library_object),
-    (
-        _is_resume_state,
-        Library(
+def _beside_weights(file: Subject) -> Library | None:
+    is_state = re.fullmatch(_STATE, file.name) is not None
+    if re.fullmatch(_STATE_OF_COMMON_NAME, file.name):
+        is_state = any(map(file.has, (*_SIGNS_OF_RESUMING, "trainer_state.json")))
+    if is_state:
+        return Library(
             Reads.TORCH_OF_SAME_NAME,
             how_to_save="Optimizer, scheduler and RNG state serve only to resume training, and the"
             " trainer reads them only as torch files. Unless you need that, leave them out of git:"
@@ -338,20 +279,19 @@ _TABLE: tuple[tuple[Callable[[Subject], object], Library | Callable[[Subject], L
             needs_original="a Trainer resumes only from a torch file of the original's name; keep"
             " that",
             is_saved_by_trainer=True,
-        ),
-    ),
-    (
-        lambda file: file.name == "training_args.bin" and file.top.endswith(("Namespace", "dict")),
-        Library(
+        )
+    if file.name != "training_args.bin":
+        return None
+    if file.top.endswith(("Namespace", "dict")):
+        return Library(
             Reads.ANYTHING,
             how_to_save="These are a script's own arguments, which it may need to build its model."
             " To stop it at the source, save them with `json.dump(vars(args), file)`.",
             why_kept="a script may build its model from it",
-        ),
-    ),
-    (
-        _is_trainers_arguments,
-        Library(
+        )
+    # Only its fields show a subclass for what it is, so the name decides until they are read.
+    if file.value is None or meaning.is_training_arguments(file.value):
+        return Library(
             Reads.NOTHING,
             how_to_save="Training arguments only record a run's settings, and a model hub flags"
             " them as a pickle. The Trainer always writes them, so to stop it at the source, add"
@@ -360,9 +300,8 @@ _TABLE: tuple[tuple[Callable[[Subject], object], Library | Callable[[Subject], L
             why_drop_in="loading the model never needs the pickle",
             is_saved_by_trainer=True,
             takes_plain=False,
-        ),
-    ),
-)
+        )
+    return None
 
 
 # Weights that a library finds by name in a model's folder, as on the Hub. Its config says which.
@@ -381,7 +320,6 @@ _OPEN_CLIP = Library(
     Reads.SAFETENSORS,
     "open_clip 2.32 loads these weights from safetensors too, though 2.26 does not.",
     why_kept="open_clip is given a local file by its path",
-    output_name="open_clip_model.safetensors",
     code_change=lambda _: "use open_clip 2.32 or later, and give it the new file's path",
 )
 _TIMM = Library(
@@ -410,28 +348,28 @@ _NOT_ONLY_TENSORS = Library(
 )
 
 
-def _hub_weights(subject: Subject) -> Library | None:
-    name = re.fullmatch(_WEIGHTS_NAME, subject.name)
+def _hub_weights(file: Subject) -> Library | None:
+    name = re.fullmatch(_WEIGHTS_NAME, file.name)
     if name is None:
         return None
-    if name["shard"] and not subject.files.find_index(subject.path):
+    if name["shard"] and not file.files.find_index(file.path):
         return None
-    if _lies_beside_resume_state(subject):
+    if any(map(file.has, _SIGNS_OF_RESUMING)):
         library: Library | None = _TO_RESUME_FROM
     else:
-        library = _by_name(subject, name["stem"], name["early_variant"] or name["late_variant"])
-    if library and subject.value is not None and not _is_state_dict(subject.value):
+        library = _by_config(file, name["stem"], name["early_variant"] or name["late_variant"])
+    if library and file.value is not None and not _is_state_dict(file.value):
         return _NOT_ONLY_TENSORS
     return library
 
 
-def _by_name(subject: Subject, stem: str, variant: str | None) -> Library | None:
-    if subject.name == "open_clip_pytorch_model.bin":
+def _by_config(file: Subject, stem: str, variant: str | None) -> Library | None:
+    if file.name == "open_clip_pytorch_model.bin":
         return _OPEN_CLIP
-    if subject.name == "adapter_model.bin" and subject.has("adapter_config.json"):
+    if file.name == "adapter_model.bin" and file.has("adapter_config.json"):
         return _drop_in("PEFT 0.4", loading="peft.PeftModel.from_pretrained(base_model, {})")
 
-    config = subject.files.read_json(naming.beside(subject.path, "config.json"))
+    config = file.files.read_json(naming.beside(file.path, "config.json"))
     from_pretrained = "from_pretrained({})"
     if variant:
         from_pretrained = f'from_pretrained({{}}, variant="{variant}")'
@@ -448,7 +386,7 @@ def _by_name(subject: Subject, stem: str, variant: str | None) -> Library | None
         )
     if "pretrained_cfg" in config:
         return _TIMM
-    if subject.name == "pytorch_model.bin" and _is_sentence_transformers_module(subject):
+    if file.name == "pytorch_model.bin" and _is_sentence_transformers_module(file):
         return _drop_in("sentence-transformers 3.0.1", "save", code_change=_without_copies)
     return None
 
@@ -491,14 +429,14 @@ def _model_class(config: dict[str, Any]) -> str:
     return "AutoModel"
 
 
-def _is_sentence_transformers_module(subject: Subject) -> bool:
+def _is_sentence_transformers_module(file: Subject) -> bool:
     """Whether the `modules.json` above a folder lists it, as it does `2_Dense`."""
-    folder = os.path.dirname(os.path.abspath(subject.files.location(subject.path)))
-    listing = posixpath.normpath(naming.beside(subject.path, "../modules.json"))
+    folder = os.path.dirname(os.path.abspath(file.files.location(file.path)))
+    listing = posixpath.normpath(naming.beside(file.path, "../modules.json"))
     return any(
         module.get("path") == os.path.basename(folder)
         and str(module.get("type")).startswith("sentence_transformers.")
-        for module in subject.files.read_json_objects(listing)
+        for module in file.files.read_json_objects(listing)
     )
 
 
@@ -520,16 +458,16 @@ _TENSOR_REBUILDERS = (
 )
 
 
-def _own_code(subject: Subject) -> Library:
-    if subject.value is None and subject.format in TORCH_FORMATS:
+def _own_code(file: Subject) -> Library:
+    if file.value is None and file.format in TORCH_FORMATS:
         advice = (
             "Tensors need no pickle: `picklegate convert` rewrites a checkpoint as safetensors, or"
             " as a torch file of plain values."
         )
         return Library(Reads.ANYTHING, advice)
-    fields = subject.fields
+    fields = file.fields
     weights_key = next((key for key in _WRAPPERS if _is_state_dict(fields.get(key))), None)
-    module = next(filter(meaning.is_module, (subject.value, fields.get("model"))), None)
+    module = next(filter(meaning.is_module, (file.value, fields.get("model"))), None)
     advice = ""
     if module is not None and holds_weights(module):
         advice = (
@@ -538,7 +476,7 @@ def _own_code(subject: Subject) -> Library:
         )
     elif module is not None:
         advice = "This module holds no tensors, so build it in code instead of saving it."
-    elif _is_state_dict(subject.value):
+    elif _is_state_dict(file.value):
         advice = "Weights need no pickle: `safetensors.torch.save_model(model, path)` writes none."
     return Library(Reads.ANYTHING, how_to_save=advice, weights_key=weights_key)
 

@@ -21,21 +21,21 @@ What always holds:
 """
 
 import os
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Literal, NamedTuple
 
 from picklegate import provenance
-from picklegate.convert import hints, libraries, meaning, naming, remarks
+from picklegate.convert import libraries, meaning, remarks
 from picklegate.convert.conversion import Conversion, Settings, leaving_out
+from picklegate.convert.hints import hints_for, refused_names
 from picklegate.convert.inputs import Files, Source, TooLong
-from picklegate.convert.libraries import TORCH_FORMATS, Library, Reads, Subject
+from picklegate.convert.libraries import TORCH_FORMATS, Reads, Subject
 from picklegate.convert.restore import HEADER_KEY
 from picklegate.convert.strided import OnBytes
 from picklegate.convert.walk import Blocked, holds_weights
 from picklegate.core.errors import ContentMissing, NotAFile, Refused, Unreadable, UserError
-from picklegate.core.opcodes.values import Node
-from picklegate.provenance import folded
+from picklegate.core.policy.paths import folded
 from picklegate.results import Verdict
 
 # No entry or preset clears a finding under these rules, so the file has to change.
@@ -45,6 +45,10 @@ _RULES_AGAINST_ANY_PICKLE = ("pickle-forbidden", "secret")
 _TOO_LONG = (
     "No conversion was tried, since that would hold up the check. `picklegate fix --convert`"
     " takes the time to try."
+)
+_IN_THE_WAY = (
+    "{} is in the way of its conversion. Move that away, or give `picklegate convert` another"
+    " name with `-o`."
 )
 
 
@@ -93,15 +97,6 @@ class Offer(NamedTuple):
         return ["convert", spell(self.path), *settings.arguments()]
 
 
-class _Tried(NamedTuple):
-    """What became of the candidates for one model."""
-
-    library: Library
-    hints: list[str]
-    offer: Offer | None
-    error: UserError | None  # why it could not be read, if the user can mend that
-
-
 def fails_under(verdict: Verdict, rules: Collection[str]) -> bool:
     return any(finding.rule in rules for finding in verdict.findings)
 
@@ -142,23 +137,23 @@ class Adviser:
 
     def __init__(self, files: Files, *, is_thorough: bool = False) -> None:
         self.files = files
-        self._is_thorough = is_thorough
+        self._is_brief = not is_thorough
         # By a pickle's path and what it fails for. All the shards of a model share one trial.
-        self._tried: dict[object, _Tried] = {}
+        self._trials: dict[object, _Trial] = {}
 
     def advise(self, verdict: Verdict, *, is_own: bool = True) -> tuple[list[str], Offer | None]:
-        """The hints on a file, and its best conversion. Without findings, that is only a drop-in.
-
-        For a stranger's file, which is not `is_own`, nothing is said of the code that saves it.
-        """
+        """The hints on a file, and its best conversion. Without findings, only a drop-in counts."""
         if not verdict.contents.has_pickle and not verdict.contents.problems:
             return [], None
-        tried = self._try(verdict)
-        if not is_own:
-            return tried.hints, tried.offer
+        trial = self._try(verdict)
         is_in_git = self.files.repository is not None
-        about_saving = hints.about_saving(verdict, tried.library, is_in_git=is_in_git)
-        return [*tried.hints, *about_saving], tried.offer
+        hints = list(hints_for(verdict, trial.library, is_own=is_own, is_in_git=is_in_git))
+        if trial.is_too_long and trial.could_be_forced:
+            hints.append(_TOO_LONG)
+        # In git, `fix --convert` replaces such a file, or its plan says why it cannot.
+        if trial.offer and trial.offer.in_the_way and not is_in_git:
+            hints.append(_IN_THE_WAY.format(os.path.basename(trial.offer.in_the_way[0])))
+        return hints, trial.offer
 
     def why_kept(self, verdict: Verdict) -> str:
         """Why a file of this kind stays a pickle, if its library gives a reason."""
@@ -170,13 +165,15 @@ class Adviser:
         That is a drop-in or, if the policy leaves no choice, one that needs a change of code.
         Raises UserError if a shard is missing, say, since that is no reason to think there is none.
         """
-        is_forced = leaves_no_choice(verdict)
-        if not verdict.contents.has_pickle or not (is_forced or self._may_have_drop_in(verdict)):
+        if not verdict.contents.has_pickle:
             return None
-        tried = self._try(verdict)
-        if tried.error:
-            raise tried.error
-        offer = tried.offer
+        is_forced = leaves_no_choice(verdict)
+        if not is_forced and not _Trial(verdict, self.files, self._is_brief).may_have_drop_in:
+            return None
+        trial = self._try(verdict)
+        if trial.error:
+            raise trial.error
+        offer = trial.offer
         if offer and offer.settings.key:
             offer = self.attempt(verdict, offer.settings._replace(key=None))
         if offer and offer.covers == "everything" and (is_forced or offer.is_drop_in):
@@ -185,110 +182,64 @@ class Adviser:
 
     def attempt(self, verdict: Verdict, settings: Settings) -> Offer | None:
         """The conversion of a file with just these settings, if it can be planned."""
-        with ExitStack() as resources:
-            trial = _Trial(verdict, self.files, is_thorough=self._is_thorough)
-            trial.read(resources, alone=settings.to == "torch")
-            return trial.planned(settings)
+        trial = _Trial(verdict, self.files, self._is_brief)
+        with trial.reading(alone=settings.to == "torch"):
+            return trial.candidate(settings)
 
     def plain_copy(self, verdict: Verdict) -> Offer | None:
-        """The `--to torch` conversion of one file, where its library has any use for that."""
-        trial = _Trial(verdict._replace(findings=()), self.files, is_thorough=self._is_thorough)
+        """A file for `weights_only=True`, in place if the library finds the file by its name."""
+        trial = _Trial(verdict._replace(findings=()), self.files, self._is_brief)
         if verdict.contents.problems or not trial.library.takes_plain:
             return None
-        with ExitStack() as resources:
-            trial.read(resources, alone=True)
-            return trial.plain_torch_file()
+        with trial.reading(alone=True):
+            if trial.library.reads in (Reads.TORCH_OF_SAME_NAME, Reads.SAFETENSORS):
+                in_place = trial.plain_file(in_place=True)
+                if in_place and in_place.is_drop_in:
+                    return in_place
+            return trial.plain_file(in_place=False)
 
-    def _try(self, verdict: Verdict) -> _Tried:
+    def _try(self, verdict: Verdict) -> "_Trial":
         rules = frozenset(finding.rule for finding in verdict.findings)
         model = verdict.path
         if "weights-only" not in rules:  # which has each shard rewritten on its own
             model = self.files.find_index(verdict.path) or verdict.path
-        key = (model, rules, hints.refused_names(verdict))
-        if key in self._tried:
-            offer = self._tried[key].offer
-            if offer is None or verdict.path in offer.inputs:
-                return self._tried[key]
+        key = (model, rules, refused_names(verdict))
+        trial = self._trials.get(key)
+        if trial and (trial.offer is None or verdict.path in trial.offer.inputs):
+            return trial
 
-        trial = _Trial(verdict, self.files, is_thorough=self._is_thorough)
-        with ExitStack() as resources:
-            if self._is_worth_reading(verdict, trial.library):
-                trial.read(resources)
-            offer = trial.best()
-            sentences = list(hints.about_the_file(verdict, trial.library, trial.value))
-        if trial.is_too_long and trial.could_be_forced:
-            sentences.append(_TOO_LONG)
-        # In git, `fix --convert` replaces such a file, or its plan says why it cannot.
-        if offer and offer.in_the_way and self.files.repository is None:
-            sentences.append(_about_file_in_the_way(offer))
-        self._tried[key] = _Tried(trial.library, sentences, offer, trial.error)
-        return self._tried[key]
-
-    def _is_worth_reading(self, verdict: Verdict, library: Library) -> bool:
-        if verdict.contents.problems:
-            return False
-        if not verdict.findings:
-            return self._may_have_drop_in(verdict)
-        # Nothing is offered for a library's own pickle, but its value shows where the bytecode is.
-        return library.reads is not Reads.OWN_PICKLE or hints.holds_bytecode(verdict.contents)
-
-    def _may_have_drop_in(self, verdict: Verdict) -> bool:
-        """Judge this from what the check has read, and from the file's name and neighbours."""
-        library = _identify_unread(verdict, self.files)
-        if library.reads is Reads.TORCH_OF_SAME_NAME:
-            # Only numpy's names can be taken out with no change of code.
-            return any(each.module.startswith("numpy") for each in verdict.contents.sightings)
-        return bool(library.why_drop_in)
+        trial = _Trial(verdict, self.files, self._is_brief)
+        is_wanted = bool(verdict.findings) or trial.may_have_drop_in
+        is_hopeless = bool(verdict.contents.problems) or trial.library.reads is Reads.OWN_PICKLE
+        if is_wanted and not is_hopeless:
+            with trial.reading():
+                trial.offer = trial.best()
+        self._trials[key] = trial
+        return trial
 
 
 class _Trial:
-    """The candidates for one file. There are none until it has been `read`."""
+    """The candidates for one file. They can be planned only while it is `reading`."""
 
-    def __init__(self, verdict: Verdict, files: Files, *, is_thorough: bool) -> None:
+    def __init__(self, verdict: Verdict, files: Files, is_brief: bool) -> None:
+        contents = verdict.contents
         self._verdict = verdict
-        self._path = verdict.path
-        self._files = files
-        self._is_brief = not is_thorough
+        self._is_brief = is_brief
         self._forbids_pickles = fails_under(verdict, _RULES_AGAINST_ANY_PICKLE)
-        self._is_torch_file = verdict.contents.format in TORCH_FORMATS
+        self._file = Subject(verdict.path, files, contents.top or "", None, contents.format)
         self._source: Source | None = None
-        self.library = _identify_unread(verdict, files)
-        self.value: object = None
+        self.library = libraries.identify(self._file)
+        self.offer: Offer | None = None
         self.is_too_long = False
-        self.error: UserError | None = None
+        self.error: UserError | None = None  # why it could not be read, if the user can mend that
 
-    def read(self, resources: ExitStack, *, alone: bool = False) -> None:
-        """Read the file's values, which may show more of what library it belongs to."""
-        reopen = self._verdict.reopen
-        try:
-            blob = resources.enter_context(reopen()) if reopen else None
-            source = Source(
-                self._path,
-                self._files,
-                resources,
-                alone=alone,
-                is_brief=self._is_brief,
-                already_open=blob,
-            )
-        except TooLong:
-            self.is_too_long = self._is_brief
-            return
-        except (Refused, Unreadable, NotAFile, ContentMissing):
-            return
-        except UserError as error:
-            self.error = error
-            return
-        except OSError as error:
-            if self._is_brief:
-                return  # A report does without the offer.
-            raise UserError(f"cannot read {self._path}: {error.strerror}") from None
-        if self._path not in source.checkpoints:
-            return  # It is named like a shard, but the index omits it.
-        self.library = libraries.identify_in(source, self._path, self._verdict.contents.format)
-        self.value = source.checkpoints[self._path].value
-        self.is_too_long = self._is_brief and source.has_many_values()
-        if not self.is_too_long:
-            self._source = source
+    @property
+    def may_have_drop_in(self) -> bool:
+        """Judge this from what the check has read, and from the file's name and neighbours."""
+        if self.library.reads is Reads.TORCH_OF_SAME_NAME:
+            # Only numpy's names can be taken out with no change of code.
+            return any(each.module.startswith("numpy") for each in self._verdict.contents.sightings)
+        return bool(self.library.why_drop_in)
 
     @property
     def could_be_forced(self) -> bool:
@@ -298,119 +249,126 @@ class _Trial:
         is_hopeless = reads is Reads.OWN_PICKLE or (needs_a_pickle and self._forbids_pickles)
         return leaves_no_choice(self._verdict) and not is_hopeless
 
+    @contextmanager
+    def reading(self, *, alone: bool = False) -> Iterator[None]:
+        """Hold the file's values, which may show more of what library it belongs to."""
+        unread = self._file
+        with ExitStack() as resources:
+            source = self._open(resources, alone=alone)
+            # A file can be named like a shard, and yet be missing from the index.
+            if source and unread.path in source.checkpoints:
+                self.library = libraries.identify_in(source, unread.path, unread.format)
+                self.is_too_long = self._is_brief and source.has_many_values()
+                if not self.is_too_long:
+                    self._source = source
+                    self._file = unread._replace(value=source.checkpoints[unread.path].value)
+            yield
+        # The adviser keeps the trial, and must not keep the values of every file too.
+        self._source = None
+        self._file = unread
+
+    def _open(self, resources: ExitStack, *, alone: bool) -> Source | None:
+        path = self._file.path
+        reopen = self._verdict.reopen
+        try:
+            return Source(
+                path,
+                self._file.files,
+                resources,
+                alone=alone,
+                is_brief=self._is_brief,
+                already_open=resources.enter_context(reopen()) if reopen else None,
+            )
+        except TooLong:
+            self.is_too_long = self._is_brief
+        except (Refused, Unreadable, NotAFile, ContentMissing):
+            pass
+        except UserError as error:
+            self.error = error
+        except OSError as error:
+            if not self._is_brief:  # A report does without the offer.
+                raise UserError(f"cannot read {path}: {error.strerror}") from None
+        return None
+
     def best(self) -> Offer | None:
+        if self._source is None:
+            return None
         reads = self.library.reads
         for_library = None
         if reads in (Reads.SAFETENSORS, Reads.NOTHING):
-            name = self.library.output_name
-            for_library = self._safetensors(Settings(output=name and self._beside(name)))
+            for_library = self.candidate(Settings())
             if for_library and for_library.is_drop_in:
                 return for_library
         if reads is Reads.TORCH_OF_SAME_NAME or fails_under(self._verdict, ["weights-only"]):
-            in_place = self._in_place()
+            in_place = self.plain_file(in_place=True)
             if in_place and in_place.covers == "everything":
                 return in_place
         if not self._verdict.findings:
             return None
-        return for_library or self._plain_checkpoint() or self._for_own_code()
 
-    def plain_torch_file(self) -> Offer | None:
-        """A file for `weights_only=True`, in place if the library finds the file by its name."""
-        if self.library.reads in (Reads.TORCH_OF_SAME_NAME, Reads.SAFETENSORS):
-            in_place = self._in_place()
-            if in_place and in_place.is_drop_in:
-                return in_place
-        return self._torch(Settings("torch"))
-
-    def planned(self, settings: Settings) -> Offer | None:
-        conversion = self._plan(settings)
-        return self._offer(conversion) if conversion else None
-
-    def _in_place(self) -> Offer | None:
-        if not self._is_torch_file:
-            return None
-        return self._torch(Settings("torch", self._path, force=True))
-
-    def _plain_checkpoint(self) -> Offer | None:
-        is_checkpoint = self._is_torch_file and bool(self._fields())
-        takes_any_name = self.library.reads in (Reads.ANYTHING, Reads.TORCH)
-        if is_checkpoint and takes_any_name and not self._is_shard():
-            return self._torch(Settings("torch"))
+        is_shard = self._source.index is not None
+        is_checkpoint = self._file.format in TORCH_FORMATS and bool(self._file.fields)
+        if is_checkpoint and not is_shard and reads in (Reads.ANYTHING, Reads.TORCH):
+            plain = self.plain_file(in_place=False)
+            if plain:
+                return plain
+        if reads is not Reads.ANYTHING:
+            return for_library
+        if holds_weights(self._file.value) or meaning.is_training_arguments(self._file.value):
+            return self.candidate(Settings(key=None if is_shard else self._key_to_unwrap()))
+        if self._forbids_pickles:
+            # JSON is a poor home for anything but settings, so it is a last resort.
+            as_json = self.candidate(Settings())
+            if as_json and as_json.covers == "everything":
+                return as_json
         return None
 
-    def _torch(self, settings: Settings) -> Offer | None:
+    def plain_file(self, *, in_place: bool) -> Offer | None:
         if self._forbids_pickles or not self.library.takes_plain:
             return None
-        conversion = self._plan(settings)
-        if conversion and conversion.names.isdisjoint(hints.refused_names(self._verdict)):
-            return self._offer(conversion)
-        return None
-
-    def _for_own_code(self) -> Offer | None:
-        if self.library.reads is not Reads.ANYTHING:
-            return None
-        if holds_weights(self.value) or meaning.is_training_arguments(self.value):
-            return self._safetensors(Settings(key=self._key_to_unwrap()))
-        if not self._forbids_pickles:
-            return None
-        # JSON is a poor home for anything but settings, so it is a last resort.
-        offer = self._safetensors(Settings())
-        if offer and offer.covers == "everything":
-            return offer
-        return None
+        settings = Settings("torch")
+        if in_place:
+            if self._file.format not in TORCH_FORMATS:
+                return None
+            settings = Settings("torch", self._file.path, force=True)
+        return self.candidate(settings, unwanted=refused_names(self._verdict))
 
     def _key_to_unwrap(self) -> str | None:
         """Programs that load safetensors expect `weight`, and not `state_dict.weight`."""
         key = self.library.weights_key
-        if key is None or self._is_shard():
+        if key is None:
             return None
-        others = {name: item for name, item in self._fields().items() if name != key}
+        others = {name: item for name, item in self._file.fields.items() if name != key}
         resumes = any("optim" in name and item is not None for name, item in others.items())
         if resumes or holds_weights(tuple(others.values())):
             return None
         return key
 
-    def _safetensors(self, settings: Settings) -> Offer | None:
-        conversion = self._plan(settings)
-        if conversion and not self._is_shard() and self._is_name_taken(conversion):
-            other_name = provenance.stem(self._path) + ".converted.safetensors"
-            conversion = self._plan(settings._replace(output=self._beside(other_name)))
-        return self._offer(conversion) if conversion else None
-
-    def _is_name_taken(self, conversion: Conversion) -> bool:
-        """Whether an output would overwrite a file that has nothing to do with this pickle."""
-        made_from = self._files.provenance_of(conversion.first_output)
-        if made_from and not made_from.is_about(os.path.basename(self._path)):
-            return True
-        # `model.json` beside `model.pt` is often the model's own config.
-        path = conversion.last_output
-        if conversion.is_settings or not path.endswith(".json"):
-            return False
-        return self._files.exists(path) and not is_our_json(path, self._files)
-
-    def _plan(self, settings: Settings) -> Conversion | None:
+    def candidate(self, settings: Settings, unwanted: Collection[str] = ()) -> Offer | None:
+        """The offer with these settings, if it can be planned and has no `unwanted` name."""
         source = self._source
         if source is None:
             return None
         if settings.to == "torch":
-            source = source.only(self._path)
+            source = source.only(self._file.path)
         try:
-            return Conversion(source, settings)
+            conversion: Conversion | None = Conversion(source, settings)
         except Blocked as blocked:
-            return leaving_out(source, settings, blocked)
+            conversion = leaving_out(source, settings, blocked)
         except (Refused, UserError):
             return None
+        if conversion is None or not conversion.names.isdisjoint(unwanted):
+            return None
 
-    def _offer(self, conversion: Conversion) -> Offer:
         in_the_way: list[str] = []
         if not conversion.is_in_place:
-            in_the_way += filter(self._files.exists, conversion.outputs)
+            in_the_way += filter(source.files.exists, conversion.outputs)
         if conversion.rival:
             in_the_way.append(conversion.rival)
         offer = Offer(
-            path=conversion.source.path,
+            path=source.path,
             settings=conversion.settings,
-            inputs=conversion.source.paths,
+            inputs=source.paths,
             outputs=tuple(conversion.outputs),
             in_the_way=tuple(in_the_way),
             covers="weights" if conversion.keeps_weights else "less",
@@ -434,31 +392,3 @@ class _Trial:
         if not conversion.tensors:
             return "JSON runs no code, but code that reads the file must change"
         return "safetensors runs no code, but code that loads the file must change"
-
-    def _is_shard(self) -> bool:
-        return self._source is not None and self._source.index is not None
-
-    def _fields(self) -> dict[str, object]:
-        if isinstance(self.value, Node):
-            return self.value.fields()
-        return {}
-
-    def _beside(self, name: str) -> str:
-        return naming.beside(self._path, name)
-
-
-def _identify_unread(verdict: Verdict, files: Files) -> Library:
-    contents = verdict.contents
-    subject = Subject(verdict.path, files, contents.top or "", None, contents.format)
-    return libraries.identify(subject)
-
-
-def _about_file_in_the_way(offer: Offer) -> str:
-    path = offer.in_the_way[0]
-    name = os.path.basename(path)
-    if path not in offer.outputs:
-        return f"Libraries would load {name} in place of these shards."
-    return (
-        f"Its conversion would be called {name}, which exists. If that is an earlier one,"
-        " `picklegate convert` replaces it when given `--force`."
-    )

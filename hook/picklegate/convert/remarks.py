@@ -78,13 +78,20 @@ def _is_found_by(conversion: Conversion, library: Library) -> bool:
     """Whether the outputs are safetensors of the name and shape that the library looks for."""
     if library.reads is not Reads.SAFETENSORS or not conversion.is_flat:
         return False
-    usual = naming.tensors_file(conversion.source.paths[0])
-    wanted = library.output_name or os.path.basename(usual)
-    return os.path.basename(conversion.first_output) == wanted
+    wanted = naming.tensors_file(conversion.source.paths[0])
+    return os.path.basename(conversion.first_output) == os.path.basename(wanted)
 
 
 def _keeps_its_name(conversion: Conversion) -> bool:
     return os.path.basename(conversion.first_output) == os.path.basename(conversion.source.path)
+
+
+def _describe(change: Change, places: Sequence[Path]) -> str:
+    """Such as "runs.*.loss, meta.best: a numpy scalar became a number"."""
+    if len(places) > 1:
+        places = [tuple("*" if key.isdigit() else key for key in place) for place in places]
+    names = [".".join(place) or "the whole file" for place in dict.fromkeys(places)]
+    return f"{', '.join(shortened(names, _MOST_NAMED))}: {change.was} became {change.became}"
 
 
 # What `convert` prints
@@ -179,39 +186,3 @@ def _python_for_own_code(conversion: Conversion) -> list[str]:
     if is_numpy:
         return ["import picklegate", f'checkpoint = picklegate.load({first!r}, framework="np")']
     return ["import picklegate", f"checkpoint = picklegate.load({first!r})"]
-
-
-# Short names for the many places in a checkpoint where one kind of value was changed
-
-
-def _describe(change: Change, places: Sequence[Path]) -> str:
-    """Such as "runs.*.loss, meta.{a, b}: a numpy scalar became a number".
-
-    Numbered places become one, with `*`, and neighbours share their parent's name.
-    """
-    leaves_by_parent: dict[Path, list[str]] = {}
-    for place in _with_wildcards(places):
-        leaf = place[-1] if place else "the whole file"
-        leaves_by_parent.setdefault(place[:-1], []).append(leaf)
-    families = []
-    for parent, leaves in leaves_by_parent.items():
-        names = ", ".join(shortened(leaves, _MOST_NAMED))
-        if parent and len(leaves) > 1:
-            names = "{" + names + "}"
-        families.append(".".join((*parent, names)))
-    named = ", ".join(shortened(families, _MOST_NAMED))
-    return f"{named}: {change.was} became {change.became}"
-
-
-def _with_wildcards(places: Sequence[Path]) -> list[Path]:
-    alike: dict[Path, set[Path]] = {}
-    for place in places:
-        pattern = tuple("*" if key.isdigit() else key for key in place)
-        alike.setdefault(pattern, set()).add(place)
-    folded: list[Path] = []
-    for pattern, found in alike.items():
-        if len(found) == 1:
-            folded += found
-        else:
-            folded.append(pattern)
-    return folded

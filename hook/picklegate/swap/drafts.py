@@ -1,15 +1,21 @@
 """Write a plan's conversions as the drafts of a transaction."""
 
 import os
+import posixpath
+import re
 
 from picklegate import atomic
 from picklegate.convert.inputs import Files
 from picklegate.convert.offers import perform
 from picklegate.convert.strided import OnBytes
 from picklegate.core.errors import Refused, UserError
+from picklegate.core.policy.paths import folded
+from picklegate.sources.git import encode
 from picklegate.swap.index import ATTRIBUTES_FILE
 from picklegate.swap.plan import Obstacle, Plan, Swap
 from picklegate.swap.transaction import Transaction
+
+_IN_LFS = "filter=lfs diff=lfs merge=lfs -text"
 
 
 def draft_swaps(
@@ -62,13 +68,39 @@ def _draft(swap: Swap, files: Files, pending: Transaction, on_bytes: OnBytes) ->
 
 
 def _track_in_lfs(paths: list[str], pending: Transaction) -> None:
+    """Add lines to the root's attributes file that put these paths into Git LFS.
+
+    A line has only the file's name, so that it still holds when the folder is moved. It has the
+    whole path if the name alone would take another tracked file into Git LFS.
+    """
+    index = pending.index
     location = pending.location(ATTRIBUTES_FILE)
     if os.path.islink(location):
         raise UserError(f"{ATTRIBUTES_FILE} is a link, which git ignores; make it a file")
     pending.watch(ATTRIBUTES_FILE)
-    try:
+    content = b""
+    if os.path.exists(location):
         with open(location, "rb") as file:
             content = file.read()
-    except FileNotFoundError:
-        content = pending.index.content_of(ATTRIBUTES_FILE)  # a sparse checkout may lack it
-    pending.write(ATTRIBUTES_FILE, pending.index.with_lfs_lines(content, paths))
+    elif ATTRIBUTES_FILE in index.entries:  # a sparse checkout has left it out
+        content = encode(index.repository.run("cat-file", "blob", f":{ATTRIBUTES_FILE}"))
+
+    names = set(map(_name, paths))
+    namesakes = [path for path in index.entries if _name(path) in names and path not in paths]
+    filters = index.attributes(namesakes, ["filter"])
+    taken = {_name(path) for path in namesakes if filters[path]["filter"] != "lfs"}
+    patterns = [f"/{path}" if _name(path) in taken else posixpath.basename(path) for path in paths]
+
+    line_end = b"\r\n" if b"\r\n" in content else b"\n"
+    if content and not content.endswith(b"\n"):
+        content += line_end
+    for pattern in dict.fromkeys(patterns):
+        pattern = re.sub(r"[*?[\\]|^[#!\"]", r"\\\g<0>", pattern)
+        pattern = pattern.replace(" ", "[[:space:]]")
+        pattern = re.sub(r"[\x00-\x1f]", "?", pattern)
+        content += encode(f"{pattern} {_IN_LFS}") + line_end
+    pending.write(ATTRIBUTES_FILE, content)
+
+
+def _name(path: str) -> str:
+    return folded(posixpath.basename(path))

@@ -4,14 +4,14 @@ import os
 import posixpath
 import re
 import shutil
+import stat
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from picklegate import atomic
 from picklegate.core.errors import UserError
-from picklegate.provenance import folded
 from picklegate.sources.disk import folders_above, is_inside, is_link
-from picklegate.sources.git import SYMLINK, Recorded, Repository, decode, encode
+from picklegate.sources.git import Recorded, Repository, decode, encode
 
 # The entry that each path is to have in the index. None takes the path out.
 Staging = Mapping[str, Recorded | None]
@@ -20,12 +20,12 @@ ATTRIBUTES_FILE = ".gitattributes"
 
 _REGULAR = "100644"
 _EXECUTABLE = "100755"
+_OUR_STAGE = "2"
 _STORE = ("-c", "core.safecrlf=false", "hash-object", "-w")  # line ends mean nothing in our text
 _PATHS_PER_COMMAND = 100  # few enough for any system's command line
 # One row of `git ls-files --stage -v`: a tag, the mode, the object, the merge stage and the path.
-_INDEX_ROW = re.compile(r"(\S) (\d+) (\w+) \d\t([^\0]+)")
+_INDEX_ROW = re.compile(r"(\S) (\d+) (\w+) (\d)\t([^\0]+)")
 
-_IN_LFS = "filter=lfs diff=lfs merge=lfs -text"
 # The attributes that decide which bytes git stores for a file.
 _FOR_STORING = ("filter", "text", "eol", "crlf", "ident", "working-tree-encoding")
 # How an attributes file spells what `git check-attr` answers in words.
@@ -46,22 +46,15 @@ class Index:
 
     @cached_property
     def entries(self) -> dict[str, Recorded]:
-        return {path: Recorded(mode, object_id) for _, mode, object_id, path in self._rows}
-
-    def links(self) -> list[str]:
-        return [path for path, entry in self.entries.items() if entry.mode == SYMLINK]
+        """Of a file in a merge conflict, this has our side, as the last commit does."""
+        rows = sorted(self._rows, key=lambda row: row[3] == _OUR_STAGE)
+        return {path: Recorded(mode, object_id) for _, mode, object_id, _, path in rows}
 
     def staged_entry(self, path: str) -> Recorded | None:
         """What a commit would record for a path, which is nothing after `git add -N`."""
         if self._status.get(path) == " A":
             return None
         return self.entries.get(path)
-
-    def content_of(self, path: str) -> bytes:
-        """What is staged for a small file, which is empty if it is not tracked."""
-        if path not in self.entries:
-            return b""
-        return encode(self.repository.run("cat-file", "blob", self.entries[path].id))
 
     def has_staged_changes(self, path: str) -> bool:
         return self._status.get(path, "  ")[0] != " "
@@ -114,44 +107,20 @@ class Index:
             found[path][name] = value
         return found
 
-    def with_lfs_lines(self, content: bytes, paths: Sequence[str]) -> bytes:
-        """The root's attributes file, with lines added that put these paths into Git LFS.
-
-        A line has only the file's name, so that it still holds when the folder is moved. It has
-        the whole path if the name alone would take another tracked file into Git LFS.
-        """
-        names = {folded(posixpath.basename(path)) for path in paths}
-        namesakes = [path for path in self.entries if folded(posixpath.basename(path)) in names]
-        taken = {
-            folded(posixpath.basename(path))
-            for path, found in self.attributes(namesakes, ["filter"]).items()
-            if found["filter"] != "lfs" and path not in paths
-        }
-        lines = []
-        for path in paths:
-            name = posixpath.basename(path)
-            pattern = f"/{path}" if folded(name) in taken else name
-            pattern = re.sub(r"[*?[\\]|^[#!\"]", r"\\\g<0>", pattern)
-            pattern = pattern.replace(" ", "[[:space:]]")
-            pattern = re.sub(r"[\x00-\x1f]", "?", pattern)
-            lines.append(encode(f"{pattern} {_IN_LFS}"))
-
-        line_end = b"\r\n" if b"\r\n" in content else b"\n"
-        if content and not content.endswith(b"\n"):
-            content += line_end
-        return content + b"".join(line + line_end for line in dict.fromkeys(lines))
-
-    def store(self, drafts: Mapping[str, str]) -> list[str]:
+    def store(self, drafts: Mapping[str, str]) -> dict[str, str]:
         """Put drafts into git's objects, each as git would the file at another path.
 
-        Returns their ids. A line in the draft's own folder gives it that path's attributes.
+        Returns each one's id. A line in the draft's own folder gives it that path's attributes.
         `git hash-object --path` would be shorter. But Git LFS takes a file's size from whatever is
         at that path now, and stores only the first kilobyte of the draft if that is small.
         """
         attributes = self.attributes(list(drafts.values()), _FOR_STORING)
         for draft, path in drafts.items():
             folder, name = posixpath.split(draft)
-            settings = [_setting(*each) for each in attributes[path].items()]
+            settings = [
+                _PREFIXES[value] + attribute if value in _PREFIXES else f"{attribute}={value}"
+                for attribute, value in attributes[path].items()
+            ]
             with open(os.path.join(self.repository.root, folder, ATTRIBUTES_FILE), "ab") as file:
                 file.write(encode(f"/{name} {' '.join(settings)}\n"))
 
@@ -163,7 +132,7 @@ class Index:
                 object_ids += self.repository.run(*_STORE, "--", *batch, filters=True).split()
             except UserError as error:
                 raise UserError(f"{error}; nothing was changed") from None
-        return object_ids
+        return dict(zip(drafts, object_ids, strict=True))
 
     def match_line_ends(self, location: str, path: str) -> None:
         """Give a draft of the text file at `path` the line ends that a checkout would.
@@ -179,10 +148,10 @@ class Index:
     def has_object(self, object_id: str) -> bool:
         return self.repository.ask("cat-file", "-e", object_id) is not None
 
-    def mode_for(self, path: str, *, is_executable: bool) -> str:
-        """The mode that `git add` would record for a regular file."""
+    def mode_for(self, path: str, location: str) -> str:
+        """The mode that `git add` would record if the regular file at `location` were at `path`."""
         if self.repository.is_on("core.filemode", default=True):
-            return _EXECUTABLE if is_executable else _REGULAR
+            return _EXECUTABLE if os.stat(location).st_mode & stat.S_IXUSR else _REGULAR
         entry = self.entries.get(path)
         return entry.mode if entry else _REGULAR
 
@@ -191,12 +160,9 @@ class Index:
         if os.path.exists(self.location):
             # Git compares the index's time with its entries' to notice edits of the same second.
             shutil.copy2(self.location, location)
-        rows = []
-        for path, entry in staging.items():
-            if entry:
-                rows.append(f"{entry.mode} {entry.id}\t{path}")
-            else:
-                rows.append(f"0 {self._no_object}\t{path}")
+        # Mode 0 takes a path out. Its id is not used, but must be as long as the repository's are.
+        removal = Recorded("0", self.repository.run("hash-object", "--stdin").strip())
+        rows = [f"{' '.join(entry or removal)}\t{path}" for path, entry in staging.items()]
         done = self.repository.attempt(
             *("update-index", "-z", "--index-info"),
             stdin=_nul_separated(rows),
@@ -206,12 +172,12 @@ class Index:
             raise UserError(f"git cannot stage the result: {decode(done.stderr).strip()}")
 
     @cached_property
-    def _rows(self) -> list[tuple[str, str, str, str]]:
+    def _rows(self) -> list[tuple[str, ...]]:
         return _INDEX_ROW.findall(self.repository.run("ls-files", "--stage", "-v", "-z"))
 
     @cached_property
     def _marked(self) -> set[str]:
-        return {path for tag, _, _, path in self._rows if tag == "S" or tag.islower()}
+        return {path for tag, *_, path in self._rows if tag == "S" or tag.islower()}
 
     @cached_property
     def _status(self) -> dict[str, str]:
@@ -220,17 +186,6 @@ class Index:
         command = ("--no-optional-locks", "status", "-z", "-uno", "--no-renames")
         listing = self.repository.run(*command, filters=True)
         return {row[3:]: row[:2] for row in listing.split("\0") if row}
-
-    @cached_property
-    def _no_object(self) -> str:
-        """An id of zeros, as long as this repository's ids are."""
-        return "0" * len(self.repository.run("hash-object", "--stdin").strip())
-
-
-def _setting(attribute: str, value: str) -> str:
-    if value in _PREFIXES:
-        return _PREFIXES[value] + attribute
-    return f"{attribute}={value}"
 
 
 def _nul_separated(lines: Iterable[str]) -> bytes:

@@ -5,23 +5,22 @@
     20300630-141500-5f3a9c.json   one run: which content each path had before it
 """
 
+import glob
 import json
 import os
-import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from picklegate import atomic
-from picklegate.core.errors import ContentMissing, Refused, UserError
+from picklegate.core.errors import ContentMissing, Refused, Unreadable, UserError
 from picklegate.policy_editing.file import PolicyFile, items_of
 from picklegate.sources import disk, pointers
-from picklegate.sources.git import Recorded, Repository
+from picklegate.sources.git import Recorded
 from picklegate.swap.index import ATTRIBUTES_FILE, Index
-from picklegate.swap.transaction import Step, Transaction, copier
-
-_RECORD_NAME = re.compile(r"(\d{8}-\d{6}-[0-9a-f]{6})\.json")
+from picklegate.swap.transaction import Step, Transaction, copy_from
 
 
 class ChangedFile(NamedTuple):
@@ -34,97 +33,123 @@ class ChangedFile(NamedTuple):
     entry_before: Recorded | None  # in the index
 
 
-class RunRecord(NamedTuple):
-    """All that is needed to undo one run."""
-
-    files: list[ChangedFile]
-    policy_path: str
-    patterns: Mapping[str, Sequence[str]]  # by policy key, those that release 0.3.0 added
-
-
 class Originals:
-    def __init__(self, repository: Repository) -> None:
-        self.folder = os.path.join(repository.common_dir, "picklegate", "originals")
-        self._added: dict[str, int] = {}  # the size of each file that this run adds
+    """Keeps the files that a transaction replaces, or has it put back those of an earlier run."""
 
-    def location_of(self, sha256: str) -> str:
-        return os.path.join(self.folder, sha256)
+    def __init__(self, pending: Transaction) -> None:
+        self._pending = pending
+        self._index = pending.index
+        self.folder = os.path.join(pending.index.repository.common_dir, "picklegate", "originals")
 
-    def keep(self, pending: Transaction, policy_path: str) -> str:
-        """Have a transaction keep each file that it replaces. Returns the name of the run."""
-        files = [self._keep_file(pending, step) for step in pending.steps.values()]
-        record = {
-            "version": 1,
-            "files": [each._asdict() for each in files],
-            "policy_path": policy_path,
-            "patterns": {},
-        }
+    def keep(self, policy_path: str) -> str:
+        """Returns the name of the run."""
+        files = [self._keep_file(step)._asdict() for step in self._pending.steps.values()]
+        record = {"version": 1, "files": files, "policy_path": policy_path, "patterns": {}}
         data = json.dumps(record, indent=2).encode()
-        name = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
-        pending.keep(self._record_location(name), lambda file: file.write(data))
-        self._added[name] = len(data)
-        return name
+        run = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
+        self._pending.keep(self._location(f"{run}.json"), lambda file: file.write(data))
+        return run
 
     def size(self) -> int:
-        """The bytes in safe keeping, with those that `keep` is about to add."""
-        total = sum(self._added.values())
-        for folder, _, names in os.walk(self.folder):
-            total += sum(os.lstat(os.path.join(folder, name)).st_size for name in names)
-        return total
+        """The bytes in safe keeping, with those that the transaction is about to add."""
+        kept = filter(os.path.isfile, disk.walk(self.folder))
+        return sum(map(os.path.getsize, kept)) + self._pending.kept_bytes
 
-    def run_names(self) -> list[str]:
-        """The runs that can be undone, oldest first."""
-        names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
-        return sorted(match[1] for match in map(_RECORD_NAME.fullmatch, names) if match)
+    def _location(self, name: str) -> str:
+        return os.path.join(self.folder, name)
 
-    def read_run(self, name: str) -> RunRecord:
-        known = self.run_names()
-        if name not in known:
-            latest = f"the latest is {known[-1]}" if known else f"there is none in {self.folder}"
-            raise UserError(f"`{name}` is no run of `fix` in this clone; {latest}")
-        location = self._record_location(name)
-        try:
-            with open(location, "rb") as file:
-                record = json.load(file)
-            files = [_changed_file(fields) for fields in record["files"]]
-            return RunRecord(files, record["policy_path"], record["patterns"])
-        except (ValueError, LookupError, TypeError):
-            raise UserError(
-                f"{location} is damaged; the originals lie beside it, named by their SHA-256"
-            ) from None
-
-    def _record_location(self, name: str) -> str:
-        return os.path.join(self.folder, f"{name}.json")
-
-    def _keep_file(self, pending: Transaction, step: Step) -> ChangedFile:
-        location = pending.location(step.path)
-        entry = pending.index.staged_entry(step.path)
+    def _keep_file(self, step: Step) -> ChangedFile:
+        location = self._pending.location(step.path)
+        entry = self._index.staged_entry(step.path)
         before = _sha256_of(location)
-        after = _sha256_of(pending.location(step.draft)) if step.draft else None
-        if entry and pending.index.has_two_versions(step.path):
-            self._keep_staged(pending, step.path, entry)
+        after = _sha256_of(self._pending.location(step.draft)) if step.draft else None
+        if entry and self._index.has_two_versions(step.path):
+            self._keep_staged(step.path, entry)
         if before is None:
             return ChangedFile(step.path, None, after, None, entry)
         permissions = atomic.permissions_of(location)
-        kept = self.location_of(before)
+        kept = self._location(before)
         if before != after and _sha256_of(kept) != before:
             # A copy, since a hard link would change when a script saves over the file.
-            pending.keep(kept, copier(location), mode=permissions)
-            self._added[before] = os.path.getsize(location)
+            self._pending.keep(kept, partial(copy_from, location), mode=permissions)
         return ChangedFile(step.path, before, after, permissions, entry)
 
-    def _keep_staged(self, pending: Transaction, path: str, entry: Recorded) -> None:
+    def _keep_staged(self, path: str, entry: Recorded) -> None:
         """Keep content that only the index has, since git prunes it once it leaves there."""
-        repository = pending.index.repository
+        repository = self._index.repository
         with (
             suppress(ContentMissing),
             repository.objects.open(entry.id, path) as stored,
-            pointers.open_content(stored, pending.location(path), repository) as blob,
+            pointers.open_content(stored, self._pending.location(path), repository) as blob,
         ):
             sha256 = blob.sha256()
-            if _sha256_of(self.location_of(sha256)) != sha256:
-                pending.keep(self.location_of(sha256), lambda file: file.writelines(blob.chunks()))
-                self._added[sha256] = blob.size()
+            kept = self._location(sha256)
+            if _sha256_of(kept) != sha256:
+                self._pending.keep(kept, lambda file: file.writelines(blob.chunks()))
+
+    # Undoing a run
+
+    def plan_undo(self, run: str) -> tuple[list[ChangedFile], PolicyFile | None]:
+        """The files to put back as they were, and the policy if it only loses the run's patterns.
+
+        Nothing is overwritten or deleted but what the run itself wrote, so nothing is lost.
+        """
+        files, policy_path, patterns = self._read_record(run)
+        to_restore = []
+        edited_policy = None
+        for changed in files:
+            location = self._pending.location(changed.path)
+            self._pending.watch(changed.path)
+            present = _sha256_of(location)
+            if present == changed.sha256_before and _is_staged_as_before(changed, self._index):
+                continue
+            is_known = present in (changed.sha256_after, changed.sha256_before, None)
+            if is_known or _is_checkout_of_result(changed, self._index):
+                to_restore.append(changed)
+            elif changed.path == policy_path:
+                edited_policy = _without_patterns(PolicyFile(location, policy_path), patterns)
+            elif changed.path != ATTRIBUTES_FILE:  # a spare line there does no harm
+                raise Refused(
+                    f"{changed.path} has changed since that run, so nothing was put back;"
+                    " undo any later run first, or move the file away"
+                )
+        return to_restore, edited_policy
+
+    def restore(self, changed: ChangedFile) -> None:
+        if changed.sha256_before is None:
+            self._pending.delete(changed.path)
+        elif changed.sha256_before != changed.sha256_after:  # otherwise no copy was needed
+            kept = self._location(changed.sha256_before)
+            if _sha256_of(kept) != changed.sha256_before:
+                raise UserError(
+                    f"the kept copy of {changed.path} is missing or damaged, so nothing was put"
+                    f" back; it should be {kept}"
+                )
+            self._pending.copy(changed.path, kept, changed.permissions_before)
+        entry = changed.entry_before
+        # Git prunes what was staged and never committed. Then the restored file is staged anew.
+        if entry is None or self._index.has_object(entry.id):
+            self._pending.staged_as[changed.path] = entry
+
+    def _read_record(self, run: str) -> tuple[list[ChangedFile], str, dict[str, list[str]]]:
+        records = sorted(glob.glob("*.json", root_dir=self.folder))
+        known = [name.removesuffix(".json") for name in records]
+        if run not in known:
+            latest = f"the latest is {known[-1]}" if known else f"there is none in {self.folder}"
+            raise UserError(f"`{run}` is no run of `fix` in this clone; {latest}")
+        location = self._location(f"{run}.json")
+        try:
+            with open(location, "rb") as file:
+                record = json.load(file)
+            files = []
+            for fields in record["files"]:
+                entry = fields.pop("entry_before")
+                files.append(ChangedFile(**fields, entry_before=entry and Recorded(*entry)))
+            return files, record["policy_path"], record["patterns"]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise UserError(
+                f"{location} is damaged; the originals lie beside it, named by their SHA-256"
+            ) from None
 
 
 def _sha256_of(location: str) -> str | None:
@@ -134,69 +159,16 @@ def _sha256_of(location: str) -> str | None:
             return blob.sha256()
     except FileNotFoundError:
         return None
-
-
-def _changed_file(fields: dict[str, Any]) -> ChangedFile:
-    changed = ChangedFile(**fields)
-    if changed.entry_before is None:
-        return changed
-    return changed._replace(entry_before=Recorded(*changed.entry_before))
-
-
-# Undoing a run
-
-
-class Undoing(NamedTuple):
-    """How each file of a run is to be put back."""
-
-    files: list[ChangedFile]  # these become exactly what they were, and are not so yet
-    edited_policy: PolicyFile | None  # edited since the run, so it only loses the run's patterns
-
-
-def plan_undo(run: RunRecord, pending: Transaction) -> Undoing:
-    """Nothing is overwritten or deleted but what the run itself wrote, so nothing is lost."""
-    files = []
-    edited_policy = None
-    for changed in run.files:
-        pending.watch(changed.path)
-        present = _sha256_of(pending.location(changed.path))
-        if present == changed.sha256_before and _is_staged_as_before(changed, pending.index):
-            continue
-        is_known = present in (changed.sha256_after, changed.sha256_before, None)
-        if is_known or _is_checkout_of_result(changed, pending.index):
-            files.append(changed)
-        elif changed.path == run.policy_path:
-            edited_policy = _without_patterns(run, pending)
-        elif changed.path != ATTRIBUTES_FILE:  # a spare line there does no harm
-            raise Refused(
-                f"{changed.path} has changed since that run, so nothing was put back;"
-                " undo any later run first, or move the file away"
-            )
-    return Undoing(files, edited_policy)
-
-
-def draft_undo(undoing: Undoing, originals: Originals, pending: Transaction) -> None:
-    for changed in undoing.files:
-        _draft_file(changed, originals, pending)
-        entry = changed.entry_before
-        # Git prunes what was staged and never committed. Then the restored file is staged anew.
-        if entry is None or pending.index.has_object(entry.id):
-            pending.stage_as(changed.path, entry)
-    policy = undoing.edited_policy
-    if policy:
-        pending.write(policy.policy.source, policy.encoded())
+    except (IsADirectoryError, Unreadable):
+        raise UserError(f"{location} is not a regular file; move it away by hand") from None
 
 
 def _is_checkout_of_result(changed: ChangedFile, index: Index) -> bool:
     """Whether git has written what the run did with other line ends, as on a change of branch."""
-    entry = index.entries.get(changed.path)
-    if (
-        entry is None
-        or index.has_unstaged_changes(changed.path)
-        or index.hides_changes(changed.path)
-    ):
+    path = changed.path
+    if path not in index.entries or index.has_unstaged_changes(path) or index.hides_changes(path):
         return False
-    with index.repository.objects.open(entry.id, changed.path) as blob:
+    with index.repository.objects.open(index.entries[path].id, path) as blob:
         return blob.sha256() == changed.sha256_after
 
 
@@ -208,29 +180,9 @@ def _is_staged_as_before(changed: ChangedFile, index: Index) -> bool:
     return before == now
 
 
-def _draft_file(changed: ChangedFile, originals: Originals, pending: Transaction) -> None:
-    if changed.sha256_before is None:
-        pending.delete(changed.path)
-        return
-    if changed.sha256_before == changed.sha256_after:
-        return  # the run wrote it again just as it was, and kept no copy
-    kept = originals.location_of(changed.sha256_before)
-    if _sha256_of(kept) != changed.sha256_before:
-        raise UserError(
-            f"the kept copy of {changed.path} is missing or damaged, so nothing was put back;"
-            f" it should be {kept}"
-        )
-    pending.copy(changed.path, kept, changed.permissions_before)
-
-
-def _without_patterns(run: RunRecord, pending: Transaction) -> PolicyFile | None:
-    """The policy less the patterns that the run added, or None if it has none of them left."""
-    file = PolicyFile(pending.location(run.policy_path), run.policy_path)
-    positions = {}
-    for key, added in run.patterns.items():
+def _without_patterns(file: PolicyFile, patterns: Mapping[str, Sequence[str]]) -> PolicyFile | None:
+    """Release 0.3.0 listed each pickle that it converted. None if no such pattern is left."""
+    for key, added in patterns.items():
         listed = items_of(file.policy, key)
-        positions[key] = [position for position, pattern in enumerate(listed) if pattern in added]
-    if not any(positions.values()):
-        return None
-    file.remove(positions)
-    return file
+        file.remove({key: [position for position, each in enumerate(listed) if each in added]})
+    return file if file.changes else None

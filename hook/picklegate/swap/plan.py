@@ -9,10 +9,10 @@ if the user has chosen its pickle, by staging it or by naming it.
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from functools import cache, cached_property
-from itertools import filterfalse
+from functools import cache
+from itertools import chain, filterfalse
 from typing import NamedTuple
 
 from picklegate import provenance
@@ -21,8 +21,8 @@ from picklegate.convert.conversion import Settings
 from picklegate.convert.inputs import Files
 from picklegate.convert.offers import Adviser, Offer, fails_under, is_our_json, leaves_no_choice
 from picklegate.core.errors import UserError
+from picklegate.core.policy.paths import folded
 from picklegate.gate.project import Project
-from picklegate.provenance import Provenance, folded
 from picklegate.results import Verdict
 from picklegate.sources import disk, hub_cache
 from picklegate.sources.view import NOT_OPENED
@@ -99,8 +99,13 @@ class _Planner:
         self._obstacles: dict[str, Obstacle] = {}  # by path
         self._settled: set[str] = set()  # the inputs of the swaps
         self._forced: set[str] = set()  # the pickles that the policy leaves no other way to pass
+        self._tracked_by_folder = defaultdict(list)
+        for path in self._index.entries:
+            self._tracked_by_folder[path.rpartition("/")[0]].append(path)
         # Each shard of a model asks the same questions.
-        self._made_from = cache(self._read_provenance)
+        self._made_from = cache(
+            lambda path: self._on_disk.provenance_of(path) or self._staged.provenance_of(path)
+        )
         self._neighbours = cache(self._list_folder)
 
     def consider(self, verdict: Verdict) -> None:
@@ -188,9 +193,6 @@ class _Planner:
                 conversions.append(path)
         return conversions
 
-    def _read_provenance(self, path: str) -> Provenance | None:
-        return self._on_disk.provenance_of(path) or self._staged.provenance_of(path)
-
     def _list_folder(self, folder: str) -> dict[str, str]:
         """The files that could be conversions, with their models. Those in the index come first."""
         paths = list(self._tracked_by_folder[folder])
@@ -202,13 +204,6 @@ class _Planner:
             for path in paths
             if path.lower().endswith(provenance.SUFFIXES)
         }
-
-    @cached_property
-    def _tracked_by_folder(self) -> dict[str, list[str]]:
-        by_folder = defaultdict(list)
-        for path in self._index.entries:
-            by_folder[path.rpartition("/")[0]].append(path)
-        return by_folder
 
     # Whether each conversion can be made here
 
@@ -234,15 +229,19 @@ class _Planner:
         filters = {path: found["filter"] for path, found in attributes.items()}
         claims = Counter(name for swap in swaps for name in _claimed_by(swap.offer))
         for swap in swaps:
-            swap = swap._replace(needs_lfs=_outputs_outside_lfs(swap.offer, filters))
-            cause = (
-                _clash(swap.offer, claims)
-                or self._objection_from_disk(swap)
-                or self._objection_from_git(swap, ignored, filters)
-                or self._file_in_the_way(swap)
+            offer = swap.offer
+            if filters[offer.inputs[0]] == "lfs":
+                # The outputs follow their pickle there, but JSON is better as text.
+                binary = [path for path in offer.outputs if not path.endswith(".json")]
+                outside = [path for path in binary if filters[path] != "lfs"]
+                swap = swap._replace(needs_lfs=tuple(outside))
+            objections = chain(
+                self._objections_from_disk(swap, claims),
+                self._objections_from_git(swap, ignored, filters),
+                self._files_in_the_way(swap),
             )
-            if cause:
-                plan.obstacles.append(Obstacle(swap.offer.path, swap.offer.inputs, cause))
+            if cause := next(objections, None):
+                plan.obstacles.append(Obstacle(offer.path, offer.inputs, cause))
             else:
                 plan.swaps.append(swap)
         return plan
@@ -252,25 +251,62 @@ class _Planner:
         folder = os.path.dirname(self._on_disk.location(path))
         return self._index.can_hold(path) and not hub_cache.repository_folder(folder)
 
-    def _objection_from_disk(self, swap: Swap) -> str | None:
+    def _objections_from_disk(self, swap: Swap, claims: Counter[str]) -> Iterator[str]:
+        for path in reversed(swap.offer.outputs):
+            if claims[_as_one_file(path)] > 1:
+                shared = naming.as_one_file(path)
+                yield f"another pickle would become {shared} too; delete or rename one of them"
+
+        outputs = {folded(path): path for path in swap.offer.outputs}
         for path in swap.paths:
             location = self._on_disk.location(path)
             if disk.is_link(location):
-                return f"{path} is a link; convert the file that it leads to"
+                yield f"{path} is a link; convert the file that it leads to"
             if os.path.isdir(location):
-                return f"the folder {path} is in the way; move it first"
+                yield f"the folder {path} is in the way; move it first"
+            output = outputs.get(folded(path), path)
+            if output != path and disk.is_same_file(location, self._on_disk.location(output)):
+                yield f"{path} and {output} are one file here; settle on one name with `git mv`"
 
-        outputs = {folded(path): path for path in swap.offer.outputs}
-        for path in swap.deleted:
-            output = outputs.get(folded(path))
-            if output and disk.is_same_file(*map(self._on_disk.location, (path, output))):
-                return f"{path} and {output} are one file here; settle on one name with `git mv`"
+        # Whoever follows a job's report has a clone of their own.
+        if not os.environ.get("GITHUB_ACTIONS"):
+            for path in filterfalse(self._has_content, swap.offer.inputs):
+                yield f"the content of {path} is not on disk; check it out or fetch it"
 
-        if os.environ.get("GITHUB_ACTIONS"):
-            return None  # Whoever follows the report has a clone of their own.
-        for path in filterfalse(self._has_content, swap.offer.inputs):
-            return f"the content of {path} is not on disk; check it out or fetch it"
-        return None
+    def _objections_from_git(
+        self, swap: Swap, ignored: set[str], filters: dict[str, str]
+    ) -> Iterator[str]:
+        for path in swap.offer.outputs:
+            if path in ignored:
+                yield f"git would ignore {path}; change .gitignore, so that it can be committed"
+        for path in filter(self._index.hides_changes, swap.paths):
+            yield f"{path} is marked skip-worktree or assume-unchanged in git; clear the mark"
+        for path in swap.needs_lfs:
+            if filters[path] != "unspecified":
+                yield f"it is in Git LFS, but a `filter` attribute keeps {path} out; remove that"
+
+    def _files_in_the_way(self, swap: Swap) -> Iterator[str]:
+        inputs = swap.offer.inputs
+        present = [path for path in swap.outdated if self._on_disk.exists(path)]
+        earlier = self._earlier_outputs(swap.offer)
+        # A file that shows no mark gives way only to a new pickle, and only if the policy refuses
+        # that pickle, or the mark may be in content that this clone has not fetched.
+        is_forced = not self._forced.isdisjoint(inputs)
+        is_fetched = all(map(self._has_content, present))
+        for path in filterfalse(earlier.__contains__, present):
+            if made_from := self._made_from(path):
+                yield f"{path} is in the way, and was made from {made_from.name}; rename one"
+            # `model.json` beside `model.pt` is often the model's own config.
+            is_any_json = path.endswith(".json") and not path.endswith("training_args.json")
+            if is_any_json and not naming.is_index(path) and not is_our_json(path, self._on_disk):
+                yield f"{path} is in the way, and may be your own file; rename one of the two"
+            if (is_fetched and not is_forced) or all(map(self._index.is_as_committed, inputs)):
+                yield f"{path} is in the way; delete whichever of the two you do not want"
+
+        is_named = any(path in self._named for path in inputs)
+        if swap.outdated and not is_named and not any(map(self._index.has_staged_changes, inputs)):
+            first = swap.outdated[0]
+            yield f"that would replace {first}; if you want that, stage the pickle or name it"
 
     def _has_content(self, path: str) -> bool:
         try:
@@ -278,43 +314,6 @@ class _Planner:
                 return True
         except NOT_OPENED:
             return False
-
-    def _objection_from_git(
-        self, swap: Swap, ignored: set[str], filters: dict[str, str]
-    ) -> str | None:
-        for path in swap.offer.outputs:
-            if path in ignored:
-                return f"git would ignore {path}; change .gitignore, so that it can be committed"
-        for path in filter(self._index.hides_changes, swap.paths):
-            return f"{path} is marked skip-worktree or assume-unchanged in git; clear the mark"
-        for path in swap.needs_lfs:
-            if filters[path] != "unspecified":
-                return f"it is in Git LFS, but a `filter` attribute keeps {path} out; remove that"
-        return None
-
-    def _file_in_the_way(self, swap: Swap) -> str | None:
-        inputs = swap.offer.inputs
-        present = [path for path in swap.outdated if self._on_disk.exists(path)]
-        earlier = self._earlier_outputs(swap.offer)
-        is_forced = not self._forced.isdisjoint(inputs)
-        is_fetched = all(map(self._has_content, present))
-        for path in filterfalse(earlier.__contains__, present):
-            made_from = self._made_from(path)
-            if made_from:
-                return f"{path} is in the way, and was made from {made_from.name}; rename one"
-            # A file that shows no mark gives way only to a new pickle, and only if the policy
-            # refuses that pickle, or the mark may be in content that this clone has not fetched.
-            may_give_way = is_forced or not is_fetched
-            if not may_give_way or all(map(self._index.is_as_committed, inputs)):
-                return f"{path} is in the way; delete whichever of the two you do not want"
-
-        is_named = any(path in self._named for path in inputs)
-        if swap.outdated and not is_named and not any(map(self._index.has_staged_changes, inputs)):
-            return (
-                f"that would replace {swap.outdated[0]}; if you want that, stage the pickle or name"
-                " it"
-            )
-        return None
 
 
 def _as_one_file(path: str) -> str:
@@ -339,19 +338,3 @@ def _claimed_by(offer: Offer) -> set[str]:
     if offer.is_in_place:
         return set()
     return set(map(_as_one_file, offer.outputs))
-
-
-def _clash(offer: Offer, claims: Counter[str]) -> str | None:
-    for path in reversed(offer.outputs):
-        if claims[_as_one_file(path)] > 1:
-            shared = naming.as_one_file(path)
-            return f"another pickle would become {shared} too; delete or rename one of them"
-    return None
-
-
-def _outputs_outside_lfs(offer: Offer, filters: dict[str, str]) -> tuple[str, ...]:
-    """The outputs that should follow their pickle into Git LFS. JSON is better as text."""
-    if filters[offer.inputs[0]] != "lfs":
-        return ()
-    binary = [path for path in offer.outputs if not path.endswith(".json")]
-    return tuple(path for path in binary if filters[path] != "lfs")

@@ -24,20 +24,20 @@ import json
 import os
 import re
 import shutil
-import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import IO, NamedTuple
 
 from picklegate import atomic
+from picklegate.core.blobs import CHUNK
 from picklegate.core.errors import UserError
 from picklegate.sources.disk import is_inside, walk
-from picklegate.sources.git import Recorded
+from picklegate.sources.git import Recorded, Repository
 from picklegate.swap.index import Index, Staging
 
 _ABSENT = "absent"  # the stamp of a file that does not exist
 _DRAFTS_FOLDER = r"\.picklegate-[0-9a-f]{8}"
-_CHUNK = 1 << 20
 
 
 class Step(NamedTuple):
@@ -65,12 +65,13 @@ class Transaction:
     def __init__(self, index: Index) -> None:
         self.index = index
         self.steps: dict[str, Step] = {}
+        self.staged_as: dict[str, Recorded | None] = {}  # where that is not what will be on disk
+        self.kept_bytes = 0
         self.is_applied = False
         self._root = index.repository.root
         self._scratch = _Scratch(index)
         self._stamps: dict[str, str] = {}
         self._attributes_from: dict[str, str] = {}
-        self._chosen_entries: dict[str, Recorded | None] = {}
         self._copies: dict[str, str] = {}  # by its place in safe keeping, each copy's draft
 
     def location(self, path: str) -> str:
@@ -109,16 +110,12 @@ class Transaction:
     def copy(self, path: str, location: str, mode: int | None) -> None:
         """Have a copy of the file at `location` become `path`."""
         written = self.name_beside(path)
-        atomic.write_files({written: copier(location)}, mode=mode)
+        atomic.write_files({written: partial(copy_from, location)}, mode=mode)
         self.replace(path, written)
 
     def delete(self, path: str) -> None:
         self.watch(path)
         self.steps[path] = Step(path, None, self._stamps[path], _ABSENT)
-
-    def stage_as(self, path: str, entry: Recorded | None) -> None:
-        """Have the index hold this for a path, and not what the work tree will."""
-        self._chosen_entries[path] = entry
 
     def keep(self, location: str, write: atomic.Writer, *, mode: int | None = None) -> None:
         """Have a file in the git directory written, before anything else changes."""
@@ -126,6 +123,7 @@ class Transaction:
             draft = self._scratch.name_in_git_dir()
             atomic.write_files({draft: write}, mode=mode)
             self._copies[location] = draft
+            self.kept_bytes += os.path.getsize(draft)
 
     def apply(self, summary: Sequence[str], way_back: Sequence[str]) -> None:
         """Make all the changes. The lines are for another run to print, if this one is killed."""
@@ -137,24 +135,20 @@ class Transaction:
 
     def finish_stopped_run(self) -> list[str]:
         """Do what a run that was killed had left to do. Returns what to tell the user."""
-        if not self._scratch.exists():
+        if not self.is_half_done:
             return []
         self._scratch.unlock_index()
         journal = _read_journal(self._scratch.journal)
-        if journal is None:
-            message = []
-        elif changed := self._changed_paths(journal):
-            self._unstage_drafts(journal)
-            message = [
-                f"warning: an earlier `fix` was stopped part way, and {changed[0]} has changed"
-                " since, so that run was abandoned. `git status` shows how far it got.",
-                *journal.way_back,
-            ]
-        else:
+        changed = self._changed_path(journal)
+        if changed is None:
             self._carry_out(journal)
-            message = ["Finished an earlier `fix`, which had been stopped.", *journal.summary]
-        self._scratch.clear()
-        return message
+            return ["Finished an earlier `fix`, which had been stopped.", *journal.summary]
+        self._abandon(journal)
+        warning = (
+            f"warning: an earlier `fix` was stopped part way, and {changed} has changed since,"
+            " so that run was abandoned. `git status` shows how far it got."
+        )
+        return [warning, *journal.way_back]
 
     @property
     def is_half_done(self) -> bool:
@@ -169,43 +163,39 @@ class Transaction:
 
     def _staging(self) -> Staging:
         """Store the drafts in git's objects, and return the index's new entries."""
-        staging: dict[str, Recorded | None] = {}
-        drafts = {}
-        for path, step in self.steps.items():
-            if step.draft is None:
-                staging[path] = None
-            elif is_inside(path):  # `--policy` can name a file elsewhere
-                drafts[path] = step.draft
+        steps = [step for step in self.steps.values() if is_inside(step.path)]
+        staging: dict[str, Recorded | None] = {each.path: None for each in steps if not each.draft}
+        drafts = {step.path: step.draft for step in steps if step.draft}
         for path in self.index.ignored(drafts):
             del drafts[path]
-        object_ids = self.index.store(
-            {drafts[path]: self._attributes_from[path] for path in drafts}
-        )
-        for path, object_id in zip(drafts, object_ids, strict=True):
-            is_executable = bool(os.stat(self.location(drafts[path])).st_mode & stat.S_IXUSR)
-            mode = self.index.mode_for(path, is_executable=is_executable)
-            staging[path] = Recorded(mode, object_id)
-        staging |= self._chosen_entries
+        ids = self.index.store({drafts[path]: self._attributes_from[path] for path in drafts})
+        for path, draft in drafts.items():
+            staging[path] = Recorded(self.index.mode_for(path, self.location(draft)), ids[draft])
+        staging |= self.staged_as
+        # `--policy` can name a file elsewhere.
         return {path: entry for path, entry in staging.items() if is_inside(path)}
 
     def _carry_out(self, journal: Journal) -> None:
-        self._scratch.lock_index()
-        self.index.write_copy(self._scratch.index_draft, journal.staging)
+        self._scratch.draft_index(journal.staging)
         with atomic.uninterrupted():
-            if changed := self._changed_paths(journal):
+            if changed := self._changed_path(journal):
                 raise UserError(
-                    f"{changed[0]} changed while this was running, so nothing was changed;"
+                    f"{changed} changed while this was running, so nothing was changed;"
                     " run it again"
                 )
             self._keep_copies()
             atomic.write_bytes(self._scratch.journal, json.dumps(journal._asdict()).encode())
             os.replace(self._scratch.index_draft, self.index.location)
             for step in journal.steps:
-                self._take(step)
+                with suppress(FileNotFoundError):  # a run that was killed has taken this step
+                    if step.draft is None:
+                        atomic.remove(self.location(step.path))
+                    else:
+                        atomic.replace(self.location(step.draft), self.location(step.path))
             os.unlink(self._scratch.journal)
             self.is_applied = True
 
-    def _unstage_drafts(self, journal: Journal) -> None:
+    def _abandon(self, journal: Journal) -> None:
         """Give each file that a stopped run did not get to its old entry, unless it has a newer."""
         staging = {}
         for step in journal.steps:
@@ -214,9 +204,9 @@ class Transaction:
                 continue
             if self.index.entries.get(step.path) == journal.staging[step.path]:
                 staging[step.path] = journal.staging_before[step.path]
-        self._scratch.lock_index()
-        self.index.write_copy(self._scratch.index_draft, staging)
+        self._scratch.draft_index(staging)
         os.replace(self._scratch.index_draft, self.index.location)
+        os.unlink(self._scratch.journal)
 
     def _keep_copies(self) -> None:
         folders = {os.path.dirname(location) for location in self._copies}
@@ -224,74 +214,62 @@ class Transaction:
             os.makedirs(folder, exist_ok=True)
         for location, draft in self._copies.items():
             atomic.replace(draft, location)
+        # The new names must survive a power cut. Windows cannot open a folder, and does without.
         for folder in folders:
-            _flush_folder(folder)
+            with suppress(OSError), ExitStack() as closing:
+                descriptor = os.open(folder, os.O_RDONLY)
+                closing.callback(os.close, descriptor)
+                os.fsync(descriptor)
 
-    def _changed_paths(self, journal: Journal) -> list[str]:
-        """The files for which a step is neither still to be taken, nor taken already."""
-        return [step.path for step in journal.steps if not self._is_possible(step)]
-
-    def _is_possible(self, step: Step) -> bool:
-        stamp = _stamp(self.location(step.path))
-        if step.draft is None:
-            return stamp in (step.stamp_before, _ABSENT)
-        if os.path.exists(self.location(step.draft)):
-            return stamp == step.stamp_before
-        return stamp == step.stamp_after
-
-    def _take(self, step: Step) -> None:
-        with suppress(FileNotFoundError):  # a run that was killed has taken this step
+    def _changed_path(self, journal: Journal) -> str | None:
+        """A file whose step is neither still to be taken, nor taken already."""
+        for step in journal.steps:
             if step.draft is None:
-                atomic.remove(self.location(step.path))
+                expected = [step.stamp_before, _ABSENT]
+            elif os.path.exists(self.location(step.draft)):
+                expected = [step.stamp_before]
             else:
-                atomic.replace(self.location(step.draft), self.location(step.path))
+                expected = [step.stamp_after]
+            if _stamp(self.location(step.path)) not in expected:
+                return step.path
+        return None
 
 
 @contextmanager
-def transaction(index: Index) -> Iterator[Transaction]:
-    """A transaction that is cleared away however the block ends.
+def transaction(repository: Repository) -> Iterator[Transaction]:
+    """A transaction that is cleared away however the block ends, with what a killed one left.
 
     The caller holds the lock that keeps other picklegates out, and has first had any stopped run
     finished.
     """
-    pending = Transaction(index)
+    pending = Transaction(Index(repository))
     with atomic.signals_as_interrupts():
         try:
             yield pending
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise UserError(_explain(error, pending)) from None
+            cause = f"cannot write: {error.strerror or error}"
+            if isinstance(error, PermissionError) and error.filename:
+                cause += f" ({error.filename})"
+            if pending.is_half_done:
+                cause += "; no original is lost, and running this again finishes the change"
+            elif not pending.is_applied:
+                cause += "; nothing was changed"
+            raise UserError(cause) from None
         finally:
             with atomic.uninterrupted():
                 pending.close()
 
 
-def copier(source: str) -> atomic.Writer:
-    def copy(target: IO[bytes]) -> None:
-        with open(source, "rb") as file:
-            shutil.copyfileobj(file, target, _CHUNK)
-
-    return copy
+def copy_from(location: str, target: IO[bytes]) -> None:
+    with open(location, "rb") as file:
+        shutil.copyfileobj(file, target, CHUNK)
 
 
-def _explain(error: OSError, pending: Transaction) -> str:
-    cause = f"cannot write: {error.strerror or error}"
-    if isinstance(error, PermissionError) and error.filename:
-        cause += f" ({error.filename})"
-    if pending.is_half_done:
-        return f"{cause}; no original is lost, and running this again finishes the change"
-    if pending.is_applied:
-        return cause
-    return f"{cause}; nothing was changed"
-
-
-def _read_journal(location: str) -> Journal | None:
-    try:
-        with open(location, "rb") as file:
-            fields = json.load(file)
-    except FileNotFoundError:
-        return None
+def _read_journal(location: str) -> Journal:
+    with open(location, "rb") as file:
+        fields = json.load(file)
 
     def staging(key: str) -> Staging:
         return {path: entry and Recorded(*entry) for path, entry in fields.get(key, {}).items()}
@@ -312,16 +290,6 @@ def _stamp(location: str) -> str:
     except FileNotFoundError:
         return _ABSENT
     return f"{status.st_size} bytes, written at {status.st_mtime_ns}"
-
-
-def _flush_folder(folder: str) -> None:
-    """Have its new names survive a power cut. Windows cannot open a folder, and does without."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 class _Scratch:
@@ -346,16 +314,11 @@ class _Scratch:
         self._folder_list = os.path.join(self._home, "folders")
         self._claim = os.path.join(self._home, "claim")
         self.journal = os.path.join(self._home, "journal.json")
+        self.index_draft = index.location + ".picklegate"
+        self._lock = index.location + ".lock"
         self._drafts_folders: dict[str, str] = {}
         self._numbers = itertools.count(1)
         self._holds_lock = False
-
-    @property
-    def index_draft(self) -> str:
-        return self._index.location + ".picklegate"
-
-    def exists(self) -> bool:
-        return os.path.isdir(self._home)
 
     def name_beside(self, location: str) -> str:
         """An unused name for a file or folder, on the same file system as `location`."""
@@ -368,17 +331,21 @@ class _Scratch:
         os.makedirs(self._home, exist_ok=True)
         return os.path.join(self._home, str(next(self._numbers)))
 
-    def lock_index(self) -> None:
-        """Take git's own lock on the index, in a way that shows later whose it is."""
+    def draft_index(self, staging: Staging) -> None:
+        """Take git's own lock, in a way that shows later whose it is, and write `index_draft`."""
         os.makedirs(self._home, exist_ok=True)
         open(self._claim, "ab").close()
         try:
-            _create_as_link(self._lock, self._claim)
+            try:
+                os.link(self._claim, self._lock)
+            except OSError:  # It is there already, or the file system has no hard links.
+                open(self._lock, "xb").close()
         except FileExistsError:
             raise UserError(
                 f"{self._lock} exists; wait for the git that is running, or remove it"
             ) from None
         self._holds_lock = True
+        self._index.write_copy(self.index_draft, staging)
 
     def unlock_index(self) -> None:
         """Give up the lock, if this run or one that was killed holds it."""
@@ -392,22 +359,15 @@ class _Scratch:
 
     def clear(self) -> None:
         """Remove all of it, whether this run made it or one that was killed."""
-        if not self.exists():
+        if not os.path.isdir(self._home):
             return
         self.unlock_index()
-        with suppress(FileNotFoundError):
-            os.unlink(self.journal)
         for folder in (*self._listed_folders(), self._home):
             shutil.rmtree(folder, ignore_errors=True)
             for location in walk(folder):  # On Windows, that has left the read-only files.
                 with suppress(OSError):
                     atomic.remove(location)
             shutil.rmtree(folder, ignore_errors=True)
-        self._drafts_folders.clear()
-
-    @property
-    def _lock(self) -> str:
-        return self._index.location + ".lock"
 
     def _make_drafts_folder(self, parent: str) -> str:
         folder = os.path.join(parent, f".picklegate-{os.urandom(4).hex()}")
@@ -429,13 +389,3 @@ class _Scratch:
         # A full disk can cut the last line short, and it would then name one of the user's folders.
         whole = [path for path in listed if re.fullmatch(_DRAFTS_FOLDER, os.path.basename(path))]
         return [os.path.join(self._root, path) for path in whole]
-
-
-def _create_as_link(location: str, existing: str) -> None:
-    """Create a file that must not exist yet, as a hard link where the file system has them."""
-    try:
-        os.link(existing, location)
-    except FileExistsError:
-        raise
-    except OSError:
-        open(location, "xb").close()

@@ -1,5 +1,6 @@
 """The rule `stale-conversion`, through the command and real git."""
 
+import hashlib
 import os
 import random
 import shutil
@@ -111,6 +112,38 @@ def test_the_message_says_who_committed_the_weights_and_not_which_is_newer(conve
     report = " ".join(picklegate("hook").out.split())
     assert "Trainer committed it on 2024-03-04" in report
     assert "newer" not in report and "older" not in report
+
+
+def test_a_shallow_clone_does_not_blame_its_oldest_commit(converted):
+    commit({PICKLE: weights(2)})
+    git("clone", "-q", "--depth=1", Path.cwd().as_uri(), "../clone")
+    os.chdir("../clone")
+    outcome = check("--all")
+    assert outcome.verdicts == STALE and "committed it" not in outcome.out
+
+
+def test_a_partial_clone_fetches_the_half_of_a_pair_that_did_not_change(converted):
+    commit({PICKLE: weights(1)})
+    commit({PICKLE: weights(2)})
+    git("config", "uploadpack.allowFilter", "true")
+    git("config", "uploadpack.allowAnySHA1InWant", "true")
+    git("clone", "-qn", "--filter=blob:none", Path.cwd().as_uri(), "../clone")
+    os.chdir("../clone")
+    assert check("--from-ref", "HEAD~", "--fetch").verdicts == STALE
+
+
+def test_a_pickle_that_cannot_be_opened_counts_as_not_read(converted):
+    write(PICKLE, "version https://git-lfs.github.com/spec/v1\noid sha256:cut short\n")
+    assert hook().json["summary"]["not_read"] == 1
+
+
+def test_a_pointer_without_a_sha256_is_compared_by_its_content(converted):
+    for number, verdicts in [(1, set()), (2, STALE)]:
+        content = weights(number)
+        key = f"MD5E-s{len(content)}--{hashlib.md5(content).hexdigest()}.bin"
+        write(f".git/annex/objects/Ab/cd/{key}/{key}", content)
+        stage({PICKLE: f"/annex/objects/{key}\n"})
+        assert hook().verdicts == verdicts
 
 
 def test_a_moved_folder_is_followed_in_a_range_too(converted):

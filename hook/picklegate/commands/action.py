@@ -4,14 +4,14 @@ import os
 import shutil
 import sys
 
+from picklegate.commands.check import Part, joined_fixes
 from picklegate.commands.parser import Parser
 from picklegate.core.errors import UserError
 from picklegate.escape import printable
 from picklegate.gate import github_event, run
 from picklegate.gate.project import Project
-from picklegate.gate.scope import Scope
-from picklegate.remedies import NO_FIXES, Fixes
 from picklegate.report import data, github, totals
+from picklegate.report.fixes import Fixes
 from picklegate.results import Access, Report
 
 
@@ -46,9 +46,7 @@ def _run() -> int:
         findings=totals.counts(report)["findings"],
         sarif_file=sarif_file,
     )
-    if report.failed and should_fail:
-        return 1
-    return 0
+    return 1 if report.failed and should_fail else 0
 
 
 def _check(workspace: str) -> tuple[Report, Fixes]:
@@ -73,28 +71,16 @@ def _check(workspace: str) -> tuple[Report, Fixes]:
         scope, notices = event.scope(checks_everything)
         access = Access(token=token, fetch_blobs=True)
         if fetches_lfs:
-            access = _with_lfs(access, event, scope, checks_everything=checks_everything)
-        policy_ref = None
-        if takes_policy_from_base:
-            policy_ref = event.policy_base(scope)
+            # Every LFS file of a change is read, but a full scan passes over images and the like.
+            is_full_scan = checks_everything or scope.base is None
+            access = access._replace(
+                fetch="missing" if is_full_scan else "all",
+                lfsconfig_from=event.lfsconfig_commit(scope),
+            )
+        policy_ref = event.policy_base(scope) if takes_policy_from_base else None
         report = run.check(project, scope, access, policy_ref=policy_ref, with_changes=True)
         report = report._replace(notices=(*notices, *report.notices))
-        if not report.failed:
-            return report, NO_FIXES
-        from picklegate.suggest.fixes import suggest
-
-        return report, suggest(project, scope, report, access)
-
-
-def _with_lfs(
-    access: Access, event: github_event.Event, scope: Scope, *, checks_everything: bool
-) -> Access:
-    """Read every LFS file of a change, but in a full scan pass over images and the like."""
-    is_full_scan = checks_everything or scope.base is None
-    return access._replace(
-        fetch="missing" if is_full_scan else "all",
-        lfsconfig_from=event.lfsconfig_commit(scope),
-    )
+        return report, joined_fixes([Part(project, scope, report)], access)
 
 
 def _enter_checkout(folder: str) -> None:

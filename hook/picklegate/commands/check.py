@@ -1,16 +1,33 @@
-"""`picklegate check`, and `picklegate hook`, which is the same with the files chosen for it."""
+"""`picklegate check`, and `picklegate hook`, which is the same with the files chosen for it.
+
+A check has one part for the files here, and one for each address on the Hub. Each part is judged by
+its own policies, with paths that count from its own root. In the joined report a file on the Hub
+goes by its address, as in `hf://lab/bert/model.pt`.
+"""
 
 import argparse
 import os
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from picklegate.commands.parser import Parser, access_from, is_on_hub
+from picklegate.commands.parser import Parser, access_from
+from picklegate.core.errors import UserError
+from picklegate.escape import shell_line
 from picklegate.gate import run, scope
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.report import FORMATS, render
-from picklegate.results import OFFLINE, Access, Report
+from picklegate.results import Access, Notice, Report, Verdict
+
+if TYPE_CHECKING:
+    from picklegate.report.fixes import Fix, Fixes
+    from picklegate.sources.hub import HubView
+
+_HUB_CLIENT = "huggingface_hub>=2.0"
+
+_Choose = Callable[[Project, list[str]], Scope]  # the files here, given the paths that were named
 
 
 def check(parser: Parser, arguments: list[str]) -> int:
@@ -22,69 +39,31 @@ def check(parser: Parser, arguments: list[str]) -> int:
     if args.paths and (args.staged or args.all or has_range):
         parser.error("paths cannot be combined with --staged, --all or --from-ref")
 
-    access = access_from(args, allow_missing=args.allow_missing)
-    if any(map(is_on_hub, args.paths)):
-        return _check_with_hub(args, access)
-    with Project(args.policy, base_option=args.base_policy, no_policy=args.no_policy) as project:
-        project.grant(access)
-        if args.paths:
-            chosen = scope.named(project, args.paths)
-        else:
-            chosen = _scope_from_options(project, args) or scope.tracked(project)
-        report = run.check(
-            project, chosen, access, policy_ref=args.policy_ref, with_changes=has_range
-        )
-        return print_report(
-            project, chosen, report, access, format_name=args.format, verbose=args.verbose
-        )
+    def choose(project: Project, paths: list[str]) -> Scope:
+        if paths:
+            return scope.named(project, paths)
+        return _scope_from_options(project, args) or scope.tracked(project)
 
-
-def _check_with_hub(args: argparse.Namespace, access: Access) -> int:
-    from picklegate.commands.parts import check_parts, joined_fixes, joined_report
-
-    with ExitStack() as resources:
-        parts = list(check_parts(args, access, resources, args.policy_ref))
-        fixes = joined_fixes(parts, access)
-    report = joined_report(parts)
-    sys.stdout.write(render(report, fixes, args.format, verbose=args.verbose))
-    return 1 if report.failed else 0
+    return _run(args, choose, with_changes=has_range)
 
 
 def hook(parser: Parser, arguments: list[str]) -> int:
     from picklegate.gate.pre_commit import hook_scope, once_per_run
 
-    parser.add_argument("names", nargs="*", metavar="NAME", help="the files that pre-commit passes")
-    args = _parse(parser, [_as_name_if_on_disk(argument) for argument in arguments])
+    parser.add_argument("paths", nargs="*", metavar="NAME", help="the files that pre-commit passes")
+    # pre-commit puts no `--` before the names, and a file can be called `--help`.
+    arguments = [
+        f"./{each}" if each.startswith("-") and os.path.lexists(each) else each
+        for each in arguments
+    ]
+    args = _parse(parser, arguments)
 
-    access = access_from(args, allow_missing=args.allow_missing)
-    with Project(args.policy, base_option=args.base_policy, no_policy=args.no_policy) as project:
-        project.grant(access)
-        chosen = _scope_from_options(project, args) or hook_scope(project, args.names)
-        options = repr(vars(args) | {"names": None})
-        chosen = once_per_run(project, chosen, options, args.names)
-        report = run.check(project, chosen, access, policy_ref=args.policy_ref)
-        return print_report(
-            project, chosen, report, access, format_name=args.format, verbose=args.verbose
-        )
+    def choose(project: Project, names: list[str]) -> Scope:
+        chosen = _scope_from_options(project, args) or hook_scope(project, names)
+        options = repr(vars(args) | {"paths": None})
+        return once_per_run(project, chosen, options, names)
 
-
-def print_report(
-    project: Project,
-    chosen: Scope,
-    report: Report,
-    access: Access = OFFLINE,
-    *,
-    format_name: str = "text",
-    verbose: bool = False,
-) -> int:
-    """Suggest fixes for the files that failed, print the report, and return its exit code."""
-    fixes = None
-    if report.failed:
-        from picklegate.suggest.fixes import suggest
-
-        fixes = suggest(project, chosen, report, access)
-    sys.stdout.write(render(report, fixes, format_name, verbose=verbose))
-    return 1 if report.failed else 0
+    return _run(args, choose, with_changes=False)
 
 
 def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
@@ -121,8 +100,125 @@ def _scope_from_options(project: Project, args: argparse.Namespace) -> Scope | N
     return None
 
 
-def _as_name_if_on_disk(argument: str) -> str:
-    """pre-commit puts no `--` before the names, and a file can be called `--help`."""
-    if argument.startswith("-") and os.path.lexists(argument):
-        return f"./{argument}"
-    return argument
+def _run(args: argparse.Namespace, choose: _Choose, *, with_changes: bool) -> int:
+    access = access_from(args, allow_missing=args.allow_missing)
+    with ExitStack() as resources:
+        parts = check_parts(
+            args, access, resources, choose, policy_ref=args.policy_ref, with_changes=with_changes
+        )
+        return _print(parts, access, args.format, verbose=args.verbose)
+
+
+def print_report(
+    project: Project, chosen: Scope, report: Report, access: Access, *, verbose: bool = False
+) -> int:
+    """Print a report of the files here as `check` would, and return its exit code."""
+    return _print([Part(project, chosen, report)], access, "text", verbose=verbose)
+
+
+def _print(parts: "Sequence[Part]", access: Access, format_name: str, *, verbose: bool) -> int:
+    report = joined_report(parts)
+    fixes = joined_fixes(parts, access) if report.failed else None
+    sys.stdout.write(render(report, fixes, format_name, verbose=verbose))
+    return 1 if report.failed else 0
+
+
+# The parts
+
+
+class Part(NamedTuple):
+    project: Project
+    scope: Scope
+    report: Report
+    prefix: str = ""  # what the joined report puts before this part's paths
+
+    @property
+    def hub(self) -> "HubView | None":
+        return cast("HubView", self.scope.view) if self.scope.view.is_remote else None
+
+    def renamed(self, verdict: Verdict) -> Verdict:
+        return verdict._replace(path=self.prefix + verdict.path) if self.prefix else verdict
+
+
+def check_parts(
+    args: argparse.Namespace,
+    access: Access,
+    resources: ExitStack,
+    choose: _Choose = scope.named,
+    *,
+    policy_ref: str | None = None,
+    with_changes: bool = False,
+) -> list[Part]:
+    """Check `args.paths`. The parts can be read again until `resources` are closed."""
+    addresses = [path for path in args.paths if path.startswith("hf://")]
+    paths = [path for path in args.paths if not path.startswith("hf://")]
+    parts = []
+    if paths or not addresses:
+        project = Project(args.policy, base_option=args.base_policy, no_policy=args.no_policy)
+        resources.enter_context(project)
+        project.grant(access)
+        chosen = choose(project, paths)
+        report = run.check(
+            project, chosen, access, policy_ref=policy_ref, with_changes=with_changes
+        )
+        parts.append(Part(project, chosen, report))
+    for address in dict.fromkeys(addresses):
+        # These are a stranger's files, so no policy counts unless it is named.
+        project = Project(args.policy, base_option=args.base_policy, no_policy=not args.policy)
+        parts.append(_check_on_hub(resources.enter_context(project), address, access))
+    return parts
+
+
+def _check_on_hub(project: Project, address: str, access: Access) -> Part:
+    try:
+        from picklegate.sources.hub import HubView
+    except ImportError:
+        python = sys.executable.replace("\\", "/")
+        install = shell_line([python, "-m", "pip", "install", _HUB_CLIENT])
+        raise UserError(f"{address} needs huggingface_hub; install it with: {install}") from None
+
+    is_strict = project.policies().base.strict
+    view = HubView(address, takes_any_suffix=access.fetch == "all" or is_strict)
+    chosen = Scope(view, view.named_paths, is_named=True)
+    # The project's own LFS server has nothing to do with these files.
+    report = run.check(project, chosen, access._replace(fetch="none"))
+
+    notices = [each._replace(path=f"{view.prefix}{each.path}") for each in report.notices]
+    judged_by = project.policy_option or "the defaults"
+    commit = Notice("commit", f"{address} is at commit {view.sha}, and was judged by {judged_by}")
+    why_no_policy = None if project.policy_option else "no --policy for the Hub"
+    report = report._replace(notices=(commit, *notices), why_no_policy=why_no_policy)
+    return Part(project, chosen, report, view.prefix)
+
+
+def joined_report(parts: Sequence[Part]) -> Report:
+    """One report of all the files. Its policies are those of the first part."""
+    files = {
+        part.prefix + each.path: part.renamed(each) for part in parts for each in part.report.files
+    }
+    notices = [notice for part in parts for notice in part.report.notices]
+    return parts[0].report._replace(files=tuple(files.values()), notices=tuple(notices))
+
+
+def joined_fixes(parts: Sequence[Part], access: Access) -> "Fixes":
+    from picklegate.report.fixes import Fixes
+
+    failures = {}
+    shared: list[Fix] = []
+    notes: list[str] = []
+    for part in parts:
+        if not part.report.failed:
+            continue
+        if part.hub:
+            from picklegate.suggest.hub_fixes import suggest_for_hub
+
+            fixes = suggest_for_hub(part.project, part.hub, part.report)
+        else:
+            from picklegate.suggest.local_fixes import suggest
+
+            fixes = suggest(part.project, part.scope, part.report, access)
+        for path, failure in fixes.failures.items():
+            failures[part.prefix + path] = failure._replace(path=part.prefix + path)
+        shared += fixes.shared
+        notes += fixes.notes
+    return Fixes(failures, tuple(shared), tuple(dict.fromkeys(notes)))

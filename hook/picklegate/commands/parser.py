@@ -82,10 +82,6 @@ def access_from(args: argparse.Namespace, *, allow_missing: bool = False) -> Acc
     )
 
 
-def is_on_hub(argument: str) -> bool:
-    return argument.startswith("hf://")
-
-
 def checked(convert: Callable[[str], Value]) -> Callable[[str], Value]:
     """Make an argument type whose ValueError the user sees; argparse would say "invalid value"."""
 

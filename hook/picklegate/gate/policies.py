@@ -9,6 +9,7 @@ answers err on the safe side: `runs/a/` in place of `runs/` counts as a change i
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from picklegate.core.errors import UserError
 from picklegate.core.names import canonical
@@ -25,9 +26,6 @@ def settle(
     project: Project, scope: Scope, access: Access, policy_ref: str | None = None
 ) -> tuple[Policies, Scope, list[Notice]]:
     """Decide which policies apply, and with that which files must be checked."""
-    if project.no_policy:
-        return project.policies(), scope, []
-
     if scope.view.is_recorded:
         scope.view.prefetch(project.policy_names, access)
     if policy_ref:
@@ -37,7 +35,9 @@ def settle(
         notices = _about_staging(project, scope.view, policies.own)
 
     if any(name in scope.changed for name in project.policy_names):
-        before = _policy_before(project, scope, access)
+        before = None  # if it is broken
+        with suppress(UserError):
+            before = _policy_in_commit(project, scope.base, access) if scope.base else Policy()
         old = Policies(before or Policy(), project.base)
         if policy_ref:
             notices += _newly_permitted(old, Policies(project.policy(scope.view), project.base))
@@ -113,16 +113,6 @@ def _expiring(policy: Policy) -> Iterator[Notice]:
 # A change to the policy
 
 
-def _policy_before(project: Project, scope: Scope, access: Access) -> Policy | None:
-    """The policy that a change starts from, or None if that one is broken."""
-    if not scope.base:
-        return Policy()
-    try:
-        return _policy_in_commit(project, scope.base, access)
-    except UserError:
-        return None
-
-
 def _with_files_at_risk(
     scope: Scope, old: Policies | None, new: Policies
 ) -> tuple[Scope, list[Notice]]:
@@ -165,8 +155,7 @@ def _newly_permitted(old: Policies, new: Policies) -> Iterator[Notice]:
         yield _notice(new.own, f"allows the preset {preset}")._replace(preset=preset)
     yield from _new_allow_entries(old, new)
     yield from _new_trust_entries(old.own, new.own)
-    yield from _dropped_deny_entries(old.own, new.own)
-    yield from _looser_paths(old.own, new.own)
+    yield from _lifted_restrictions(old.own, new.own)
     for key, limit in new.limits._asdict().items():
         if limit > getattr(old.limits, key):
             yield _notice(new.own, f"raises the limit on {key} to {limit}")
@@ -182,16 +171,14 @@ def _new_allow_entries(old: Policies, new: Policies) -> Iterator[Notice]:
     for entry in new.own.allow:
         if _without_place(entry) in unchanged:
             continue
-        namesakes = old.allow.named([canonical(entry.name)])
-        if not any(_allows_as_much(earlier, entry) for earlier in namesakes):
+        # A reason is more than a comment: a dangerous name is admitted only with one.
+        was_allowed = any(
+            _covers(earlier, entry) and (earlier.reason or not entry.reason)
+            for earlier in old.allow.named([canonical(entry.name)])
+        )
+        if not was_allowed:
             notice = _notice(new.own, f"allows {_describe(entry)}", entry.line)
             yield notice._replace(allows=entry)
-
-
-def _allows_as_much(earlier: Entry, entry: Entry) -> bool:
-    # A reason is more than a comment: a dangerous name is admitted only with one.
-    gains_a_reason = bool(entry.reason) and not earlier.reason
-    return _covers(earlier, entry) and not gains_a_reason
 
 
 def _new_trust_entries(old: Policy, new: Policy) -> Iterator[Notice]:
@@ -206,16 +193,12 @@ def _new_trust_entries(old: Policy, new: Policy) -> Iterator[Notice]:
             yield _notice(new, what, trust.line)._replace(exempts=trust.path)
 
 
-def _dropped_deny_entries(old: Policy, new: Policy) -> Iterator[Notice]:
+def _lifted_restrictions(old: Policy, new: Policy) -> Iterator[Notice]:
     unchanged = set(map(_without_place, new.deny))
     for entry in old.deny:
-        if _without_place(entry) in unchanged:
-            continue
-        if not any(_covers(kept, entry) for kept in new.deny):
+        is_kept = _without_place(entry) in unchanged
+        if not is_kept and not any(_covers(other, entry) for other in new.deny):
             yield _notice(new, f"stops denying {_describe(entry)}")
-
-
-def _looser_paths(old: Policy, new: Policy) -> Iterator[Notice]:
     for pattern in _beyond(new.exclude, old.exclude):
         notice = _notice(new, f"excludes {pattern}, where nothing is checked")
         yield notice._replace(exempts=pattern)

@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
 
 from picklegate.core.policy.model import Policies
 from picklegate.gate import aliases
@@ -10,7 +11,7 @@ from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
 from picklegate.gate.verdicts import Gate
 from picklegate.results import OFFLINE, Access, Notice, Report
-from picklegate.sources.view import NOT_OPENED, View
+from picklegate.sources.view import NOT_OPENED
 
 _LARGEST_CONFIG = 1 << 24
 _REMOTE_CODE = (
@@ -31,10 +32,12 @@ def check(
 
     `with_changes` is for a reviewer, who wants to know what the change does.
     """
-    policies, scope, notices = settle(project, scope, access, policy_ref)
+    if project.no_policy or scope.view.is_remote:
+        # These are a stranger's files, and a policy among them has no say.
+        policies, notices = project.policies(), list(_about_remote_code(scope))
+    else:
+        policies, scope, notices = settle(project, scope, access, policy_ref)
     report = check_by(project, scope, policies, access)
-    if project.no_policy:
-        notices += about_remote_code(scope)
     report = report._replace(
         notices=(*notices, *report.notices),
         policy_ref=policy_ref,
@@ -51,8 +54,7 @@ def check_by(
     project: Project, scope: Scope, policies: Policies, access: Access = OFFLINE
 ) -> Report:
     """Judge the files in scope by the given policies."""
-    access = access.starting_from(scope.base)
-    gate = Gate(project, policies, access)
+    gate = Gate(project, policies, access.starting_from(scope.base))
     jobs = gate.jobs(scope.view, scope.paths)
     gate.prefetch(scope.view, jobs, is_a_change=scope.base is not None)
 
@@ -61,33 +63,27 @@ def check_by(
         verdicts |= aliases.once_checked_out(gate, scope, jobs, verdicts)
         verdicts |= aliases.behind_dvc_pointers(gate, scope, verdicts)
         verdicts |= aliases.through_links(gate, scope, verdicts)
-    if project.repository and not scope.view.is_remote:
-        from picklegate.gate.stale import with_stale_conversions
+        if project.repository:
+            from picklegate.gate.stale import beside_conversions
 
-        verdicts = with_stale_conversions(project, scope, policies, access, verdicts)
+            verdicts |= beside_conversions(gate, scope, verdicts)
 
     notices = dict.fromkeys(gate.notices)  # A file that was judged twice has warned twice.
     return Report(tuple(verdicts.values()), policies, tuple(notices), set_aside=scope.set_aside)
 
 
-def about_remote_code(scope: Scope) -> Iterator[Notice]:
+def _about_remote_code(scope: Scope) -> Iterator[Notice]:
     """Warn, once for each folder, where a config tells transformers to import Python files."""
+    import json
+
     warned_folders = set()
     # Tokenizers and processors have configs of their own, such as tokenizer_config.json.
     configs = [path for path in scope.paths if path.endswith("config.json")]
     for path in sorted(configs, key=len):
+        config = None
+        with suppress(*NOT_OPENED, ValueError, RecursionError), scope.view.open(path) as blob:
+            config = json.loads(blob.read_at(0, _LARGEST_CONFIG))
         folder = posixpath.dirname(path)
-        if folder not in warned_folders and _has_auto_map(scope.view, path):
+        if isinstance(config, dict) and config.get("auto_map") and folder not in warned_folders:
             warned_folders.add(folder)
             yield Notice("remote-code", _REMOTE_CODE, path)
-
-
-def _has_auto_map(view: View, path: str) -> bool:
-    import json
-
-    try:
-        with view.open(path) as blob:
-            config = json.loads(blob.read_at(0, _LARGEST_CONFIG))
-    except (*NOT_OPENED, ValueError, RecursionError):
-        return False
-    return isinstance(config, dict) and bool(config.get("auto_map"))

@@ -15,19 +15,17 @@ from typing import NamedTuple
 
 from picklegate import provenance
 from picklegate.core.blobs import Blob
+from picklegate.core.errors import NotAFile
 from picklegate.core.formats import sniff
-from picklegate.core.policy.model import Policies
 from picklegate.core.records import Finding
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
-from picklegate.gate.verdicts import Gate
+from picklegate.gate.verdicts import Gate, Verdicts
 from picklegate.provenance import SUFFIXES, model_of
-from picklegate.results import Access, Verdict
+from picklegate.results import Verdict
 from picklegate.sources import pointers
 from picklegate.sources.disk import open_regular
 from picklegate.sources.view import NOT_OPENED, DiskView, GitView, View
-
-_Opener = Callable[[], Blob]
 
 
 class _Model(NamedTuple):
@@ -38,37 +36,38 @@ class _Model(NamedTuple):
     conversions: list[str]
 
 
-def with_stale_conversions(
-    project: Project, scope: Scope, policies: Policies, access: Access, verdicts: dict[str, Verdict]
-) -> dict[str, Verdict]:
+def beside_conversions(gate: Gate, scope: Scope, verdicts: Verdicts) -> Verdicts:
     """Fail each pickle whose conversion was made from other content, be it in scope or not."""
-    if project.repository is None:
-        return verdicts
     models = []
-    for view, pickles, conversions in _by_name(project, scope):
-        pickles = [path for path in pickles if not policies.demands(path).exemption]
-        conversions = [path for path in conversions if not policies.demands(path).exemption]
+    for view, pickles, conversions in _by_name(gate.project, scope):
+        pickles = [path for path in pickles if not gate.policies.demands(path).exemption]
+        conversions = [path for path in conversions if not gate.policies.demands(path).exemption]
         if pickles and conversions:
             models.append(_Model(view, pickles, conversions))
     if not models:
-        return verdicts
+        return {}
 
+    access = gate.access
     if access.fetch == "missing":
         access = access._replace(fetch="all")  # A conversion's suffix would have it passed over.
-    gate = Gate(project, policies, access._replace(allow_missing=True))
-    cache = _Cache(project, scope.view)
-    verdicts = dict(verdicts)
+    gate = Gate(gate.project, gate.policies, access)  # whose warnings are not for the report
+    paths = [path for model in models for path in (*model.pickles, *model.conversions)]
+    scope.view.prefetch(paths, access)
+
+    added: Verdicts = {}
+    cache = _Cache(gate.project, scope.view)
     for model in models:
         key, stamp = cache.key_and_stamp(model)
         if stamp and cache.in_order.get(key) == stamp:
             continue
         troubles = list(_compare(gate, scope.view, model))
         for trouble in troubles:
-            verdicts[trouble.path] = _combined(verdicts.get(trouble.path), trouble)
+            earlier = added.get(trouble.path) or verdicts.get(trouble.path)
+            added[trouble.path] = _combined(earlier, trouble)
         if stamp and not troubles:
             cache.in_order[key] = stamp
     cache.save()
-    return verdicts
+    return added
 
 
 def _combined(earlier: Verdict | None, trouble: Verdict) -> Verdict:
@@ -89,14 +88,14 @@ def _by_name(project: Project, scope: Scope) -> Iterator[_Model]:
     view = scope.view
     if scope.is_named:
         # The disk is asked first, which spares most runs a listing of the index.
-        neighbours = _on_disk(project, _folders(scope.paths))
+        neighbours = _on_disk(project, set(map(_folder, scope.paths)))
         for model in _group(view, scope.paths, neighbours):
             yield model._replace(conversions=view.find_tracked(model.conversions))
         return
 
     conversions = view.tracked_with(SUFFIXES)
-    folders = _folders(conversions)
-    if view.is_recorded and (touched := folders & _folders(scope.paths)):
+    folders = set(map(_folder, conversions))
+    if view.is_recorded and (touched := folders.intersection(map(_folder, scope.paths))):
         # Of the pairs that git records, a change answers only for those that it touches.
         in_scope = set(scope.paths)
         neighbours = [path for path in view.tracked() if _folder(path) in touched]
@@ -132,10 +131,6 @@ def _on_disk(project: Project, folders: Iterable[str]) -> list[str]:
     return paths
 
 
-def _folders(paths: Iterable[str]) -> set[str]:
-    return set(map(_folder, paths))
-
-
 def _folder(path: str) -> str:
     """With its closing `/`, and empty at the root."""
     return path[: path.rfind("/") + 1]
@@ -161,6 +156,14 @@ def _compare(gate: Gate, view: View, model: _Model) -> Iterator[Verdict]:
         if source:
             sources[path] = source
 
+    def sha256(pickle: str) -> str:
+        with model.view.open(pickle) as blob:
+            pointer = pointers.parse_pointer(blob.read_at(0, pointers.HEAD_SIZE), blob.size())
+        if pointer and pointer.sha256:
+            return pointer.sha256
+        with _open_here(gate.project, model.view, pickle) as blob:
+            return blob.sha256()
+
     def has_same_tensors(pickle: str, paths: list[str]) -> bool:
         from picklegate.convert import conversion
 
@@ -173,7 +176,7 @@ def _compare(gate: Gate, view: View, model: _Model) -> Iterator[Verdict]:
         its_own = {path: source for path, source in sources.items() if source.is_about(name)}
         try:
             differing = provenance.made_from_other_content(
-                its_own, partial(model.view.sha256, pickle), partial(has_same_tensors, pickle)
+                its_own, partial(sha256, pickle), partial(has_same_tensors, pickle)
             )
         except NOT_OPENED as error:
             yield Verdict(pickle, "not_read", f"not read: {error}")
@@ -187,21 +190,23 @@ def _may_be_pickle(view: View, path: str) -> bool:
     try:
         with view.open(path) as blob:
             head = blob.read_at(0, sniff.HEAD_SIZE)
-            if pointers.parse_pointer(head, blob.size()):
-                return True
-    except NOT_OPENED:
-        return False
-    return sniff.may_hold_pickle(head, path)
+            is_pointer = pointers.parse_pointer(head, blob.size()) is not None
+    except NOT_OPENED as error:
+        return not isinstance(error, NotAFile)
+    return is_pointer or sniff.may_hold_pickle(head, path)
 
 
-def _openers(gate: Gate, view: View, paths: list[str]) -> dict[str, _Opener]:
+def _openers(gate: Gate, view: View, paths: list[str]) -> dict[str, Callable[[], Blob]]:
     """A way to open each file's content. Judging it finds that, on the LFS server if need be."""
+    verdicts = gate.judge_all(gate.jobs(view, paths))
+    return {
+        path: verdicts[path].reopen or partial(_open_here, gate.project, view, path)
+        for path in paths
+    }
 
-    def open_here(path: str) -> Blob:
-        return pointers.open_content(view.open(path), path, gate.project.repository)
 
-    verdicts = gate.judge_all(gate.jobs(view, paths)).values()
-    return {each.path: each.reopen or partial(open_here, each.path) for each in verdicts}
+def _open_here(project: Project, view: View, path: str) -> Blob:
+    return pointers.open_content(view.open(path), path, project.repository)
 
 
 def _describe(project: Project, view: View, conversion: str) -> str:
@@ -211,14 +216,16 @@ def _describe(project: Project, view: View, conversion: str) -> str:
     recorded = index.recorded(conversion)
     origin = recorded and index.repository.ask(
         *("log", "-1", "--no-show-signature", "--no-patch", "--date=short"),
-        "--format=%aN committed it on %ad",
+        *("--decorate=short", "--format=%aN committed it on %ad%n%D"),
         # Moving the file does not count.
         *("--diff-filter=AM", "--find-renames=100%", f"--find-object={recorded.id}"),
         *(view.commit or "HEAD", "--"),
     )
-    if origin:
-        return f"{detail}; {origin}"
-    return detail
+    who_and_when, _, decorations = (origin or "").partition("\n")
+    # Where a shallow clone's history is cut off, that commit seems to have added every file.
+    if not origin or "grafted" in decorations.split(", "):
+        return detail
+    return f"{detail}; {who_and_when}"
 
 
 # Saving work

@@ -7,15 +7,15 @@ Promise: a commit is judged by the index that git will commit, and a push by the
     PRE_COMMIT_LOCAL_BRANCH alone      a push with a root commit: all of that branch
     GIT_INDEX_FILE                     git is making a commit: that index
     PRE_COMMIT alone                   `pre-commit run`: the named files on disk
-    none of these                      the index, or the disk if a name is not in the index
+    none of these                      the index
 
 Names can add files. They leave files out only under pre-commit, which has settings for that.
 """
 
 import os
-import stat
 from contextlib import suppress
 
+from picklegate.core.errors import UserError
 from picklegate.gate import scope
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
@@ -31,7 +31,8 @@ def hook_scope(project: Project, names: list[str]) -> Scope:
     if project.repository is None and names:
         return scope.named(project, names)
     index = project.git_view()
-    if "GIT_INDEX_FILE" in os.environ:
+    is_commit = "GIT_INDEX_FILE" in os.environ
+    if is_commit:
         index.repository.start_reading_index()
     on_disk = DiskView(project.root, index)
     passed = {on_disk.as_tracked(project.path_of(name)) for name in names}
@@ -48,33 +49,28 @@ def hook_scope(project: Project, names: list[str]) -> Scope:
         not_in_checkout = set(pushed.paths).difference(index.tracked())
         return _less_set_aside(project, pushed, passed | not_in_checkout)
 
-    tracked = index.find(sorted(passed))
-    if "GIT_INDEX_FILE" in os.environ:
-        return _index_scope(project, index, tracked)
-    if _is_under_pre_commit():
+    if _is_under_pre_commit() and not is_commit:
         return _disk_scope(project, index, passed)
-    staged = scope.staged(project)
-    if passed.issubset([*tracked, *staged.changed]):
-        return _index_scope(project, index, tracked)
-    return _disk_scope(project, index, passed.difference(staged.changed).union(staged.paths))
+
+    staged = scope.staged(project)._replace(view=index)  # which is listed only once
+    # A hook script of the user's own may call `pre-commit run --all-files` during a commit.
+    not_staged = passed.difference(staged.changed)
+    unchanged = index.find(sorted(not_staged))
+    unknown = not_staged.difference(unchanged)
+    if unknown and not is_commit:
+        raise UserError(f"{min(unknown)} is not in the index; stage it, or use `picklegate check`")
+
+    # At the end of a conflicted merge, pre-commit leaves out the files that merged cleanly.
+    if os.path.exists(os.path.join(index.repository.git_dir, "MERGE_HEAD")):
+        return staged
+    chosen = _less_set_aside(project, staged, passed)
+    if not unchanged:
+        return chosen
+    return chosen._replace(paths=[*chosen.paths, *unchanged], arguments=None)
 
 
 def _is_under_pre_commit() -> bool:
     return "PRE_COMMIT" in os.environ  # prek sets it too
-
-
-def _index_scope(project: Project, index: GitView, passed: list[str]) -> Scope:
-    staged = scope.staged(project)._replace(view=index)  # which has its listing by now
-    # At the end of a conflicted merge, pre-commit leaves out the files that merged cleanly.
-    if os.path.exists(os.path.join(index.repository.git_dir, "MERGE_HEAD")):
-        return staged
-    chosen = _less_set_aside(project, staged, set(passed))
-
-    # A hook script of the user's own may call `pre-commit run --all-files` during a commit.
-    unchanged = [path for path in passed if path not in staged.changed]
-    if not unchanged:
-        return chosen
-    return chosen._replace(paths=[*chosen.paths, *unchanged], arguments=None)
 
 
 def _disk_scope(project: Project, index: GitView, passed: set[str]) -> Scope:
@@ -88,9 +84,7 @@ def _disk_scope(project: Project, index: GitView, passed: set[str]) -> Scope:
     changed = [
         name for name in project.policy_names if is_inside(name) and repository.is_staged(name)
     ]
-    if not changed:
-        return Scope(view, paths)
-    return Scope(view, paths, repository.commit("HEAD"), changed)
+    return Scope(view, paths, repository.commit("HEAD") if changed else None, changed)
 
 
 def _less_set_aside(project: Project, changes: Scope, passed: set[str]) -> Scope:
@@ -108,10 +102,7 @@ def _less_set_aside(project: Project, changes: Scope, passed: set[str]) -> Scope
 
 
 def _is_regular_file(location: str) -> bool:
-    try:
-        return stat.S_ISREG(os.lstat(location).st_mode)
-    except OSError:
-        return False
+    return os.path.isfile(location) and not os.path.islink(location)
 
 
 def once_per_run(project: Project, chosen: Scope, options: str, names: list[str]) -> Scope:
@@ -126,8 +117,11 @@ def once_per_run(project: Project, chosen: Scope, options: str, names: list[str]
     if not changes_policy or project.repository is None:
         return chosen
 
-    this_run = _hash_of((os.getppid(), options, chosen.base, chosen.changed))
-    this_call = _hash_of(names)
+    import hashlib
+
+    run = (os.getppid(), options, chosen.base, chosen.changed)
+    this_run = hashlib.sha256(ascii(run).encode()).hexdigest()
+    this_call = hashlib.sha256(ascii(names).encode()).hexdigest()
     note_location = os.path.join(project.repository.git_dir, _RECHECK_NOTE)
     with suppress(OSError), open(note_location, encoding="latin-1") as note:
         noted_run, _, noted_call = note.read().partition(" ")
@@ -140,9 +134,3 @@ def once_per_run(project: Project, chosen: Scope, options: str, names: list[str]
         with suppress(OSError), open(note_location, "w", encoding="latin-1") as note:
             note.write(f"{this_run} {this_call}")
     return chosen
-
-
-def _hash_of(value: object) -> str:
-    import hashlib
-
-    return hashlib.sha256(ascii(value).encode()).hexdigest()

@@ -31,7 +31,7 @@ def test_output_that_cannot_be_written_gets_a_plain_message(redirection, cause):
     assert cause in outcome.err and "Errno" not in outcome.err
 
 
-def test_help_has_examples_and_exit_codes_and_no_plumbing():
+def test_help_has_examples_and_exit_codes_and_no_plumbing(repo):
     shown = picklegate("--help").out
     assert "picklegate fix --convert" in shown and "exit codes: 0 passed" in shown
     assert "hook" not in shown and "action" not in shown

@@ -54,10 +54,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             # Names are printed as the file system spells them. On Windows that is UTF-8, while
             # a pipe, such as pre-commit's, would get a code page that lacks most characters.
             stream.reconfigure(encoding=sys.getfilesystemencoding(), errors="backslashreplace")
-    if argv is None:
-        argv = sys.argv[1:]
     try:
-        return _run_and_flush(list(argv))
+        if sys.stdout is None:  # Python was started with it closed.
+            raise BrokenPipeError
+        try:
+            return _run(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            sys.stdout.flush()  # Output that cannot be written is an error, even at the very end.
     except SystemExit as leaving:  # from argparse, after --help or --version
         return int(leaving.code or 0)
     except Refused as error:
@@ -68,8 +71,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except UserError as error:
         _complain(*error.args)
+    except BrokenPipeError:
+        _complain("standard output is closed, so the report is cut short")
     except OSError as error:
-        _complain(_describe(error))
+        _complain(f"{error.filename or 'cannot read or write'}: {error.strerror or error}")
     except Exception as error:
         if os.environ.get("PICKLEGATE_DEBUG"):
             raise
@@ -78,16 +83,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             " please report it, with the output of a run with PICKLEGATE_DEBUG=1"
         )
     return 2
-
-
-def _run_and_flush(arguments: list[str]) -> int:
-    """Run a command, and raise if its output cannot be written, even at the last moment."""
-    if sys.stdout is None:  # Python was started with it closed.
-        raise BrokenPipeError
-    try:
-        return _run(arguments)
-    finally:
-        sys.stdout.flush()
 
 
 def _run(arguments: list[str]) -> int:
@@ -119,15 +114,6 @@ def _epilog(command: str = "") -> str:
     if not examples:
         return _EXIT_CODES
     return "\n".join(["examples:", *examples, "", _EXIT_CODES])
-
-
-def _describe(error: OSError) -> str:
-    if isinstance(error, BrokenPipeError):
-        return "standard output is closed, so the report is cut short"
-    cause = error.strerror or str(error)
-    if error.filename:
-        return f"{error.filename}: {cause}"
-    return f"cannot read or write: {cause}"
 
 
 def _complain(*lines: str) -> None:

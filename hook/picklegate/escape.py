@@ -35,12 +35,9 @@ def printable(text: str) -> str:
 def _printable_character(character: str) -> str:
     if character.isprintable():
         return character
-    code = ord(character)
-    if code <= 0xFF:
-        return f"\\x{code:02x}"
-    if code <= 0xFFFF:
-        return f"\\u{code:04x}"
-    return f"\\U{code:08x}"
+    if character.isascii():
+        return f"\\x{ord(character):02x}"
+    return character.encode("ascii", "backslashreplace").decode()
 
 
 def yaml_scalar(text: str) -> str:

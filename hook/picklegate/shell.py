@@ -5,7 +5,6 @@ import re
 import shutil
 import sys
 import sysconfig
-from collections.abc import Sequence
 from functools import cached_property
 
 from picklegate.escape import shell_line
@@ -14,14 +13,6 @@ from picklegate.sources.disk import is_inside, relative_path
 
 # What git reads in a path as a wildcard or as pathspec magic.
 _SPECIAL_TO_GIT = re.compile(r"^:|[*?[\\]")
-
-
-def git_line(words: Sequence[str], paths: Sequence[str]) -> str:
-    """A git command on exactly these paths, even if a name looks like a pattern."""
-    program = ["git"]
-    if any(_SPECIAL_TO_GIT.search(path) for path in paths):
-        program.append("--literal-pathspecs")
-    return shell_line([*program, *words, *paths])
 
 
 class Shell:
@@ -54,7 +45,10 @@ class Shell:
         """A git command on one file, or None if that is in no repository."""
         if self._project.repository is None or not is_inside(path):
             return None
-        return git_line(words, [self.argument(path)])
+        argument = self.argument(path)
+        if _SPECIAL_TO_GIT.search(argument):
+            words = ("--literal-pathspecs", *words)
+        return shell_line(["git", *words, argument])
 
     def untrack(self, path: str) -> str | None:
         """The command that takes a file out of git and leaves it on disk, if it is tracked."""
@@ -87,19 +81,14 @@ class Shell:
         if os.environ.get("GITHUB_ACTIONS"):
             return ["picklegate"]  # the reader is on another machine
         scripts = sysconfig.get_path("scripts")
-        if shutil.which("picklegate", path=_users_search_path(scripts)):
+        folders = os.environ.get("PATH", "").split(os.pathsep)
+        starts_with_ours = os.path.realpath(folders[0]) == os.path.realpath(scripts)
+        if os.environ.get("PRE_COMMIT") and starts_with_ours:
+            del folders[0]  # pre-commit puts the hook's environment there only while it runs.
+        if shutil.which("picklegate", path=os.pathsep.join(folders)):
             return ["picklegate"]
         script = shutil.which("picklegate", path=scripts)
         # Git Bash would strip backslashes, and the other shells of Windows take either slash.
         if script:
             return [script.replace(os.sep, "/")]
         return [sys.executable.replace(os.sep, "/"), "-I", "-m", "picklegate"]
-
-
-def _users_search_path(scripts: str) -> str:
-    """PATH, without the hook's environment, which pre-commit puts first only while it runs."""
-    folders = os.environ.get("PATH", "").split(os.pathsep)
-    starts_with_ours = os.path.realpath(folders[0]) == os.path.realpath(scripts)
-    if os.environ.get("PRE_COMMIT") and starts_with_ours:
-        del folders[0]
-    return os.pathsep.join(folders)

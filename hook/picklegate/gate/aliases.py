@@ -143,17 +143,14 @@ def _not_understood(gate: Gate, pointer: str, problems: list[Unresolved]) -> Ver
     inside = [problem for problem in problems if problem.may_be_inside]
     reason = (inside or problems)[0].reason
 
-    def failure(detail: str, *, from_base: bool) -> Verdicts:
+    from_base = base.strict or bool(inside and _guards_paths(base))
+    from_own = inside and _guards_paths(gate.policies.own) and not demands.exemption
+    if from_base or from_own:
+        detail = f"{reason}, so an output could lie under `no-pickle` or `weights-only`"
+        if base.strict:
+            detail = f"{reason}, and the base policy is strict"
         finding = Finding("unreadable", detail, from_base=from_base, cause="dvc-pointer")
         return {pointer: Verdict(pointer, "failed", findings=(finding,))}
-
-    if base.strict:
-        return failure(f"{reason}, and the base policy is strict", from_base=True)
-    could_hide = f"{reason}, so an output could lie under `no-pickle` or `weights-only`"
-    if inside and _guards_paths(base):
-        return failure(could_hide, from_base=True)
-    if inside and _guards_paths(gate.policies.own) and not demands.exemption:
-        return failure(could_hide, from_base=False)
     if not demands.all:
         return {}
     gate.notices.append(Notice("content-missing", f"not read: {reason}", pointer))
@@ -181,7 +178,13 @@ def through_links(gate: Gate, scope: Scope, verdicts: Verdicts) -> Verdicts:
 
     # A changed link can move any other, and changed attributes can rewrite any file.
     rechecks_all = _changes_attributes(scope) or any(path in links for path in scope.paths)
-    view_of = _files_to_reach(gate, scope, rechecks_all=rechecks_all)
+    # A link can lead to a file of git's or of DVC's, and each kind has its view.
+    tracked = scope.view.tracked()
+    view_of = dict.fromkeys(tracked, scope.view)
+    if dvc_files := _dvc_files(scope, tracked if rechecks_all else scope.paths):
+        outputs, _ = _dvc_outputs(gate, scope, dvc_files)
+        view_of |= dict.fromkeys(outputs.files, outputs)
+
     failures: Verdicts = {}
     jobs: dict[View, list[Job]] = {}
     for alias in aliases(links, view_of):
@@ -200,17 +203,6 @@ def through_links(gate: Gate, scope: Scope, verdicts: Verdicts) -> Verdicts:
     for view, its_jobs in jobs.items():
         failures |= _failing_under_aliases(gate, view, its_jobs)
     return failures
-
-
-def _files_to_reach(gate: Gate, scope: Scope, *, rechecks_all: bool) -> dict[str, View]:
-    """Each path that a link can lead to, with the view that opens it: git's, or DVC's."""
-    tracked = scope.view.tracked()
-    view_of = dict.fromkeys(tracked, scope.view)
-    dvc_files = _dvc_files(scope, tracked if rechecks_all else scope.paths)
-    if dvc_files:
-        outputs, _ = _dvc_outputs(gate, scope, dvc_files)
-        view_of |= dict.fromkeys(outputs.files, outputs)
-    return view_of
 
 
 def _failing_under_aliases(gate: Gate, view: View, jobs: list[Job]) -> Verdicts:

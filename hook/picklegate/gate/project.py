@@ -163,11 +163,9 @@ class Project:
         if view.is_recorded:
             names = [name for name in names if disk.is_inside(name)]
         found = view.find(names)
-        if not found:
-            return None
         if len(found) > 1:
             raise UserError(f"both {' and '.join(found)} exist; merge them and delete one")
-        return found[0]
+        return found[0] if found else None
 
     def policy(self, view: View) -> Policy:
         """The policy in a view, or the defaults."""

@@ -82,9 +82,21 @@ class _Reviewer:
         entries = [notice.allows for notice in report.notices if notice.allows]
         if not entries:
             return report
+        # A policy can change on its own, so the checkpoints outside the change are read too.
+        view = self._scope.view
+        checked = {file.path for file in report.files}
+        others = [path for path in view.tracked() if path not in checked]
+        shortlist = Shortlist([entry.paths for entry in entries])
+        covered = [
+            path
+            for path in filter(has_checkpoint_suffix, others)
+            if any(applies(entries[position], path) for position in shortlist.at(path))
+        ]
+        unchanged = self._judge(view, covered[:_MOST_FILES], report.policies)
+
         by_name = Entries(entries)
         sightings: dict[Entry, list[_InFile]] = {entry: [] for entry in entries}
-        for file in [*report.files, *self._unchanged_checkpoints(entries, report)]:
+        for file in [*report.files, *unchanged.values()]:
             for sighting in file.contents.sightings:
                 spellings = [sighting.canonical, *wildcards_over(sighting.dotted)]
                 for entry in by_name.in_force(spellings, file.path):
@@ -96,25 +108,14 @@ class _Reviewer:
             notices.append(notice)
         return report._replace(notices=tuple(notices))
 
-    def _unchanged_checkpoints(self, entries: list[Entry], report: Report) -> list[Verdict]:
-        """Read what the entries cover outside the change, since a policy can change on its own."""
-        view = self._scope.view
-        checked = {file.path for file in report.files}
-        shortlist = Shortlist([entry.paths for entry in entries])
-        try:
-            others = [path for path in view.tracked() if path not in checked]
-            covered = [
-                path
-                for path in filter(has_checkpoint_suffix, others)
-                if any(applies(entries[position], path) for position in shortlist.at(path))
-            ]
-            return list(self._judge(view, covered[:_MOST_FILES], report.policies).values())
-        except UserError:
-            return []
-
     def list_changed_globals(self, report: Report) -> Report:
         """Give each changed file the globals that it gained and lost."""
-        changed = [file for file in report.files if self._is_worth_comparing(file)]
+        changed = [
+            file
+            for file in report.files
+            if file.path in self._scope.changed and _all_globals_are_known(file)
+            if file.globals or not pointers.is_plainly_other(file.path)
+        ]
         if not changed:
             return report
         view = self._project.git_view(self._scope.base)
@@ -125,11 +126,6 @@ class _Reviewer:
         changes = {file.path: _changes(earlier.get(file.path), file) for file in changed}
         files = (file._replace(changes=changes.get(file.path)) for file in report.files)
         return report._replace(files=tuple(files))
-
-    def _is_worth_comparing(self, file: Verdict) -> bool:
-        if file.path not in self._scope.changed or not _all_globals_are_known(file):
-            return False
-        return bool(file.globals) or not pointers.is_plainly_other(file.path)
 
     def mark_files_awaiting_policy(self, report: Report) -> Report:
         """Mark the failing files that the change's own policy, once merged, would pass."""

@@ -4,8 +4,8 @@ import json
 import os
 from contextlib import ExitStack
 
+from picklegate.commands.check import Part, check_parts, joined_fixes, joined_report
 from picklegate.commands.parser import Parser, progress, say
-from picklegate.commands.parts import Part, check_parts, joined_fixes, joined_report
 from picklegate.inspect import render
 from picklegate.inspect.explain import explain
 from picklegate.report.fixes import Fixes

@@ -100,10 +100,11 @@ def _ends_in_zip(part: Part, head: bytes, *, is_recognised: bool) -> bool:
     suffix = sniff.suffix_of(name)
     if suffix not in sniff.SUFFIXES_THAT_MAY_END_IN_ZIP or head.startswith(sniff.ZIP_MAGIC):
         return False
-    # To find the end of these would cost decompressing every array in an npz, and all firmware.
     if part.place.member and suffix == "npy" and head.startswith(sniff.NPY_MAGIC):
-        return False
-    if not (part.is_file or suffix == "zip" or sniff.is_name_of_checkpoints_only(name)):
+        return False  # the end of each array in an npz would cost decompressing all of them
+    # The end of decompressed bytes costs a whole pass, which only a missing checkpoint is worth.
+    lacks_checkpoint = sniff.is_name_of_checkpoints_only(name) and not is_recognised
+    if not (part.is_file or lacks_checkpoint or suffix == "zip"):
         return False
 
     from picklegate.core.formats.zipdir import has_directory

@@ -25,6 +25,7 @@ from tests.support import (
     torch_zip,
     write,
 )
+from tests.swap.runs import converted_lengths, save_model
 
 
 def kinds(path, content):
@@ -189,3 +190,28 @@ def test_a_stale_conversion_has_just_two_ways_out(repo):
         "picklegate fix --set-aside training_args.bin",
     ]
     assert "error[stale-conversion]" in report and "replaces the committed" in report
+
+
+@pytest.mark.parametrize(("way", "lengths"), [("--convert", [2, 2]), ("--set-aside", [1, 1])])
+def test_each_way_out_for_stale_shards_is_one_command(repo, way, lengths):
+    save_model(1, shards=2)
+    git("add", "-A")
+    assert picklegate("fix", "--convert").code == 0
+    commit({".gitignore": "*.bin*"})
+    save_model(2, shards=2)
+    commands = commands_in(picklegate("check", "--staged").out)
+    (command,) = [each for each in commands if way in each]
+    assert follow(command).code == check("--staged").code == 0
+    assert converted_lengths() == lengths
+
+
+@pytest.mark.parametrize("content", [sample("torch/state_dict.pt")[:-99], BAD], ids=["cut", "code"])
+def test_a_stale_pickle_that_cannot_be_converted_is_only_offered_to_be_set_aside(repo, content):
+    save_model(1)
+    git("add", "-A")
+    assert picklegate("fix", "--convert").code == 0
+    commit()
+    write("m/pytorch_model.bin", content)
+    report = picklegate("check", "--staged").out
+    assert "cannot be replaced here" in report
+    assert commands_in(report) == ["picklegate fix --set-aside m/pytorch_model.bin"]

@@ -70,7 +70,7 @@ def _as_error(group: list[Failure]) -> Error:
     scripted: dict[str | None, Finding] = {}
     commands: dict[str, list[str]] = {}
     for failure in group:
-        for finding in failure.findings:
+        for finding in failure.fixes:
             if finding in failure.ordinary:
                 ordinary.setdefault(finding.name, finding)
             elif _is_scripted(finding):

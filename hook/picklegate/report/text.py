@@ -36,7 +36,7 @@ _WORD = r"(?:`[^`]*`|\S)+"
 _NARROWEST = 40  # columns
 _COMMAND_COLUMN = 28
 
-_SCREEN_LINES = 38  # besides the summary, and the line that counts what was cut
+_SCREEN_LINES = 36  # besides the summary, and the lines that count what was cut
 _WARNING_LINES_BESIDE_ERRORS = 7
 _FEW = 3  # commands, paths or packages
 _SEVERAL = 6  # names, or lines of a preview
@@ -144,15 +144,15 @@ def failures_and_fixes(fixes: Fixes, style: Style = COMPLETE, room: int = 0) -> 
         closing += [*style.prose(note, role="quiet"), ""]
 
     errors = fold(fixes.failures.values())
-    hints_given: set[str] = set()
-    blocks = (list(_error(error, hints_given, style)) for error in errors)
-    shown = style.fitting(blocks, room - len(closing) - 1)
+    said: set[str] = set()
+    blocks = (list(_error(error, said, style)) for error in errors)
+    shown = style.fitting(blocks, room - len(closing))
     lines = [line for block in shown for line in block]
     if rules := Counter(error.worst.rule for error in errors[len(shown) :] for _ in error.paths):
         files = counted(rules.total(), "more failing file")
         by_rule = ", ".join(f"{count} {rule}" for rule, count in rules.items())
         cut = f"Left out: {files} ({by_rule}). `--verbose` shows everything."
-        lines += [style.paint(cut, "quiet"), ""]
+        lines += [*style.prose(cut, role="quiet"), ""]
     return lines + closing
 
 
@@ -202,8 +202,8 @@ def _changes(report: Report, style: Style) -> Iterator[Notice]:
 # Errors and fixes
 
 
-def _error(error: Error, hints_given: set[str], style: Style) -> Iterator[str]:
-    """The lines of one error. It leaves out the hints that were given, and adds its own to them."""
+def _error(error: Error, said: set[str], style: Style) -> Iterator[str]:
+    """The lines of one error. `said` gathers the hints and commands, so that each is given once."""
     first, *others = error.paths
     label = style.paint(f"error[{error.worst.rule}]:", "error")
     if others and not style.is_complete:
@@ -224,12 +224,13 @@ def _error(error: Error, hints_given: set[str], style: Style) -> Iterator[str]:
         yield from style.prose(finding, indent=4, hang=4)
 
     for hint in error.hints:
-        if hint not in hints_given:
-            hints_given.add(hint)
+        if hint not in said:
             yield from style.prose(f"hint: {hint}", indent=4, hang=2, role="quiet")
     for description, commands in error.steps.items():
-        yield from style.prose(description, indent=4)
-        yield from _commands(commands, style)
+        if not commands or not said.issuperset(commands):
+            yield from style.prose(description, indent=4)
+            yield from _commands(commands, style)
+    said.update(error.hints, *error.steps.values())
     yield ""
 
 

@@ -47,7 +47,8 @@ def about_not_read(report: Report, most_paths: int) -> list[str]:
 
 
 def about_set_aside(report: Report) -> str:
-    return f"{counted(report.set_aside, 'other file')} set aside by pre-commit, and not checked"
+    files = counted(report.set_aside, "other file")
+    return f"{files} set aside by pre-commit, and not checked by this call"
 
 
 def summary_line(report: Report) -> str:

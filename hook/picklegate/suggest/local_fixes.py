@@ -56,6 +56,11 @@ class _Suggester:
         self._places = {file.path: places.place_of(project, file) for file in report.failed}
         self._permissions = entries.permissions_by_path(project, report)
 
+        # Whoever reads the report of a CI job may not have its base policy.
+        base = report.policies.base
+        is_in_ci = os.environ.get("CI") or os.environ.get("GITHUB_ACTIONS")
+        self._names_base = is_in_ci and base.text and not self._shell.is_tracked(base.source)
+
         with_functions = [
             file
             for file in report.failed
@@ -66,38 +71,53 @@ class _Suggester:
         self._hints: dict[str, list[str]] = {path: [] for path in self._failed}
         self._offers: dict[str, Offer | None] = {}  # each file's best conversion
         self._swaps: dict[str, Swap] = {}  # what `fix --convert` would do, by each pickle's path
+        stale = [file for file in report.failed if "stale-conversion" in _rules(file)]
+        self._ways_out = self._out_of_stale_conversions(stale) if stale else {}
         self._try_conversions()
 
         missing = [file for file in report.failed if "content-missing" in _rules(file)]
         self._fetches, self._shared_fetches = fetches(project, scope.view, missing)
 
-        # Whoever reads the report of a CI job may not have its base policy.
-        base = report.policies.base
-        is_in_ci = os.environ.get("CI") or os.environ.get("GITHUB_ACTIONS")
-        self._names_base = is_in_ci and base.text and not self._shell.is_tracked(base.source)
+    def _out_of_stale_conversions(self, files: Sequence[Verdict]) -> dict[str, list[Fix]]:
+        """Each pickle's two ways out. No shared fix takes either, since a person must choose."""
+        on_disk = Files(self._project.repository, self._project.root)
+        swaps = self._plan(files, Adviser(on_disk, is_thorough=True))
+        ways_out = {}
+        for file in files:
+            # Each command takes all the shards of a model.
+            model = self._shell.argument(on_disk.find_index(file.path) or file.path)
+            moving = self._fix_command("--set-aside", model)
+            ways = [Fix("remove", sentences.SET_ASIDE, (moving,))]
+            if file.path in swaps:
+                converting = self._fix_command("--convert", model)
+                ways.insert(0, Fix("convert", sentences.REPLACE_CONVERSION, (converting,)))
+            ways_out[file.path] = ways
+        return ways_out
 
     def _try_conversions(self) -> None:
         project = self._project
         adviser = Adviser(Files(project.repository, project.root, self._scope.view))
         convertible = []
         for path, file in self._failed.items():
-            if "stale-conversion" in _rules(file):
-                continue  # It has its own two ways out, and the choice between them is a person's.
+            if path in self._ways_out:
+                continue
             hints, self._offers[path] = adviser.advise(file, is_own=self._places[path].is_own)
             self._hints[path] += hints
             if self._offers[path] and self._places[path].kind == "own":
                 convertible.append(file)
-        if not convertible or project.repository is None:
-            return
+        if convertible and project.repository:
+            self._swaps = self._plan(convertible, adviser)
 
-        plan = plan_swaps(project, convertible, adviser)
-        self._swaps = {path: swap for swap in plan.swaps for path in swap.offer.inputs}
+    def _plan(self, files: Sequence[Verdict], adviser: Adviser) -> dict[str, Swap]:
+        """What `fix --convert` would do. A file that it would refuse gets a hint, and no offer."""
+        plan = plan_swaps(self._project, files, adviser)
         for obstacle in plan.obstacles:
             for path in self._failed.keys() & obstacle.inputs:
                 self._hints[path].append(f"It cannot be replaced here: {obstacle.cause}.")
                 # A link can still make way for a copy that `convert` writes beside it.
-                if not disk.is_link(project.location(path)):
+                if not disk.is_link(self._project.location(path)):
                     self._offers[path] = None
+        return {path: swap for swap in plan.swaps for path in swap.offer.inputs}
 
     def fixes(self) -> Fixes:
         failures = {path: self._failure(file) for path, file in self._failed.items()}
@@ -144,7 +164,6 @@ class _Suggester:
         self, file: Verdict, sha256: str | None
     ) -> Iterator[tuple[Finding, Sequence[Fix | None]]]:
         # These are the same for each of the file's findings.
-        is_stale = "stale-conversion" in _rules(file)
         conversion = self._conversion(file)
         whole_file = self._allow_whole_file(file)
         removal = self._removal(file)
@@ -153,8 +172,8 @@ class _Suggester:
         for finding in file.findings:
             if finding.rule == "content-missing":
                 yield finding, [self._fetches[file.path]]
-            elif is_stale:
-                yield finding, self._ways_out_of_stale_conversion(file.path)
+            elif file.path in self._ways_out:
+                yield finding, self._ways_out[file.path]
             elif self._places[file.path].kind == "venv" and not finding.from_base:
                 policy = _as_data(exclude=[_folder_pattern(self._places[file.path])])
                 yield finding, [Fix("exclude", sentences.EXCLUDE, (), policy, is_covered=True)]
@@ -167,13 +186,6 @@ class _Suggester:
                 if entries.calls_for_trust(finding):
                     found.append(trust)
                 yield finding, found
-
-    def _ways_out_of_stale_conversion(self, path: str) -> list[Fix]:
-        pickle = self._shell.argument(path)
-        return [
-            Fix("convert", sentences.REPLACE_CONVERSION, (self._fix_command("--convert", pickle),)),
-            Fix("remove", sentences.SET_ASIDE, (self._fix_command("--set-aside", pickle),)),
-        ]
 
     def _preset_and_entry(
         self, finding: Finding, permission: Permission | None, whole_file: Fix | None

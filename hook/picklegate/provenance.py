@@ -15,7 +15,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from picklegate.core.blobs import Blob
+from picklegate.core.blobs import CHUNK, Blob
 from picklegate.core.errors import Damaged
 from picklegate.core.policy.paths import folded
 
@@ -125,6 +125,10 @@ def _metadata(path: str, blob: Blob) -> Any:
     if path.lower().endswith(".safetensors"):
         return read_header(blob).metadata
     if path.lower().endswith(".json"):
+        # A data set can lie beside a pickle of its name, and parsing takes many times its size.
+        windows = (blob.read_at(start, CHUNK + len(KEY)) for start in range(0, blob.size(), CHUNK))
+        if not any(KEY.encode() in window for window in windows):
+            return {}
         return json.loads(blob.read_at(0, blob.size()))
     tail = blob.read_at(max(blob.size() - _LONGEST_RECORD, 0), _LONGEST_RECORD)
     comment_start = tail.rindex(b'{"' + KEY.encode())

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from picklegate import load
+from picklegate.core.blobs import CHUNK, BytesBlob
+from picklegate.provenance import Provenance, read_provenance
 from tests.convert.making import NAMESPACE, checkpoint, header_of, mapping, tensor
 from tests.support import (
     ROOT,
@@ -293,6 +295,15 @@ def test_what_an_earlier_fix_stored_still_loads_and_is_compared(repo, name):
     assert check("--staged").verdicts == {("stale-conversion", None)}
     convert_and_commit(PICKLE)
     assert converted_lengths() == [2]
+
+
+def test_a_record_is_found_anywhere_in_json_and_other_json_is_not_parsed(monkeypatch):
+    source = Provenance("data.pkl", "a" * 64)
+    for padding in (0, CHUNK - 8, 2 * CHUNK):
+        content = b" " * padding + json.dumps(source.as_metadata()).encode()
+        assert read_provenance("data.json", BytesBlob(content)) == source
+    monkeypatch.setattr(json, "loads", pytest.fail)
+    assert read_provenance("data.json", BytesBlob(b'{"rows": []}')) is None
 
 
 def with_arguments(length, arguments=NAMESPACE):

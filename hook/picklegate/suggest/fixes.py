@@ -1,4 +1,0 @@
-# FORWARD
-from picklegate.suggest.local_fixes import suggest
-
-__all__ = ["suggest"]

@@ -68,6 +68,7 @@ _OTHER_CONTENT = """
     py pyi c h cpp js ts css toml yaml yml
     safetensors gguf ggml onnx tflite
 """
+_OTHER_SUFFIXES = frozenset(_OTHER_CONTENT.split())
 
 
 class Pointer(NamedTuple):
@@ -126,7 +127,7 @@ def link_as_pointer(target: bytes) -> Blob:
 def is_plainly_other(path: str) -> bool:
     """Whether a file's suffix says that it is no checkpoint, as `.png` does."""
     suffix = os.path.splitext(path)[1].removeprefix(".")
-    return suffix.lower() in _OTHER_CONTENT.split()
+    return suffix.lower() in _OTHER_SUFFIXES
 
 
 def is_recognised(head: bytes, size: int, path: str) -> bool:

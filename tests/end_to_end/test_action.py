@@ -162,7 +162,8 @@ def test_the_summary_has_a_table_and_the_yaml_to_paste(job):
     }
     outcome = job("pull_request", pull_request(files), fail="false", sarif_file="out/r.sarif")
     assert (outcome.code, outcome.outputs["result"]) == (0, "fail")
-    assert "| not-allowed | `accelerate.state.PartialState`<br>" in outcome.summary
+    assert "| `training_args.bin` | not-allowed | `accelerate." in outcome.summary
+    assert "`accelerate.state.PartialState`<br>" in outcome.summary
     assert "presets:\n  - huggingface\n```" in outcome.summary
     assert not {"img", "b", "a"} & set(Page(outcome.summary).texts)
     sarif = json.loads((outcome.workspace / outcome.outputs["sarif-file"]).read_text())

@@ -65,8 +65,9 @@ def finish(project: Project, file: PolicyFile) -> None:
     say(*(f"{path}: {change}" for change in file.changes))
     if project.repository is None and not project.policy_option:
         say(f"Outside a git repository, name it in each command: --policy {path}")
-    staging = Shell(project).git("add", path=path)
-    if staging and project.is_untracked(path):
+    shell = Shell(project)
+    staging = shell.git("add", path=path)
+    if staging and not shell.is_tracked(path):
         say(f"warning: {path} is untracked, and counts in a commit only once staged: {staging}")
     elif staging:
         say(f"Stage it, so that it counts in the commit: {staging}")

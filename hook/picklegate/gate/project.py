@@ -85,12 +85,6 @@ class Project:
         index = self.git_view() if self.repository else None
         return DiskView(self.root, index, follow_links=follow_links)
 
-    def is_untracked(self, path: str) -> bool:
-        """Whether a path lies in the repository and is not in its index."""
-        if self.repository is None or not disk.is_inside(path):
-            return False
-        return not self.git_view().find([path])
-
     def policy_options(self, *, edits: bool = False) -> list[tuple[str, str | None]]:
         """The options, each with its path, that give a printed command the policies of this run.
 

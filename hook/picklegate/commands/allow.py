@@ -88,7 +88,7 @@ def _add_options(parser: Parser) -> None:
         help="also names that can run code; needs --path and --reason",
     )
     _add_expiry_option(parser)
-    parser.add_policy_option()
+    parser.add_shared("--policy")
 
 
 def _add_expiry_option(parser: Parser) -> None:
@@ -189,7 +189,7 @@ def trust(parser: Parser, arguments: list[str]) -> int:
         type=checked(parse_sha256),
         help="trust this content, rather than what the file holds now",
     )
-    parser.add_policy_option()
+    parser.add_shared("--policy")
     args = parser.parse(arguments)
     reason = args.reason.strip()
     if not reason:

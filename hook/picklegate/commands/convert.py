@@ -57,8 +57,7 @@ def _add_arguments(parser: Parser) -> None:
     parser.add_argument("--drop", action="append", default=[], metavar="KEY", help="leave this out")
     parser.add_argument("--share-tied", action="store_true", help="store tied weights once")
     parser.add_argument("--force", action="store_true", help="overwrite existing outputs")
-    parser.add_policy_option()
-    parser.add_no_policy_option()
+    parser.add_shared("--policy", "--no-policy")
 
 
 def _convert_folder(project: Project, folder: str, output: str) -> int:

@@ -81,11 +81,8 @@ def _parse(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     )
     action.add_argument("--undo", metavar="RUN", help="put back what one of those two changed")
     parser.add_argument("--dry-run", action="store_true", help="say what it would do")
-    parser.add_policy_option()
-    parser.add_base_policy_option()
-    parser.add_fetch_options()
-    parser.add_allow_missing_option()
-    parser.add_verbose_option()
+    parser.add_shared("--policy", "--base-policy")
+    parser.add_shared("--fetch", "--fetch-all", "--allow-missing", "--verbose")
     args = parser.parse(arguments)
     if args.paths and args.all:
         parser.error("paths cannot be combined with --all")

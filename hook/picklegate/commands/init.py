@@ -51,9 +51,7 @@ def init(parser: Parser, arguments: list[str]) -> int:
         action="store_true",
         help=f"trust the dangerous and unreadable files as they are, for {_BASELINE_DAYS} days",
     )
-    parser.add_policy_option()
-    parser.add_base_policy_option()
-    parser.add_fetch_options()
+    parser.add_shared("--policy", "--base-policy", "--fetch", "--fetch-all")
     args = parser.parse(arguments)
     access = access_from(args)
     with (

@@ -17,9 +17,7 @@ def inspect(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="files, folders or hf://ORG/NAME")
     parser.add_argument("--decompile", action="store_true", help="show fickling's Python for it")
     parser.add_argument("--format", choices=("text", "json"), default="text")
-    parser.add_policy_option()
-    parser.add_base_policy_option()
-    parser.add_no_policy_option()
+    parser.add_shared("--policy", "--base-policy", "--no-policy")
     args = parser.parse(arguments)
 
     access = Access(progress=progress)

@@ -14,6 +14,18 @@ from picklegate.results import Access, Fetch
 
 Value = TypeVar("Value")
 
+_FILE_OPTIONS = {
+    "--policy": "use this policy file",
+    "--base-policy": "an organisation's policy (default: git config picklegate.basePolicy)",
+}
+_FLAGS = {
+    "--no-policy": "the defaults alone: for other people's files",
+    "--fetch": "read missing checkpoints from the LFS server",
+    "--fetch-all": "the same for every LFS pointer",
+    "--allow-missing": "warn of missing content instead of failing",
+    "--verbose": "leave nothing out of the report",
+}
+
 
 class Parser(argparse.ArgumentParser):
     """An argument parser whose errors are one line, like all of picklegate's."""
@@ -27,36 +39,13 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see `{self.prog} --help`")
 
-    def add_policy_option(self) -> None:
-        self.add_argument("--policy", metavar="FILE", help="use this policy file")
-
-    def add_base_policy_option(self) -> None:
-        self.add_argument(
-            "--base-policy",
-            metavar="FILE",
-            help="an organisation's policy (default: git config picklegate.basePolicy)",
-        )
-
-    def add_no_policy_option(self) -> None:
-        self.add_argument(
-            "--no-policy", action="store_true", help="the defaults alone: for other people's files"
-        )
-
-    def add_fetch_options(self) -> None:
-        self.add_argument(
-            "--fetch", action="store_true", help="read missing checkpoints from the LFS server"
-        )
-        self.add_argument("--fetch-all", action="store_true", help="the same for every LFS pointer")
-
-    def add_allow_missing_option(self) -> None:
-        self.add_argument(
-            "--allow-missing",
-            action="store_true",
-            help="warn of missing content instead of failing",
-        )
-
-    def add_verbose_option(self) -> None:
-        self.add_argument("--verbose", action="store_true", help="leave nothing out of the report")
+    def add_shared(self, *options: str) -> None:
+        """Add options that several commands have."""
+        for option in options:
+            if option in _FILE_OPTIONS:
+                self.add_argument(option, metavar="FILE", help=_FILE_OPTIONS[option])
+            else:
+                self.add_argument(option, action="store_true", help=_FLAGS[option])
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         """Parse options and names in any order. After `--`, everything is a name."""
@@ -70,7 +59,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def access_from(args: argparse.Namespace, *, allow_missing: bool = False) -> Access:
-    """Turn the options of `add_fetch_options` into what the gate may do about missing content."""
+    """Turn `--fetch` and `--fetch-all` into what the gate may do about missing content."""
     fetch: Fetch = "none"
     if args.fetch_all:
         fetch = "all"

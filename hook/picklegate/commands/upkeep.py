@@ -37,9 +37,7 @@ def presets(parser: Parser, arguments: list[str]) -> int:
 
 
 def prune(parser: Parser, arguments: list[str]) -> int:
-    parser.add_policy_option()
-    parser.add_base_policy_option()
-    parser.add_fetch_options()
+    parser.add_shared("--policy", "--base-policy", "--fetch", "--fetch-all")
     args = parser.parse(arguments)
     with (
         Project(args.policy, base_option=args.base_policy) as project,

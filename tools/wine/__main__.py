@@ -16,7 +16,7 @@ from pathlib import Path
 import relay
 
 ROOT = Path(__file__).resolve().parents[2]
-PYTHON = "3.12"
+PYTHON = "3.11"  # Later ones call functions that Wine 8 lacks.
 TEST_TOOLS = ["pytest", "pytest-xdist", "distlib"]
 # pip reads markers such as `sys_platform` for this machine, also when it downloads for another.
 ONLY_ON_WINDOWS = ["colorama", "tzdata"]
@@ -26,8 +26,14 @@ MAKE_GIT_EXE = (
 )
 
 
-def run(*command: str | Path) -> None:
-    subprocess.run(command, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+def run(*command: str | Path) -> str:
+    """Return what a command printed, or exit with that if it failed."""
+    # Python under Wine fails to start if its output is a file, so it gets a pipe.
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    done = subprocess.run(command, cwd=ROOT, text=True, errors="replace", **pipes)
+    if done.returncode:
+        sys.exit(done.stdout)
+    return done.stdout
 
 
 def install(folder: Path) -> Path:
@@ -45,8 +51,7 @@ def install(folder: Path) -> Path:
         run("micromamba", "create", "--yes", "--prefix", prefix, *channel, f"python={PYTHON}")
         # micromamba puts pip where Linux would, and Wine would take `lib` for `Lib`.
         shutil.rmtree(prefix / "lib")
-        (prefix / "DLLs" / "_wmi.pyd").unlink()  # It crashes Wine 8, and Python can do without.
-        run("wine", python, "-m", "ensurepip")
+    run("wine", python, "-m", "ensurepip")
     install_there = ["wine", python, "-m", "pip", "install", "--no-index"]
     ours = relay.to_windows(str(wheel))
     run(*install_there, "--find-links", relay.to_windows(str(wheels)), ours, *TEST_TOOLS)
@@ -56,7 +61,7 @@ def install(folder: Path) -> Path:
     return python
 
 
-def main() -> int:
+def main() -> None:
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     folder = Path(sys.argv[1]).resolve()
@@ -73,11 +78,7 @@ def main() -> int:
     temporary = relay.to_windows(str(folder / "tests"))
     with relay.serving() as port:
         os.environ[relay.PORT] = str(port)
-        command = ["wine", python, "-m", "pytest", "-q", "--basetemp", temporary, *arguments]
-        # Python under Wine fails to start if its output is a file, so this passes it on.
-        done = subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
-    sys.stdout.buffer.write(done.stdout)
-    return done.returncode
+        print(run("wine", python, "-m", "pytest", "-q", "--basetemp", temporary, *arguments))
 
 
-sys.exit(main())
+main()

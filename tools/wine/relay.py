@@ -61,6 +61,10 @@ class _RunGit(socketserver.StreamRequestHandler):
     rbufsize = 0  # what follows the request is git's input
 
     def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # The caller may end git before it is done.
+            self._run_git()
+
+    def _run_git(self) -> None:
         secret, folder, arguments, settings = json.loads(self.rfile.readline())
         if secret != os.environ[SECRET]:
             return

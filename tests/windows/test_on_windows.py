@@ -18,6 +18,8 @@ from tests.support import (
     BAD,
     COMMAND,
     GOOD,
+    GUARDS,
+    WRITTEN,
     check,
     commit,
     git,
@@ -155,4 +157,28 @@ def test_a_time_zone_is_known_without_the_systems_database():
     write("m.pkl", pickle.dumps({"at": datetime(2024, 7, 1, tzinfo=ZoneInfo("Europe/Paris"))}))
     outcome = run(*COMMAND, "convert", "m.pkl", env={"PYTHONTZPATH": ""})
     assert outcome.code == 0, outcome
-    assert json.loads(Path("m.json").read_text())["at"] == "2024-07-01T00:00:00+02:00"
+    assert json.loads(Path("m.json").read_text())["at"] == "2024-07-01T00:00:00.000000+02:00"
+
+
+@pytest.mark.parametrize("samples", [WRITTEN, GUARDS], ids=["written", "guards"])
+def test_the_samples_give_the_globals_of_their_manifests(samples):
+    shutil.copytree(samples, "files")
+    os.chdir("files")
+    files = check("--no-policy", ".").files
+    for row in json.loads((samples.parent / "manifest.json").read_text(encoding="utf-8")):
+        if row["kind"] == "pickle":
+            assert set(files[row["path"]]["globals"]) == set(row["globals"]), row["path"]
+        if row["kind"] == "guard":
+            assert files[row["path"]]["status"] == "fail", row["path"]
+
+
+def test_a_retrained_pickle_is_noticed_and_set_aside(repo):
+    commit({"run/config.json": CONFIG, "run/pytorch_model.bin": WEIGHTS})
+    picklegate("fix", "--convert")
+    commit()
+    write("run/pytorch_model.bin", WEIGHTS)
+    assert picklegate("hook").code == 0
+    write("run/pytorch_model.bin", sample("torch/state_dict_legacy.pth"))
+    assert picklegate("hook").code == 1
+    assert picklegate("fix", "--set-aside", "run\\pytorch_model.bin").code == 0
+    assert picklegate("hook").code == 0

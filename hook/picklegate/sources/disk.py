@@ -69,8 +69,10 @@ def is_absent(location: str) -> bool:
         os.stat(location)
     except (FileNotFoundError, NotADirectoryError):
         return not is_annex_link(location)
-    except OSError:
-        return False  # something may be there, and opening it will give the cause
+    except OSError as error:
+        # Windows says this of a name that no file can have, such as `*.pt`. After any other
+        # error something may be there, and opening it will give the cause.
+        return error.errno == errno.EINVAL
     return False
 
 

@@ -150,14 +150,16 @@ def _lone_storage_pattern() -> re.Pattern[bytes]:
 
     `X` and four bytes of length start a string. `q` and a byte puts a value in the memo.
     """
-    import pickle
-
-    type_sizes = {"short": 2, "int": 4, "long": 4}
-    system = {"protocol_version": 1001, "little_endian": True, "type_sizes": type_sizes}
-    first_three = b"".join(pickle.dumps(value, 2) for value in (MAGIC_NUMBER, 1001, system))
+    magic_number = b"\x80\x02\x8a\x0a" + MAGIC_NUMBER.to_bytes(10, "little") + b"."
+    version = b"\x80\x02M\xe9\x03."
+    system = (
+        b"\x80\x02}q\0(X\x10\0\0\0protocol_versionq\x01M\xe9\x03X\x0d\0\0\0little_endianq\x02\x88"
+        b"X\x0a\0\0\0type_sizesq\x03}q\x04(X\x05\0\0\0shortq\x05K\x02X\x03\0\0\0intq\x06K\x04"
+        b"X\x04\0\0\0longq\x07K\x04uu."
+    )
     storage_class = rb"\x80\x02\(X\x07\0\0\0storageq\0ctorch[.a-z]*\n\w+\nq\x01"
     parts = [
-        b"(?P<start>" + re.escape(first_three) + storage_class + b")",
+        b"(?P<start>" + re.escape(magic_number + version + system) + storage_class + b")",
         rb"X(?P<key_size>.)\0\0\0(?P<key>\d+)q\x02",
         rb"X(?P<device_size>.)\0\0\0(?P<device>[\w:]+)q\x03",
         rb"(?:K.|M..|J....)Ntq\x04Q\.",  # the number of elements

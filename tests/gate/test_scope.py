@@ -58,9 +58,6 @@ def test_by_hand_an_untracked_name_does_not_displace_what_is_staged(repo):
     stage({"m.pkl": BAD})
     write("untracked.pkl", BAD)
     write("m.pkl", GOOD)
-    refused = hook("untracked.pkl")
-    assert refused.code == 2 and "untracked.pkl is not in the index" in refused.err
-    git("add", "untracked.pkl")
     assert hook("untracked.pkl").failed == ["m.pkl", "untracked.pkl"]
 
 

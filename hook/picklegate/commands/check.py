@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 _HUB_CLIENT = "huggingface_hub>=2.0"
 
-_Choose = Callable[[Project, list[str]], Scope]  # the files here, given the paths that were named
+# Gives the files here, from the paths that were named.
+_Choose = Callable[[Project, list[str]], list[Scope]]
 
 
 def check(parser: Parser, arguments: list[str]) -> int:
@@ -39,16 +40,16 @@ def check(parser: Parser, arguments: list[str]) -> int:
     if args.paths and (args.staged or args.all or has_range):
         parser.error("paths cannot be combined with --staged, --all or --from-ref")
 
-    def choose(project: Project, paths: list[str]) -> Scope:
+    def choose(project: Project, paths: list[str]) -> list[Scope]:
         if paths:
-            return scope.named(project, paths)
-        return _scope_from_options(project, args) or scope.tracked(project)
+            return [scope.named(project, paths)]
+        return [_scope_from_options(project, args) or scope.tracked(project)]
 
     return _run(args, choose, with_changes=has_range)
 
 
 def hook(parser: Parser, arguments: list[str]) -> int:
-    from picklegate.gate.pre_commit import hook_scope, once_per_run
+    from picklegate.gate.pre_commit import hook_scope, once_per_run, untracked_names
 
     parser.add_argument("paths", nargs="*", metavar="NAME", help="the files that pre-commit passes")
     # pre-commit puts no `--` before the names, and a file can be called `--help`.
@@ -58,10 +59,14 @@ def hook(parser: Parser, arguments: list[str]) -> int:
     ]
     args = _parse(parser, arguments)
 
-    def choose(project: Project, names: list[str]) -> Scope:
-        chosen = _scope_from_options(project, args) or hook_scope(project, names)
+    def choose(project: Project, names: list[str]) -> list[Scope]:
+        by_options = _scope_from_options(project, args)
+        chosen = by_options or hook_scope(project, names)
         options = repr(vars(args) | {"paths": None})
-        return once_per_run(project, chosen, options, names)
+        scopes = [once_per_run(project, chosen, options, names)]
+        if not by_options and (untracked := untracked_names(project, chosen, names)):
+            scopes.append(scope.named(project, untracked))
+        return scopes
 
     return _run(args, choose, with_changes=False)
 
@@ -141,7 +146,7 @@ def check_parts(
     args: argparse.Namespace,
     access: Access,
     resources: ExitStack,
-    choose: _Choose = scope.named,
+    choose: _Choose = lambda project, paths: [scope.named(project, paths)],
     *,
     policy_ref: str | None = None,
     with_changes: bool = False,
@@ -154,11 +159,11 @@ def check_parts(
         project = Project(args.policy, base_option=args.base_policy, no_policy=args.no_policy)
         resources.enter_context(project)
         project.grant(access)
-        chosen = choose(project, paths)
-        report = run.check(
-            project, chosen, access, policy_ref=policy_ref, with_changes=with_changes
-        )
-        parts.append(Part(project, chosen, report))
+        for chosen in choose(project, paths):
+            report = run.check(
+                project, chosen, access, policy_ref=policy_ref, with_changes=with_changes
+            )
+            parts.append(Part(project, chosen, report))
     for address in dict.fromkeys(addresses):
         # These are a stranger's files, so no policy counts unless it is named.
         project = Project(args.policy, base_option=args.base_policy, no_policy=not args.policy)
@@ -193,7 +198,7 @@ def joined_report(parts: Sequence[Part]) -> Report:
     files = {
         part.prefix + each.path: part.renamed(each) for part in parts for each in part.report.files
     }
-    notices = [notice for part in parts for notice in part.report.notices]
+    notices = dict.fromkeys(notice for part in parts for notice in part.report.notices)
     return parts[0].report._replace(files=tuple(files.values()), notices=tuple(notices))
 
 

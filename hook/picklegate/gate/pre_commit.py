@@ -15,7 +15,6 @@ Names can add files. They leave files out only under pre-commit, which has setti
 import os
 from contextlib import suppress
 
-from picklegate.core.errors import UserError
 from picklegate.gate import scope
 from picklegate.gate.project import Project
 from picklegate.gate.scope import Scope
@@ -54,11 +53,7 @@ def hook_scope(project: Project, names: list[str]) -> Scope:
 
     staged = scope.staged(project)._replace(view=index)  # which is listed only once
     # A hook script of the user's own may call `pre-commit run --all-files` during a commit.
-    not_staged = passed.difference(staged.changed)
-    unchanged = index.find(sorted(not_staged))
-    unknown = not_staged.difference(unchanged)
-    if unknown and not is_commit:
-        raise UserError(f"{min(unknown)} is not in the index; stage it, or use `picklegate check`")
+    unchanged = index.find(sorted(passed.difference(staged.changed)))
 
     # At the end of a conflicted merge, pre-commit leaves out the files that merged cleanly.
     if os.path.exists(os.path.join(index.repository.git_dir, "MERGE_HEAD")):
@@ -67,6 +62,18 @@ def hook_scope(project: Project, names: list[str]) -> Scope:
     if not unchanged:
         return chosen
     return chosen._replace(paths=[*chosen.paths, *unchanged], arguments=None)
+
+
+def untracked_names(project: Project, chosen: Scope, names: list[str]) -> list[str]:
+    """The names that were typed by hand and are not in the index, so only the disk has them."""
+    if _is_under_pre_commit() or not isinstance(chosen.view, GitView):
+        return []
+    on_disk = DiskView(project.root, chosen.view)
+    known = {*chosen.paths, *chosen.changed}
+    others = [name for name in names if on_disk.as_tracked(project.path_of(name)) not in known]
+    if "GIT_INDEX_FILE" in os.environ:
+        return list(filter(os.path.lexists, others))  # A script may pass a name that git quoted.
+    return others
 
 
 def _is_under_pre_commit() -> bool:

@@ -9,6 +9,11 @@ from tests.hub_server import Hub  # noqa: E402
 from tests.support import ROOT, commit, git  # noqa: E402
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes can have the time in them, as gzip's do, and workers must agree on each test's id."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def neutral_environment(tmp_path_factory):
     """Keep the user's git settings, and any hook or CI run around the tests, out of them."""

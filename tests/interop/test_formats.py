@@ -1,4 +1,4 @@
-"""What docs/loaders.md says of numpy, torch and joblib, held against them."""
+"""What docs/audit/loaders.md says of numpy, torch and joblib, held against them."""
 
 import collections
 import io

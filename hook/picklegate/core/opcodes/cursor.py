@@ -216,24 +216,20 @@ def _parse_integer(line: bytes) -> int:
         return int(digits)  # leading zeros
 
 
-def _integer_line(line: Argument) -> object:
-    if isinstance(line, Span):
-        return UNREAD
+def _integer_line(line: bytes) -> int:
     if line in (b"00", b"01"):
         return line == b"01"  # as protocol 0 writes False and True
     return _parse_integer(line)
 
 
-def _float_line(line: Argument) -> object:
-    if isinstance(line, Span):
-        return UNREAD
-    return float(_digits(line))
+def _signed_integer(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
 
 
-def _signed_integer(data: Argument) -> object:
+def _number(parse: Callable[[bytes], object], data: Argument) -> object:
     if isinstance(data, Span):
         return UNREAD
-    return int.from_bytes(data, "little", signed=True)
+    return parse(data)
 
 
 def _quoted_string(line: Argument) -> object:
@@ -261,14 +257,14 @@ DECODERS: dict[str, Callable[[Any], object]] = {
     "NEWFALSE": lambda _: False,
     "EMPTY_TUPLE": lambda _: (),
     "NEXT_BUFFER": lambda _: UNREAD,
-    "INT": _integer_line,
-    "LONG": _integer_line,
+    "INT": partial(_number, _integer_line),
+    "LONG": partial(_number, _integer_line),
     "BININT1": lambda data: data[0],
     "BININT2": lambda data: int.from_bytes(data, "little"),
     "BININT": _signed_integer,
-    "LONG1": _signed_integer,
-    "LONG4": _signed_integer,
-    "FLOAT": _float_line,
+    "LONG1": partial(_number, _signed_integer),
+    "LONG4": partial(_number, _signed_integer),
+    "FLOAT": partial(_number, lambda line: float(_digits(line))),
     "BINFLOAT": lambda data: struct.unpack(">d", data)[0],
     "STRING": _quoted_string,
     "BINSTRING": partial(_text, "latin-1", Py2String),

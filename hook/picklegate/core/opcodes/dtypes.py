@@ -7,7 +7,7 @@ numpy pickles a dtype as a call and a tuple of state:
 
 The state is a version, byte order, subarray, field names, fields, size, alignment and flags. numpy
 believes all of it. If the flags deny that there are objects, or a field lies outside the element,
-it takes bytes from the file for pointers. `is_sound` refuses state that contradicts itself so.
+it takes bytes from the file for pointers. `check_state` refuses state that contradicts itself.
 """
 
 import math
@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 
 from picklegate.core.budget import EXACT_OPCODE, Budget
 from picklegate.core.errors import Irregular
+from picklegate.core.opcodes.record import Record
 from picklegate.core.opcodes.values import (
     DTYPE,
     Global,
     Node,
+    NotKept,
     Span,
     is_kind,
     require_details,
@@ -94,27 +96,29 @@ def is_made_from_a_name(args: tuple[Any, ...]) -> bool:
 
 def pickled_dtype(value: Any) -> NumpyType:
     """Evaluate one of numpy's own dtypes as numpy pickles it, and refuse anything else."""
-    found = _evaluate(value)
+    found = evaluate(value)
     if found is None or _is_from_another_library(value):
         raise Irregular("an array's dtype is not one that numpy writes")
     return found
 
 
-def is_object_dtype(value: Any) -> bool:
-    found = _evaluate(value)
-    return found is not None and found.code == "O"
-
-
-def could_have_object_fields(value: Any) -> bool:
-    found = _evaluate(value)
-    return found is None or (found.code == "V" and found.has_objects)
-
-
-def is_sound(dtype: Node, budget: Budget) -> bool:
-    """Whether the state that a dtype was just given agrees with itself and with its type code."""
+def check_state(record: Record, dtype: Node) -> None:
+    """Check the state that a dtype was just given, and note any fields that could hold a decoy."""
     if _is_from_another_library(dtype):
-        return True  # the entry for that class vouches for it
-    own = _evaluate(dtype)
+        return  # the entry for that class vouches for it
+    if not _is_sound(dtype, record.budget):
+        record.note_oddity("a dtype is not one that numpy writes")
+        return
+    state = _State(*dtype.states[0][:8])
+    if state.fields is not None and state.fields.pairs and state.flags & _COUNTS_REFERENCES:
+        if not record.keeps_values:
+            raise NotKept
+        record.object_fields.update(_field_name(key) or "" for key in state.fields.pairs[::2])
+
+
+def _is_sound(dtype: Node, budget: Budget) -> bool:
+    """Whether a dtype's state agrees with itself and with its type code."""
+    own = evaluate(dtype)
     # An array may already use a dtype that was fetched again, at the size that it had then.
     if own is None or dtype.is_shared:
         return False
@@ -142,17 +146,7 @@ def is_sound(dtype: Node, budget: Budget) -> bool:
     return _flags_agree(state.flags, holds_objects=holds_objects)
 
 
-def object_field_names(dtype: Node) -> list[str]:
-    """The names and titles of a sound dtype's fields, if it has fields and holds objects."""
-    if _is_from_another_library(dtype):
-        return []
-    state = _State(*dtype.states[0][:8])
-    if state.fields is None or not state.flags & _COUNTS_REFERENCES:
-        return []
-    return [_field_name(name) for name, _ in state.fields.entries()]
-
-
-def _evaluate(value: Any) -> NumpyType | None:
+def evaluate(value: Any) -> NumpyType | None:
     """What a dtype's call and state say of it, or None if they are not in numpy's form."""
     if is_kind(value, _STRING_DTYPE):
         return NumpyType("T", 16, has_objects=True)
@@ -168,26 +162,20 @@ def _evaluate(value: Any) -> NumpyType | None:
         return None
     state = _State(*value.states[0][:8])
 
-    declared = _declared_type(value.args[0])
+    declared = None
+    if type(value.args[0]) is Global:
+        declared = NumpyType("V", 0)  # as for `numpy.record`, the state has its size
+    elif isinstance(value.args[0], str):
+        declared = parse_type_code(value.args[0])
     if declared is None or state.version not in (3, 4):
         return None
-    size = declared.size
-    if declared.code in "SUV":
-        size = state.size
+    size = state.size if declared.code in "SUV" else declared.size
     if type(size) is not int or size < 0 or type(state.flags) is not int:
         return None
     has_objects = bool(state.flags & _COUNTS_REFERENCES)
     if declared.code != "V" and has_objects != declared.has_objects:
         return None
     return NumpyType(declared.code, size, has_objects, big_endian=state.byte_order == ">")
-
-
-def _declared_type(first_argument: Any) -> NumpyType | None:
-    if type(first_argument) is Global:
-        return NumpyType("V", 0)  # as for `numpy.record`, the state has its size
-    if isinstance(first_argument, str):
-        return parse_type_code(first_argument)
-    return None
 
 
 def _is_from_another_library(dtype: Node) -> bool:
@@ -200,14 +188,9 @@ def _is_from_another_library(dtype: Node) -> bool:
 def _parts(state: _State, size: int, budget: Budget) -> list[_Field] | None:
     """The subarray or the fields of an element, or None if they do not fit into it."""
     has_fields = state.names is not None or state.fields is not None
-    if has_fields and state.subarray is not None:
-        return None
-    if has_fields:
-        return _fields(state.names, state.fields, size, budget)
     if state.subarray is None:
-        return []
-
-    if type(state.subarray) is not tuple or len(state.subarray) != 2:
+        return _fields(state.names, state.fields, size, budget) if has_fields else []
+    if has_fields or type(state.subarray) is not tuple or len(state.subarray) != 2:
         return None
     element_dtype, shape = state.subarray
     require_kept(shape)
@@ -224,32 +207,29 @@ def _fields(names: Any, fields: Any, size: int, budget: Budget) -> list[_Field] 
     budget.spend_work(EXACT_OPCODE * (len(names) + len(fields.pairs)))
     require_kept(*names, *fields.pairs)
 
-    by_name = {}
-    places = {}  # by name: which dtype lies at which offset
-    for name, entry in fields.entries():
+    by_name: dict[str | None, _Field] = {}
+    places: dict[str | None, tuple[int, int]] = {}  # by name: which dtype lies at which offset
+    for key, entry in fields.entries():
+        name = _field_name(key)
         # An entry is a dtype, an offset and perhaps a title, under which it is then listed again.
-        if not _is_field_name(name) or type(entry) is not tuple or len(entry) < 2:
+        if name is None or name in by_name or type(entry) is not tuple or len(entry) < 2:
             return None
         field = _field(entry[0], entry[1])
-        if field is None or field.end > size or _field_name(name) in by_name:
+        if field is None or field.end > size:
             return None
-        by_name[_field_name(name)] = field
-        places[_field_name(name)] = (id(entry[0]), entry[1])
+        by_name[name] = field
+        places[name] = (id(entry[0]), entry[1])
 
-    named = []
-    for name in names:
-        if not _is_field_name(name) or _field_name(name) not in by_name:
-            return None
-        named.append(by_name[_field_name(name)])
+    listed = [_field_name(name) for name in names]
     # A key that is not among the names is a title, and must be a second name for a field that is.
-    if {places[_field_name(name)] for name in names} != set(places.values()):
+    if {places.get(name) for name in listed} != set(places.values()):
         return None
-    return named
+    return [by_name[name] for name in listed]
 
 
 def _field(dtype: Any, offset: Any) -> _Field | None:
     """Where a field lies. Its own dtype was checked when that was given its state."""
-    found = _evaluate(dtype)
+    found = evaluate(dtype)
     if found is None or type(offset) is not int or offset < 0:
         return None
     size = found.size
@@ -258,16 +238,10 @@ def _field(dtype: Any, offset: Any) -> _Field | None:
     return _Field(offset, offset + size, found.has_objects)
 
 
-def _is_field_name(name: Any) -> bool:
-    if isinstance(name, Span):
-        return name.encoding is not None and name.length <= _LONGEST_FIELD_NAME
-    return isinstance(name, str)
-
-
-def _field_name(name: str | Span) -> str:
-    if isinstance(name, Span):
+def _field_name(name: Any) -> str | None:
+    if isinstance(name, Span) and name.encoding and name.length <= _LONGEST_FIELD_NAME:
         return name.text()
-    return name
+    return name if isinstance(name, str) else None
 
 
 def _overlap(fields: list[_Field]) -> bool:

@@ -23,7 +23,7 @@ from typing import Any, Protocol
 
 from picklegate.core.budget import EXACT_OPCODE, QUICK_OPCODE, Budget
 from picklegate.core.errors import Damaged
-from picklegate.core.opcodes.calls import Calls, is_decided_by_types
+from picklegate.core.opcodes.calls import is_decided_by_types, result_of
 from picklegate.core.opcodes.cursor import DECODERS, Cursor
 from picklegate.core.opcodes.memory import MemoryWatch
 from picklegate.core.opcodes.record import Record
@@ -32,7 +32,6 @@ from picklegate.core.opcodes.table import BARE, COUNTED, FIXED, LINES, OPCODES, 
 from picklegate.core.opcodes.values import (
     DROPPED,
     FORGOTTEN,
-    PERSISTENT,
     CountedList,
     Global,
     Memo,
@@ -50,11 +49,8 @@ _LITERALS_PER_OPCODE = 8  # so many placeholders take about the memory of one ot
 class MachineParts(Protocol):
     """All that this file touches of the machine that hands a pickle over. See machine.py."""
 
-    budget: Budget
     cursor: Cursor
-    offset: int
     record: Record
-    calls: Calls
     stack: list[Any]
     marked: list[list[Any]]
     memo: Memo
@@ -73,13 +69,13 @@ def finish(machine: MachineParts, *, may_skim: bool) -> None:
         return
 
     machine.memo_matters = True  # the quick loop does not say whether it fetched anything
-    memory = MemoryWatch(machine.memo, machine.record, machine.cursor, machine.budget)
+    memory = MemoryWatch(machine.memo, machine.record, machine.cursor)
     quick_loop = QuickLoop(machine)
     steps = 1
     while not machine.step(steps):
         skipped = _skip_literals(machine, memory)
         quick_steps = quick_loop.run(_QUICK_BATCH)
-        machine.budget.spend_work(quick_steps * QUICK_OPCODE)
+        machine.record.budget.spend_work(quick_steps * QUICK_OPCODE)
         opcodes = steps + quick_steps + skipped // _LITERALS_PER_OPCODE
         memory.after(opcodes, machine.stack, machine.marked)
 
@@ -140,12 +136,12 @@ def _skim_to_the_end(machine: MachineParts) -> bool:
     cursor = machine.cursor
     bookmark = cursor.bookmark()
     try:
-        for opcode, _ in skim(cursor, machine.budget, over=_PLAIN_OPCODES):
+        for opcode, _ in skim(cursor, machine.record.budget, over=_PLAIN_OPCODES):
             if opcode.name not in ("FRAME", "STOP"):
                 cursor.roll_back(bookmark)
                 return False
     except Damaged:
-        machine.offset = cursor.opcode_start
+        machine.record.offset = cursor.opcode_start
         raise
     machine.stack = [DROPPED]
     return True
@@ -163,7 +159,7 @@ def _skip_literals(machine: MachineParts, memory: MemoryWatch) -> int:
     for pattern, pushes, memoizes in _literal_runs():
         units = _REPEATS_PER_MATCH * _skip_repeats(machine.cursor, pattern)
         if units:
-            machine.budget.spend_work(2 * units * pushes)
+            machine.record.budget.spend_work(2 * units * pushes)
             machine.stack += [FORGOTTEN] * (units * pushes)
             memory.memoize_forgotten(units * memoizes)
             return units * pushes
@@ -237,6 +233,7 @@ def _counted(*, length_width: int) -> bytes:
 _LONGEST_FIXED_OPCODE = 9  # BINFLOAT, in bytes
 _MOST_ARGUMENTS = 16
 _MOST_KNOWN_CALLS = 4000
+_CONSTANTS = {0x4E: None, 0x88: True, 0x89: False}  # NONE, NEWTRUE and NEWFALSE
 
 _read_uint32 = struct.Struct("<I").unpack_from
 _read_int32 = struct.Struct("<i").unpack_from
@@ -292,11 +289,10 @@ class QuickLoop:
         stack = machine.stack
         marked = machine.marked
         memo = machine.memo.dense
-        calls = machine.calls
+        record = machine.record
         known_calls = self._known_calls
         known_builds = self._known_builds
-        drops_data = not machine.record.keeps_values
-        on_persistent_id = machine.on_persistent_id
+        drops_data = not record.keeps_values
 
         value: Any
         form: tuple[Any, ...] | None
@@ -377,10 +373,10 @@ class QuickLoop:
                             if callee.default_marks or not any(map(could_be_a_pickle, args)):
                                 form = (code, callee, *map(type, args))
                     value = known_calls.get(form)
-                    if value and not calls.has_default_partial:
+                    if value and not record.has_default_partial:
                         callee.tally -= 1
                         if not drops_data:
-                            value = calls.repeat(callee, args, base + at)
+                            value = result_of(record, callee, args)
                         del stack[-2:]
                     else:
                         machine.act(code, base + at)
@@ -388,23 +384,6 @@ class QuickLoop:
                         if form and is_decided_by_types(callee, args):
                             known_calls[form] = callee.stand_ins["fresh"]
                     at += 1
-
-                elif code == 0x51 and drops_data:  # BINPERSID
-                    identity = stack[-1]
-                    if type(identity) is tuple and len(identity) > 1 and identity[0] == "storage":
-                        if on_persistent_id:
-                            machine.offset = base + at
-                            on_persistent_id(identity)
-                        stack[-1] = PERSISTENT
-                    else:
-                        machine.act(code, base + at)
-                    at += 1
-                    continue
-
-                elif code == 0x89:  # NEWFALSE
-                    stack.append(False)
-                    at += 1
-                    continue
 
                 elif code == 0x7D and drops_data:  # EMPTY_DICT
                     value = DROPPED
@@ -475,8 +454,8 @@ class QuickLoop:
                     value = Span(cursor.blob, base + at + 5, size)
                     at += 5 + size
 
-                elif code == 0x4E:  # NONE
-                    value = None
+                elif code in _CONSTANTS:
+                    value = _CONSTANTS[code]
                     at += 1
 
                 elif code == 0x6A:  # LONG_BINGET
@@ -522,7 +501,7 @@ class QuickLoop:
         """Carry out a tensor's opcodes at once, if both its calls are known, and say if so."""
         machine = self._machine
         memo = machine.memo.dense
-        if machine.record.keeps_values or machine.calls.has_default_partial:
+        if machine.record.keeps_values or machine.record.has_default_partial:
             return False
         indexes = _read_seven_indexes(b"".join(match.group(*_TENSOR_PUTS)))
         if indexes != tuple(range(len(memo), len(memo) + len(indexes))):
@@ -543,7 +522,7 @@ class QuickLoop:
         key = match["key"][_TEXT_HEADER:].decode()
         kind.tally += 1
         if machine.on_persistent_id:
-            machine.offset = base + match.end("put_id")
+            machine.record.offset = base + match.end("put_id")
             count = DECODERS[OPCODES[match["count"][0]].name](match["count"][1:])
             machine.on_persistent_id((tag, kind, key, device, count))
         callee.tally -= 1

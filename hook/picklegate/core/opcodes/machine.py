@@ -34,21 +34,9 @@ from picklegate.core.blobs import Blob
 from picklegate.core.budget import EXACT_OPCODE, PICKLE, Budget
 from picklegate.core.errors import Damaged, LimitExceeded
 from picklegate.core.names import PARTIALS
-from picklegate.core.opcodes.calls import (
-    Calls,
-    fails_in_every_loader,
-    may_be_callable,
-    with_keywords,
-)
+from picklegate.core.opcodes import calls, state
 from picklegate.core.opcodes.cursor import DECODERS, Cursor, memo_index
 from picklegate.core.opcodes.record import FirstArray, Record
-from picklegate.core.opcodes.state import (
-    Changes,
-    finished,
-    is_joblibs_own,
-    wants_next_dict,
-    wants_next_list,
-)
 from picklegate.core.opcodes.table import OPCODES, Opcode
 from picklegate.core.opcodes.values import (
     COMPUTED,
@@ -91,7 +79,7 @@ class Machine:
     """Reads the pickles that lie one after another in a blob, from `start` on.
 
     With `inline_arrays` it reads as joblib does, and otherwise as plain `pickle.load` does.
-    `outer` is the machine whose joblib array this one reads. The two share one record.
+    A machine that reads a joblib array of objects shares the `outer_record` of the one around it.
     """
 
     def __init__(
@@ -102,16 +90,11 @@ class Machine:
         *,
         keep_values: bool = False,
         inline_arrays: bool = True,
-        outer: Machine | None = None,
+        outer_record: Record | None = None,
     ) -> None:
-        self.budget = budget
         self.cursor = Cursor(blob, start, _LONGEST_INLINE_KEPT if keep_values else _LONGEST_INLINE)
-        self.offset = start  # where the current opcode starts
-
-        self._is_inner = outer is not None
-        self.record: Record = outer.record if outer else Record(keeps_values=keep_values)
-        self.changes: Changes = outer.changes if outer else Changes(self.record, budget)
-        self.calls = Calls(self.record, self.changes.attributes, budget)
+        self.record = outer_record or Record(start, budget, keeps_values=keep_values)
+        self._is_inner = outer_record is not None
         self._has_inline_arrays = inline_arrays
         self._array_reader: InlineArrays | None = None
 
@@ -125,6 +108,10 @@ class Machine:
         self.memo_matters = False  # with another memo, a name or its use could have been different
         self.top_container: str | None = None  # "dict", "list" or "set", if it starts with one
         self.last_batch = 0  # about how many items a container was last given at once
+
+    @property
+    def offset(self) -> int:
+        return self.record.offset
 
     @property
     def first_array(self) -> FirstArray | None:
@@ -143,7 +130,7 @@ class Machine:
 
         `keep_values` and `on_persistent_id` hold for this pickle alone.
         """
-        self.budget.spend_work(PICKLE)
+        self.record.budget.spend_work(PICKLE)
         self.stack = []
         self.marked = []
         self.protocol = 0
@@ -161,14 +148,14 @@ class Machine:
 
                 fast.finish(self, may_skim=fresh_memo)
         except Damaged:
-            self.changes.attributes.check_decoys()  # a loader has acted on all that came before
+            state.check_decoys(self.record)  # a loader has acted on all that came before
             raise
         except MemoryError as error:
             error.__traceback__ = None  # its frames hold the values too
             self.stack = []
             self.marked = []
             self.memo = Memo()
-            self.changes.attributes.forget()
+            self.record.forget_values()
             raise LimitExceeded("its stack and memo need more memory than there is") from None
         finally:
             self.record.keeps_values = keeps_values_anyway
@@ -182,8 +169,8 @@ class Machine:
 
     def settle(self) -> None:
         """Make the checks that need all the values. With a kept memo, call this at the very end."""
-        self.changes.attributes.check_decoys()
-        self.changes.attributes.forget()
+        state.check_decoys(self.record)
+        self.record.forget_values()
 
     def abandon(self) -> None:
         """Call this after `load` has failed."""
@@ -204,7 +191,7 @@ class Machine:
         try:
             while done < count:
                 done += 1
-                self.offset = cursor.position
+                self.record.offset = cursor.position
                 opcode, argument = cursor.next()
                 if _ACTIONS[opcode.code](self, opcode, argument):
                     return True
@@ -213,13 +200,13 @@ class Machine:
         except (ValueError, TypeError):
             raise Damaged(f"{opcode.name} has a malformed argument") from None
         finally:
-            self.budget.spend_work(done * EXACT_OPCODE)
+            self.record.budget.spend_work(done * EXACT_OPCODE)
         return False
 
     def act(self, code: int, offset: int) -> None:
         """Carry out one opcode that has no argument, for the quick loop."""
-        self.offset = offset
-        self.budget.spend_work(EXACT_OPCODE)
+        self.record.offset = offset
+        self.record.budget.spend_work(EXACT_OPCODE)
         opcode = OPCODES[code]
         try:
             _ACTIONS[code](self, opcode, None)
@@ -236,7 +223,7 @@ class Machine:
                 if type(item) is Global:
                     item.tally += 1
         elif type(value) is Node:
-            value = finished(value)
+            value = state.finished(value)
             value.is_shared = True
         self.stack.append(value)
 
@@ -253,10 +240,10 @@ class Machine:
         inner = Machine(
             self.cursor.blob,
             self.cursor.position,
-            self.budget,
+            self.record.budget,
             keep_values=self.record.keeps_values,
             inline_arrays=False,
-            outer=self,
+            outer_record=self.record,
         )
         try:
             value = inner.load()
@@ -297,7 +284,7 @@ class Machine:
         self._pop_to_mark()
 
     def _on_duplicate(self, opcode: Opcode, argument: None) -> None:
-        self.stack[-1] = finished(self.stack[-1])
+        self.stack[-1] = state.finished(self.stack[-1])
         self.push_again(self.stack[-1])
 
     def _on_protocol(self, opcode: Opcode, argument: bytes) -> None:
@@ -332,10 +319,10 @@ class Machine:
         kind = _CONTAINERS[opcode.name]
         if not self.stack and not self.marked:
             self.top_container = kind
-        is_wanted = kind == "dict" and wants_next_dict(self.stack, self.marked)
+        is_wanted = kind == "dict" and state.wants_next_dict(self.stack, self.marked)
         if is_wanted or self.record.keeps_values:
             self.stack.append(Node(kind))
-        elif kind == "list" and wants_next_list(self.stack, self.marked):
+        elif kind == "list" and state.wants_next_list(self.stack, self.marked):
             self.stack.append(CountedList())
         else:
             self.stack.append(DROPPED)
@@ -363,39 +350,38 @@ class Machine:
 
     # Names.
 
-    @property
-    def _is_python2(self) -> bool:
-        """A loader renames Python 2's modules only below protocol 3."""
-        return self.protocol < 3
+    def _named(self, module: object, name: object) -> Global:
+        # A loader renames Python 2's modules only below protocol 3.
+        return self.record.named(module, name, python2=self.protocol < 3)
 
     def _on_global(self, opcode: Opcode, argument: tuple[Any, Any]) -> None:
-        module, name = argument
-        self.stack.append(self.record.named(module, name, self.offset, python2=self._is_python2))
+        self.stack.append(self._named(*argument))
 
     def _on_stack_global(self, opcode: Opcode, argument: None) -> None:
         module = self.stack.pop(-2)
         name = self.stack.pop()
         _count_as_unused([module, name])
-        self.stack.append(self.record.named(module, name, self.offset, python2=self._is_python2))
+        self.stack.append(self._named(module, name))
 
     def _on_extension(self, opcode: Opcode, argument: bytes) -> None:
-        name = f"extension {int.from_bytes(argument, 'little')}"
-        self.stack.append(self.record.named("?", name, self.offset, resolved=False))
+        # Only the loader knows which module the number stands for.
+        number = int.from_bytes(argument, "little")
+        self.stack.append(self._named(COMPUTED, f"extension {number}"))
 
     # Calls.
 
     def _call(self, callee: Any, args: Any, *, is_bare: bool = False) -> None:
         function = _as_plain_data(callee)
-        if fails_in_every_loader(function, _as_plain_data(args)):
+        if calls.fails_in_every_loader(function, _as_plain_data(args)):
             raise Damaged("it makes a call that is no function with arguments")
-        if not self._has_inline_arrays and not may_be_callable(function):
+        if not self._has_inline_arrays and not calls.may_be_callable(function):
             # Nothing is called, and the bytes of a joblib array can spell this by chance.
             self.stack.append(COMPUTED)
             return
 
         if type(callee) is Global:
             _count_call(callee, args)
-        result = self.calls.call(callee, args, self.offset, is_bare=is_bare)
+        result = calls.call(self.record, callee, args, is_bare=is_bare)
         if arrays := self._arrays():
             arrays.after_call(result)
         self.stack.append(result)
@@ -414,12 +400,10 @@ class Machine:
         keywords = self.stack.pop()
         args = self.stack.pop()
         cls = self.stack.pop()
-        self._call(cls, with_keywords(args, keywords))
+        self._call(cls, calls.with_keywords(args, keywords))
 
     def _on_inst(self, opcode: Opcode, argument: tuple[Any, Any]) -> None:
-        module, name = argument
-        # Python's own unpickler imports before it pops.
-        callee = self.record.named(module, name, self.offset, python2=self._is_python2)
+        callee = self._named(*argument)  # Python's own unpickler imports before it pops
         self._instantiate(callee, self._pop_to_mark())
 
     def _on_obj(self, opcode: Opcode, argument: None) -> None:
@@ -450,20 +434,20 @@ class Machine:
     def _append(self, items: list[Any]) -> None:
         if arrays := self._arrays():
             arrays.before_items(self.stack[-1])
-        self.stack[-1] = self.changes.append(self.stack[-1], items, self.offset)
+        self.stack[-1] = state.append(self.record, self.stack[-1], items)
 
     def _set_items(self, pairs: list[Any]) -> None:
         if len(pairs) % 2:
             raise Damaged("a dict has a key without a value")
         if arrays := self._arrays():
             arrays.before_items(self.stack[-1])
-        self.stack[-1] = self.changes.set_items(self.stack[-1], pairs, self.offset)
+        self.stack[-1] = state.set_items(self.record, self.stack[-1], pairs)
 
     def _on_build(self, opcode: Opcode, argument: None) -> None:
-        state = self.stack.pop()
-        self.stack[-1] = self.changes.give_state(self.stack[-1], state, self.offset)
+        given = self.stack.pop()
+        self.stack[-1] = state.give_state(self.record, self.stack[-1], given)
         if is_kind(self.stack[-1], *PARTIALS):
-            self.calls.check_partial(self.stack[-1], self.offset)
+            calls.check_partial(self.record, self.stack[-1])
         if arrays := self._arrays():
             arrays.after_state(self.stack[-1])
 
@@ -487,12 +471,12 @@ class Machine:
             return
         if is_tuple and kind == "reduce_package" and len(identity) == 4:
             _, _, callee, args = identity
-            self.calls.relayed_call(callee, args, self.offset)  # as torch.package does
+            calls.relayed_call(self.record, callee, args)  # as torch.package does
         elif kind in ("module", b"module", b"reduce_package") or is_object(kind):
-            self.record.note_oddity("a persistent id is not as torch writes it", self.offset)
+            self.record.note_oddity("a persistent id is not as torch writes it")
 
         if self.record.keeps_values:
-            self.record.looked_into.append(identity)
+            self.record.note_looked_into(identity)
             self.stack.append(Node("persistent", identity))
         else:
             self.stack.append(PERSISTENT)
@@ -525,7 +509,7 @@ def _as_plain_data(value: Any) -> Any:
     Plain `pickle.load` takes an array's bytes for opcodes, and those may call the wrapper by
     chance. That fails as surely as it would with None.
     """
-    if is_joblibs_own(value):
+    if state.is_joblibs_own(value):
         return None
     return value
 

@@ -9,7 +9,6 @@ changes a verdict.
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from picklegate.core.budget import Budget
 from picklegate.core.names import PARTIALS
 from picklegate.core.opcodes.cursor import Cursor
 from picklegate.core.opcodes.record import Record
@@ -43,11 +42,10 @@ _USUAL_HEIGHT = 2_000_000
 
 
 class MemoryWatch:
-    def __init__(self, memo: Memo, record: Record, cursor: Cursor, budget: Budget) -> None:
+    def __init__(self, memo: Memo, record: Record, cursor: Cursor) -> None:
         self._memo = memo
         self._record = record
         self._cursor = cursor
-        self._budget = budget
         self._forgotten_up_to = 0  # an index into the memo
         self._opcodes_since_tidying = 0
         self._opcodes_since_counting = 0
@@ -85,11 +83,11 @@ class MemoryWatch:
         height = sum(map(len, stacks)) + len(self._memo.sparse)
         height += _POINTERS_PER_VALUE * (len(stacks) + surplus_entries)
         if height > _USUAL_HEIGHT:
-            self._budget.check_values(2 * height)
+            self._record.budget.check_values(2 * height)
 
     def _count_if_due(self, stacks: list[list[Any]]) -> None:
         """Counting is slow, so it waits until half the allowance could have been used up."""
-        limit = self._budget.value_limit
+        limit = self._record.budget.value_limit
         bytes_read = self._cursor.position - self._position_at_counting
         if self._opcodes_since_counting + bytes_read // _VALUE_BYTES <= limit // 2:
             return
@@ -100,7 +98,7 @@ class MemoryWatch:
             self._record.handed_bytes.values(),
             *stacks,
         ]
-        self._budget.check_values(_count_values(holders, limit))
+        self._record.budget.check_values(_count_values(holders, limit))
         self._opcodes_since_counting = 0
         self._position_at_counting = self._cursor.position
 

@@ -1,15 +1,16 @@
 """What one reading of some pickles has met: globals, nested files and odd uses."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
-from picklegate.core.budget import MAX_GLOBALS, MAX_NAME_LENGTH
+from picklegate.core.budget import MAX_GLOBALS, MAX_NAME_LENGTH, Budget
 from picklegate.core.errors import Damaged, LimitExceeded
 from picklegate.core.opcodes.values import (
     WRAPPERS,
     Global,
     Node,
+    NotKept,
     Span,
     could_be_a_pickle,
     is_object,
@@ -34,7 +35,9 @@ class FirstArray:
 
 
 class Record:
-    def __init__(self, *, keeps_values: bool) -> None:
+    def __init__(self, offset: int, budget: Budget, *, keeps_values: bool) -> None:
+        self.offset = offset  # where the current opcode starts; everything is noted under it
+        self.budget = budget
         self.keeps_values = keeps_values  # otherwise lists, dicts and objects lose their contents
         self.globals: dict[tuple[object, ...], Global] = {}
         self.recently_named: set[Global] = set()  # since the last bookmark
@@ -42,12 +45,17 @@ class Record:
         # In these two, each entry is the offset of a call or a BUILD, and the bytes that it takes.
         self.nested_files: dict[object, tuple[int, Any]] = {}  # for `_load_from_bytes`
         self.handed_bytes: dict[object, tuple[int, Any]] = {}  # for names outside the defaults
-        # The values that the defaults' code reads, if values are kept. See Attributes in state.py.
-        self.looked_into: list[Any] = []
         self.name_parts: set[str] = set()  # the strings that names were made of
         self.has_wrapper = False  # one of the globals is joblib's
         self.has_overlong_name = False
         self.has_module_source = False  # legacy torch stores a whole module's source beside it
+        # Once there is a partial of a default name, it matters which object a call is handed.
+        self.has_default_partial = False
+
+        # These three are for the rule on decoys in state.py, and stay empty unless values are kept.
+        self.decoys: dict[Node, int] = {}  # each with the offset of its state
+        self.looked_into: list[Any] = []  # the values that the defaults' code reads
+        self.object_fields: set[str] = set()  # the names in any dtype whose fields hold objects
 
     def sighting(self, found: Global, member: str | None) -> Sighting:
         uses = set(found.uses)
@@ -55,9 +63,6 @@ class Record:
             uses.add("held")
         if found.is_stored:
             uses.add("stored")
-        owner = None
-        if found.owner:
-            owner = found.owner.canonical
         return Sighting(
             module=found.module,
             name=found.name,
@@ -65,7 +70,7 @@ class Record:
             member=member,
             offset=found.offset,
             uses=frozenset(uses),
-            owner=owner,
+            owner=found.owner.canonical if found.owner else None,
             resolved=found.resolved,
             handed=frozenset(found.handed),
         )
@@ -84,27 +89,36 @@ class Record:
     def _tables(self) -> list[dict[Any, Any]]:
         return [self.globals, self.oddities, self.nested_files, self.handed_bytes]
 
-    def note_oddity(self, oddity: str, offset: int) -> None:
+    def note_oddity(self, oddity: str, offset: int | None = None) -> None:
         if len(self.oddities) < _MOST_ODDITIES:
-            self.oddities[offset] = oddity
+            self.oddities[offset or self.offset] = oddity
 
-    def note_nested_file(self, content: Any, offset: int) -> None:
-        self.nested_files[_identity(content)] = (offset, content)
+    def note_nested_file(self, content: Any) -> None:
+        self.nested_files[_identity(content)] = (self.offset, content)
 
-    def note_handed(self, values: Iterable[Any], offset: int) -> None:
+    def note_handed(self, values: Collection[Any]) -> None:
         """Code outside the defaults gets these values, and might unpickle any that are bytes."""
+        self.budget.spend_work(4 * len(values))
         for value in filter(could_be_a_pickle, values):
-            self.handed_bytes.setdefault(_identity(value), (offset, value))
+            self.handed_bytes.setdefault(_identity(value), (self.offset, value))
+
+    def note_looked_into(self, value: Any) -> None:
+        if self.keeps_values:
+            self.looked_into.append(value)
+
+    def note_decoy(self, decoy: Node) -> None:
+        if not self.keeps_values:
+            raise NotKept
+        self.decoys[decoy] = self.offset
+
+    def forget_values(self) -> None:
+        """Call this once the values have been checked, and no later pickle can fetch them."""
+        self.decoys.clear()
+        self.looked_into.clear()
+        self.object_fields.clear()
 
     def named(
-        self,
-        module: object,
-        name: object,
-        offset: int,
-        *,
-        python2: bool = False,
-        owner: Global | None = None,
-        resolved: bool = True,
+        self, module: object, name: object, *, python2: bool, owner: Global | None = None
     ) -> Global:
         """The global that two operands spell, which is about to be pushed.
 
@@ -112,6 +126,7 @@ class Record:
         """
         module_text = self._spelling(module)
         name_text = self._spelling(name)
+        resolved = True
         if module_text is None or name_text is None:
             module_text = module_text or "?"
             name_text = name_text or "?"
@@ -124,7 +139,7 @@ class Record:
             if len(self.globals) >= MAX_GLOBALS:
                 raise LimitExceeded(f"it names more than the limit of {MAX_GLOBALS:,} globals")
             found = Global(
-                module_text, name_text, offset, owner=owner, resolved=resolved, python2=python2
+                module_text, name_text, self.offset, owner=owner, resolved=resolved, python2=python2
             )
             self.globals[key] = found
             self.name_parts.update((module_text, name_text))
@@ -145,13 +160,12 @@ class Record:
         return str(text[:MAX_NAME_LENGTH])
 
 
-def _could_be_any_text(operand: object) -> bool:
+def _could_be_any_text(operand: Any) -> bool:
     """Whether only running code could tell if a value is a `str`, and which."""
     if type(operand) is Global:
         return operand.default_marks is None
     if not is_object(operand):
         return False
-    assert isinstance(operand, Node)
     if type(operand.maker) is not Global or operand.maker.default_marks is None:
         return True
     # Arrays are no text, nor are instances of the default classes that take items or state.

@@ -16,7 +16,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassif
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
-from tests.support import check, policy, tarred, write, zipped
+from tests.support import CANARY, GUARD, check, policy, tarred, write, zipped
 
 
 def listed(path):
@@ -168,3 +168,22 @@ def test_a_hub_token_is_found_in_each_layout_of_training_arguments(save, kind, t
     is_real = token is not None and token[3:].isalpha()
     for path in ("training_args.bin", "model.tar.gz"):
         assert (("secret", None) in check(path).verdicts) == is_real
+
+
+class ArrayWithBytes(np.ndarray):
+    def __reduce__(self):
+        function, args, state = super().__reduce__()
+        return function, args, (*state, GUARD)
+
+
+class TensorWithBytes(torch.Tensor):
+    def __getstate__(self):
+        return GUARD
+
+
+@pytest.mark.parametrize("protocol", range(2, 6))
+def test_bytes_in_the_state_of_an_arrays_or_a_tensors_subclass_are_read(protocol):
+    write("array.pkl", pickle.dumps(np.zeros(3).view(ArrayWithBytes), protocol))
+    torch.save(torch.zeros(3).as_subclass(TensorWithBytes), "tensor.pt", pickle_protocol=protocol)
+    assert CANARY in listed("array.pkl")
+    assert CANARY in listed("tensor.pt")

@@ -19,6 +19,7 @@ from picklegate.core.opcodes.values import Global, Node
 _LONGEST_KEY = 40
 _MOST_STEPS = 12
 _WALKED = frozenset([Node, Global, tuple])
+_SAME_PLACE = object()  # in place of a step, for a value that lies where its holder does
 
 
 class Path(NamedTuple):
@@ -29,6 +30,7 @@ class Path(NamedTuple):
 
 
 Visit = tuple[Any, Path | None]
+_Contents = Iterator[tuple[Any, Any]]  # the step to each value that something holds, and the value
 
 
 def walk(root: Any, stop_at: Callable[[Node], bool] | None = None) -> Iterator[Visit]:
@@ -38,18 +40,20 @@ def walk(root: Any, stop_at: Callable[[Node], bool] | None = None) -> Iterator[V
     holds is not.
     """
     seen: set[int] = set()
-    pending = [_at([root], None)]
+    pending: list[tuple[Path | None, _Contents]] = [(None, iter([(_SAME_PLACE, root)]))]
     while pending:
-        for value, path in pending[-1]:
-            if id(value) in seen:
+        parent, contents = pending[-1]
+        for step, value in contents:
+            if type(value) not in _WALKED or id(value) in seen:
                 continue
             seen.add(id(value))
+            path = parent if step is _SAME_PLACE else Path(parent, step)
             yield value, path
             if type(value) is tuple:
-                pending.append(_indexed(value, path))
+                pending.append((path, enumerate(value)))
                 break
             if type(value) is Node and not (stop_at and stop_at(value)):
-                pending.append(_inside(value, path))
+                pending.append((path, _inside(value)))
                 break
         else:
             pending.pop()
@@ -75,29 +79,13 @@ def _spell_step(step: Any) -> str:
     return "[...]"
 
 
-def _inside(node: Node, path: Path | None) -> Iterator[Visit]:
+def _inside(node: Node) -> _Contents:
     """What a node holds. Its maker is left out, since `node.kind` names that."""
     for part in (node.args, *node.states):
         # Arguments come as a tuple, and state often does. No program sees that tuple.
-        if type(part) is tuple:
-            yield from _at(part, path)
-        else:
-            yield from _at([part], path)
-    yield from _indexed(node.items, path)
+        for value in part if type(part) is tuple else [part]:
+            yield _SAME_PLACE, value
+    yield from enumerate(node.items)
     for key, value in node.entries():
-        if type(key) in _WALKED:
-            yield key, Path(path, key)
-        if type(value) in _WALKED:
-            yield value, Path(path, key)
-
-
-def _at(values: Any, path: Path | None) -> Iterator[Visit]:
-    for value in values:
-        if type(value) in _WALKED:
-            yield value, path
-
-
-def _indexed(values: Any, path: Path | None) -> Iterator[Visit]:
-    for index, value in enumerate(values):
-        if type(value) in _WALKED:
-            yield value, Path(path, index)
+        yield key, key
+        yield key, value

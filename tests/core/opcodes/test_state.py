@@ -1,5 +1,8 @@
 """What calls and state are given: an array's objects, and bytes that could be a pickle."""
 
+import functools
+import pickle
+
 import pytest
 
 from picklegate.core.opcodes import machine, memory
@@ -13,6 +16,7 @@ from tests.support import (
     names_in,
     pickled,
     problems_in,
+    read,
     ref,
     text,
 )
@@ -91,6 +95,57 @@ def test_bytes_for_a_name_outside_the_defaults_are_read_after_many_like_them(
     ordinary = hand(spellings(b"data")[spelling]) * 3
     data = pickled(listed(ordinary, hand(spellings(hidden)[spelling]), ordinary))
     assert CANARY in names_in(data)
+
+
+class Reduces:
+    def __init__(self, *reduced):
+        self.reduced = reduced
+
+    def __reduce__(self):
+        return self.reduced
+
+
+class TakesKeywords:
+    def __init__(self, value):
+        self.value = value
+
+    def __getnewargs_ex__(self):
+        return (), {"data": self.value}
+
+    def __getstate__(self):
+        return None
+
+
+WRITTEN_HANDINGS = {
+    "argument": lambda value: Reduces(Reduces, (1, value)),
+    "partial's argument": lambda value: functools.partial(Reduces, value),
+    "partial's keyword": lambda value: functools.partial(Reduces, data=value),
+    "state": lambda value: Reduces(Reduces, (), value),
+    "in a tuple of state": lambda value: Reduces(Reduces, (), (1, value)),
+}
+
+
+@pytest.mark.parametrize("protocol", range(2, 6))
+@pytest.mark.parametrize("kind", [bytes, bytearray])
+@pytest.mark.parametrize("hand", WRITTEN_HANDINGS.values(), ids=WRITTEN_HANDINGS)
+def test_bytes_are_read_as_python_writes_them_at_once_or_from_the_memo(hand, kind, protocol):
+    for hidden in (GUARD, pickled(b"N0" * 3000, call(CANARY))):
+        value = kind(hidden)
+        between = [f"word{number}" for number in range(10_000)]
+        assert CANARY in names_in(pickle.dumps(hand(value), protocol))
+        assert CANARY in names_in(pickle.dumps([Reduces, value, between, hand(value)], protocol))
+        assert CANARY not in names_in(pickle.dumps([Reduces, value], protocol))
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray])
+def test_bytes_that_python_writes_as_a_keyword_never_pass_unread(kind):
+    for protocol in (4, 5):
+        assert CANARY in names_in(pickle.dumps(TakesKeywords(kind(GUARD)), protocol))
+    # Older protocols have no opcode for keywords, and fetch `__new__`, which is refused.
+    for protocol in (2, 3):
+        sightings = read(pickle.dumps(TakesKeywords(kind(GUARD)), protocol)).sightings
+        refused = {each.dotted for each in sightings if "irregular" in each.uses}
+        assert "functools.partial" in refused
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,7 @@ def _follow_getattr(record: Record, callee: Global, args: Args) -> Any:
     if len(args) != 2:
         return _cannot_follow(record, callee, args)
     source, attribute = args
-    owner = source.maker if type(source) is Node else source
+    owner: Any = source.maker if type(source) is Node else source
     is_plain_owner = type(owner) is Global and owner.resolved and owner.owner is None
     is_plain_name = (
         isinstance(attribute, str) and attribute.isidentifier() and not is_dunder(attribute)

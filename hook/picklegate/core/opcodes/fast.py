@@ -96,8 +96,8 @@ _SHORT_LENGTHS = range(72)  # more branches would slow down compiling a pattern
 
 # The actions in table.py that involve no code unless a global is on the stack.
 _PLAIN_ACTIONS = {
-    *("mark", "pop", "pop_mark", "duplicate", "literal", "readonly", "short_tuple", "tuple"),
-    *("empty", "collect", "append", "extend", "set_item", "set_items", "get", "put", "memoize"),
+    *("mark", "pop", "pop_mark", "duplicate", "literal", "readonly", "tuple"),
+    *("container", "append", "set_items", "get", "put", "memoize"),
 }
 _PLAIN_OPCODES = frozenset(each.name for each in OPCODES.values() if each.action in _PLAIN_ACTIONS)
 # SHORT_BINUNICODE, BININT1, BININT2, BININT and BINFLOAT.
@@ -357,9 +357,12 @@ class QuickLoop:
                     stack = machine.stack = marked.pop()
                     at += 1
 
-                elif code == 0x86:  # TUPLE2
-                    # The deepest first, so that a short stack fails before it is changed.
-                    value = (stack.pop(-2), stack.pop())
+                elif 0x85 <= code <= 0x87:  # TUPLE1, TUPLE2, TUPLE3
+                    size = code - 0x84
+                    if len(stack) < size:
+                        break
+                    value = tuple(stack[-size:])
+                    del stack[-size:]
                     at += 1
 
                 elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
@@ -431,14 +434,6 @@ class QuickLoop:
                 elif code == 0x4A:  # BININT
                     value = _read_int32(data, at + 1)[0]
                     at += 5
-
-                elif code == 0x85:  # TUPLE1
-                    value = (stack.pop(),)
-                    at += 1
-
-                elif code == 0x87:  # TUPLE3
-                    value = (stack.pop(-3), stack.pop(-2), stack.pop())
-                    at += 1
 
                 elif code == 0x43:  # SHORT_BINBYTES
                     after = at + 2 + data[at + 1]

@@ -10,7 +10,7 @@ after the wrapper's BUILD, and the opcodes go on after them:
 
 Contract: after a wrapper's BUILD, the cursor is where joblib would read its next opcode. That
 depends on the wrapper's state, so only joblib's own form is accepted, and nothing else may get
-hold of a wrapper, its state or its class. Anything else raises Irregular.
+hold of a wrapper, its state or its class. Anything else raises Irregular, at STOP at the latest.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,6 @@ from picklegate.core.opcodes.values import (
     is_array,
     is_kind,
     is_object,
-    is_wrapper,
     require_details,
     require_kept,
 )
@@ -37,67 +36,46 @@ from picklegate.core.opcodes.values import (
 _ODD_WRAPPER = "an array wrapper is not as joblib writes it"
 
 
-class InlineArrays:
-    """Reads the arrays of one machine's pickles, as `joblib.load` does."""
+def read_array(
+    record: Record, wrapper: Node, cursor: Cursor, load_inner_pickle: Callable[[], Any]
+) -> None:
+    """Step over the array that follows a wrapper, and keep it as the wrapper's one item."""
+    state = own_state(wrapper)
+    if state is None:
+        raise Irregular(_ODD_WRAPPER)
+    dtype = pickled_dtype(state["dtype"])
+    if record.first_array is None:
+        record.first_array = FirstArray(cursor.position, dtype.has_objects)
+    if cursor.leave_frame():
+        raise Irregular(f"{_ODD_WRAPPER}: a frame is open at its array")
 
-    def __init__(self, cursor: Cursor, load_inner_pickle: Callable[[], Any]) -> None:
-        self.first: FirstArray | None = None
-        self._cursor = cursor
-        self._load_inner_pickle = load_inner_pickle
-        self._wrappers_without_state = 0
-
-    def after_call(self, result: Any) -> None:
-        if is_wrapper(result):
-            self._wrappers_without_state += 1
-
-    def before_items(self, target: Any) -> None:
-        # By now a wrapper may stand for whatever its inner pickle held.
-        if is_wrapper(target):
-            raise Irregular(_ODD_WRAPPER)
-
-    def after_state(self, target: Any) -> None:
-        """Step over the array that follows a wrapper, and keep it as the wrapper's one item."""
-        if not is_wrapper(target):
-            return
-        state = own_state(target)
-        if state is None:
-            raise Irregular(_ODD_WRAPPER)
-        self._wrappers_without_state -= 1
-        dtype = pickled_dtype(state["dtype"])
-        if self.first is None:
-            self.first = FirstArray(self._cursor.position, dtype.has_objects)
-        if self._cursor.leave_frame():
-            raise Irregular(f"{_ODD_WRAPPER}: a frame is open at its array")
-
-        if dtype.has_objects:
-            target.items = [self._read_objects(state)]
-        else:
-            target.items = [self._step_over_numbers(state, dtype.size)]
-
-    def after_pickle(self, record: Record) -> None:
-        if self._wrappers_without_state:
-            raise Irregular(_ODD_WRAPPER)
-        for found in record.recently_named:
-            # Whatever got hold of the class could make a wrapper unseen.
-            if found.canonical in WRAPPERS and found.is_held:
-                raise Irregular(_ODD_WRAPPER)
-
-    def _read_objects(self, state: dict[str, Any]) -> Any:
+    if dtype.has_objects:
         if state["allow_mmap"] is not False:
             raise Irregular(f"{_ODD_WRAPPER}: its objects could be mapped as raw bytes")
-        array = self._load_inner_pickle()
+        array = load_inner_pickle()
         # joblib calls an array's methods on this value, and the wrapper stands for it from now on.
         is_plain_data = type(array) is not Global and not is_object(array)
         if not (is_plain_data or is_array(array)):
             raise Irregular(f"{_ODD_WRAPPER}: it holds no array")
-        return array
-
-    def _step_over_numbers(self, state: dict[str, Any], element_size: int) -> Any:
+    else:
         require_kept(state["shape"])
         if state.get(ALIGNMENT) is not None:
-            padding = self._cursor.take(1)[0]
-            self._cursor.take(padding)
-        return self._cursor.step_over(element_count(state["shape"]) * element_size)
+            padding = cursor.take(1)[0]
+            cursor.take(padding)
+        array = cursor.step_over(element_count(state["shape"]) * dtype.size)
+    wrapper.items = [array]
+
+
+def check_wrappers(record: Record, without_state: int) -> None:
+    """Call this at STOP, with the number of wrappers that were made and never given state."""
+    if without_state:
+        raise Irregular(_ODD_WRAPPER)
+    for found in record.recently_named:
+        # Whatever got hold of the class could make a wrapper unseen. And items that seem to go to a
+        # wrapper go to whatever its inner pickle held.
+        is_misused = found.is_held or "appended" in found.uses or "given-items" in found.uses
+        if is_misused and found.canonical in WRAPPERS:
+            raise Irregular(_ODD_WRAPPER)
 
 
 def own_state(wrapper: Node) -> dict[str, Any] | None:

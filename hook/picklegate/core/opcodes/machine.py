@@ -28,7 +28,7 @@ does, and joblib.py where an inline array ends. fast.py takes over in a long pic
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from picklegate.core.blobs import Blob
 from picklegate.core.budget import EXACT_OPCODE, PICKLE, Budget
@@ -37,7 +37,7 @@ from picklegate.core.names import PARTIALS
 from picklegate.core.opcodes import calls, state
 from picklegate.core.opcodes.cursor import DECODERS, Cursor, memo_index
 from picklegate.core.opcodes.record import FirstArray, Record
-from picklegate.core.opcodes.table import OPCODES, Opcode
+from picklegate.core.opcodes.table import OPCODES, TO_MARK, Opcode
 from picklegate.core.opcodes.values import (
     COMPUTED,
     DROPPED,
@@ -48,11 +48,9 @@ from picklegate.core.opcodes.values import (
     Node,
     is_kind,
     is_object,
+    is_wrapper,
     require_kept,
 )
-
-if TYPE_CHECKING:
-    from picklegate.core.opcodes.joblib import InlineArrays
 
 # A pickle with fewer opcodes is read one opcode at a time. It is not worth loading the fast paths.
 BATCH = 1000
@@ -72,7 +70,6 @@ _CONTAINERS = {
     "EMPTY_SET": "set",
     "FROZENSET": "set",
 }
-_TUPLE_SIZES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
 class Machine:
@@ -96,7 +93,7 @@ class Machine:
         self.record = outer_record or Record(start, budget, keeps_values=keep_values)
         self._is_inner = outer_record is not None
         self._has_inline_arrays = inline_arrays
-        self._array_reader: InlineArrays | None = None
+        self._wrappers_without_state = 0
 
         self.stack: list[Any] = []  # the values above the last MARK
         self.marked: list[list[Any]] = []  # those below each MARK
@@ -115,9 +112,7 @@ class Machine:
 
     @property
     def first_array(self) -> FirstArray | None:
-        if self._array_reader is None:
-            return None
-        return self._array_reader.first
+        return self.record.first_array
 
     def load(
         self,
@@ -163,8 +158,10 @@ class Machine:
         if fresh_memo and not self._is_inner:
             self.settle()
         self.cursor.leave_frame()
-        if arrays := self._arrays():
-            arrays.after_pickle(self.record)
+        if self._has_inline_arrays and self.record.has_wrapper:
+            from picklegate.core.opcodes import joblib
+
+            joblib.check_wrappers(self.record, self._wrappers_without_state)
         return self.stack[-1]
 
     def settle(self) -> None:
@@ -227,14 +224,6 @@ class Machine:
             value.is_shared = True
         self.stack.append(value)
 
-    def _arrays(self) -> InlineArrays | None:
-        """What reads joblib's arrays, from the moment that a pickle names their wrapper."""
-        if self._array_reader is None and self._has_inline_arrays and self.record.has_wrapper:
-            from picklegate.core.opcodes.joblib import InlineArrays
-
-            self._array_reader = InlineArrays(self.cursor, self._load_inner_pickle)
-        return self._array_reader
-
     def _load_inner_pickle(self) -> Any:
         """joblib writes an array of objects as a pickle of its own, with its own memo."""
         inner = Machine(
@@ -258,11 +247,19 @@ class Machine:
 
     # The stack and the stream.
 
-    def _pop_to_mark(self) -> list[Any]:
-        items = self.stack
-        self.last_batch = len(items)
-        self.stack = self.marked.pop()
-        return items
+    def _pop(self, count: int) -> list[Any]:
+        """Take an opcode's operands off the stack, the deepest first."""
+        if count == TO_MARK:
+            operands = self.stack
+            self.last_batch = len(operands)
+            self.stack = self.marked.pop()
+            return operands
+        start = len(self.stack) - count
+        if start < 0:
+            raise IndexError
+        operands = self.stack[start:]
+        del self.stack[start:]
+        return operands
 
     def _on_mark(self, opcode: Opcode, argument: None) -> None:
         self.marked.append(self.stack)
@@ -275,13 +272,10 @@ class Machine:
         return True
 
     def _on_pop(self, opcode: Opcode, argument: None) -> None:
-        if self.stack:
-            self.stack.pop()
-        else:
-            self._pop_to_mark()
+        self._pop(1 if self.stack else TO_MARK)
 
     def _on_pop_mark(self, opcode: Opcode, argument: None) -> None:
-        self._pop_to_mark()
+        self._pop(TO_MARK)
 
     def _on_duplicate(self, opcode: Opcode, argument: None) -> None:
         self.stack[-1] = state.finished(self.stack[-1])
@@ -305,35 +299,25 @@ class Machine:
     def _on_readonly(self, opcode: Opcode, argument: None) -> None:
         self.stack.append(self.stack.pop())
 
-    def _on_short_tuple(self, opcode: Opcode, argument: None) -> None:
-        size = _TUPLE_SIZES[opcode.name]
-        if len(self.stack) < size:
-            raise IndexError
-        self.stack[-size:] = [tuple(self.stack[-size:])]
-
     def _on_tuple(self, opcode: Opcode, argument: None) -> None:
-        items = self._pop_to_mark()
+        items = self._pop(opcode.items)
         self.stack.append(tuple(items))
 
-    def _on_empty(self, opcode: Opcode, argument: None) -> None:
+    def _on_container(self, opcode: Opcode, argument: None) -> None:
+        items = self._pop(opcode.items)
         kind = _CONTAINERS[opcode.name]
         if not self.stack and not self.marked:
             self.top_container = kind
         is_wanted = kind == "dict" and state.wants_next_dict(self.stack, self.marked)
+        container: Any = DROPPED
         if is_wanted or self.record.keeps_values:
-            self.stack.append(Node(kind))
+            container = Node(kind)
         elif kind == "list" and state.wants_next_list(self.stack, self.marked):
-            self.stack.append(CountedList())
-        else:
-            self.stack.append(DROPPED)
-
-    def _on_collect(self, opcode: Opcode, argument: None) -> None:
-        items = self._pop_to_mark()
-        self._on_empty(opcode, None)
-        if opcode.name == "DICT":
-            self._set_items(items)
-        else:
-            self._append(items)
+            container = CountedList()
+        if items:
+            fill = state.set_items if kind == "dict" else state.append
+            fill(self.record, container, items)
+        self.stack.append(container)
 
     # The memo.
 
@@ -358,8 +342,7 @@ class Machine:
         self.stack.append(self._named(*argument))
 
     def _on_stack_global(self, opcode: Opcode, argument: None) -> None:
-        module = self.stack.pop(-2)
-        name = self.stack.pop()
+        module, name = self._pop(2)
         _count_as_unused([module, name])
         self.stack.append(self._named(module, name))
 
@@ -382,32 +365,28 @@ class Machine:
         if type(callee) is Global:
             _count_call(callee, args)
         result = calls.call(self.record, callee, args, is_bare=is_bare)
-        if arrays := self._arrays():
-            arrays.after_call(result)
+        if self._has_inline_arrays and is_wrapper(result):
+            self._wrappers_without_state += 1
         self.stack.append(result)
 
     def _on_reduce(self, opcode: Opcode, argument: None) -> None:
-        callee = self.stack.pop(-2)
-        args = self.stack.pop()
+        callee, args = self._pop(2)
         self._call(callee, args)
 
     def _on_new(self, opcode: Opcode, argument: None) -> None:
-        args = self.stack.pop()
-        cls = self.stack.pop()
+        cls, args = self._pop(2)
         self._call(cls, args, is_bare=args == ())
 
     def _on_new_with_keywords(self, opcode: Opcode, argument: None) -> None:
-        keywords = self.stack.pop()
-        args = self.stack.pop()
-        cls = self.stack.pop()
+        cls, args, keywords = self._pop(3)
         self._call(cls, calls.with_keywords(args, keywords))
 
     def _on_inst(self, opcode: Opcode, argument: tuple[Any, Any]) -> None:
         callee = self._named(*argument)  # Python's own unpickler imports before it pops
-        self._instantiate(callee, self._pop_to_mark())
+        self._instantiate(callee, self._pop(TO_MARK))
 
     def _on_obj(self, opcode: Opcode, argument: None) -> None:
-        items = self._pop_to_mark()
+        items = self._pop(TO_MARK)
         self._instantiate(items[0], items[1:])
 
     def _instantiate(self, callee: Any, args: list[Any]) -> None:
@@ -418,38 +397,24 @@ class Machine:
     # Changes to the value on top of the stack.
 
     def _on_append(self, opcode: Opcode, argument: None) -> None:
-        self._append([self.stack.pop()])
-
-    def _on_extend(self, opcode: Opcode, argument: None) -> None:
-        self._append(self._pop_to_mark())
-
-    def _on_set_item(self, opcode: Opcode, argument: None) -> None:
-        key = self.stack.pop(-2)
-        value = self.stack.pop()
-        self._set_items([key, value])
+        items = self._pop(opcode.items)
+        state.append(self.record, self.stack[-1], items)
 
     def _on_set_items(self, opcode: Opcode, argument: None) -> None:
-        self._set_items(self._pop_to_mark())
-
-    def _append(self, items: list[Any]) -> None:
-        if arrays := self._arrays():
-            arrays.before_items(self.stack[-1])
-        self.stack[-1] = state.append(self.record, self.stack[-1], items)
-
-    def _set_items(self, pairs: list[Any]) -> None:
-        if len(pairs) % 2:
-            raise Damaged("a dict has a key without a value")
-        if arrays := self._arrays():
-            arrays.before_items(self.stack[-1])
+        pairs = self._pop(opcode.items)
         self.stack[-1] = state.set_items(self.record, self.stack[-1], pairs)
 
     def _on_build(self, opcode: Opcode, argument: None) -> None:
         given = self.stack.pop()
-        self.stack[-1] = state.give_state(self.record, self.stack[-1], given)
-        if is_kind(self.stack[-1], *PARTIALS):
-            calls.check_partial(self.record, self.stack[-1])
-        if arrays := self._arrays():
-            arrays.after_state(self.stack[-1])
+        target = state.give_state(self.record, self.stack[-1], given)
+        self.stack[-1] = target
+        if is_kind(target, *PARTIALS):
+            calls.check_partial(self.record, target)
+        if self._has_inline_arrays and is_wrapper(target):
+            from picklegate.core.opcodes import joblib
+
+            self._wrappers_without_state -= 1
+            joblib.read_array(self.record, target, self.cursor, self._load_inner_pickle)
 
     # Persistent ids, by which torch refers to what it keeps outside the pickle.
 

@@ -47,6 +47,7 @@ class Record:
         self.handed_bytes: dict[object, tuple[int, Any]] = {}  # for names outside the defaults
         self.name_parts: set[str] = set()  # the strings that names were made of
         self.has_wrapper = False  # one of the globals is joblib's
+        self.first_array: FirstArray | None = None
         self.has_overlong_name = False
         self.has_module_source = False  # legacy torch stores a whole module's source beside it
         # Once there is a partial of a default name, it matters which object a call is handed.

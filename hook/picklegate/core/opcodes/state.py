@@ -1,7 +1,7 @@
 """BUILD, APPEND and SETITEM: the opcodes that change a value which is already on the stack.
 
 Contract: `append`, `set_items` and `give_state` record the use on the global that made the value,
-note what no ordinary pickle does, and return what stands for the value from then on.
+and note what no ordinary pickle does. The last two return what stands for the value from then on.
 
 The loader finds `__setstate__`, `append` and `extend` on the object itself. An attribute of such a
 name, a *hook*, is therefore called. Some dict subclasses show their items as attributes, so an
@@ -23,6 +23,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from picklegate.core.budget import EXACT_OPCODE
+from picklegate.core.errors import Damaged
 from picklegate.core.names import PARTIALS, is_dunder
 from picklegate.core.opcodes.record import Record
 from picklegate.core.opcodes.values import (
@@ -58,20 +59,21 @@ _REPLACES_MACHINERY = "it replaces an object's class or one of its special metho
 _DECOY_IS_USED = "it gives an object a method of its own choosing, and hands that to a library"
 
 
-def append(record: Record, target: Any, items: list[Any]) -> Any:
+def append(record: Record, target: Any, items: list[Any]) -> None:
     if type(target) is CountedList:
         target.length += len(items)
     if not _may_change(record, target, "appended"):
-        return target
+        return
     _check_hooks(record, target, is_append=True)
     if target.stage is None:
         target.items = _joined(target.items, items)
         if target.kind in ("set", "builtins.set"):
             _note_keys(record, items)
-    return target
 
 
 def set_items(record: Record, target: Any, pairs: list[Any]) -> Any:
+    if len(pairs) % 2:
+        raise Damaged("a dict has a key without a value")
     if type(target) is CountedList:
         raise NotKept  # assigning to a slice changes its length
     if not _may_change(record, target, "given-items"):

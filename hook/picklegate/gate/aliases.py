@@ -187,7 +187,8 @@ def through_links(gate: Gate, scope: Scope, verdicts: Verdicts) -> Verdicts:
 
     failures: Verdicts = {}
     jobs: dict[View, list[Job]] = {}
-    for alias in aliases(links, view_of):
+    # Listing them is quick, so too many are refused before any is held to the policy.
+    for alias in list(aliases(links, view_of)):
         if _has_failed(verdicts, alias.path):
             continue
         if alias.file is None:

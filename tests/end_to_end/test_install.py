@@ -26,7 +26,8 @@ def test_installed_alone_it_runs_every_command(release, tmp_path, source):
     for name in ("hub/sft/training_args.bin", "pandas/frame.pkl.zst", "joblib/pipeline_lz4.joblib"):
         write(name, sample(name))
     assert run(command, "check", ".").code == 1
-    assert run(command, "init").code == run(command, "check", ".").code == 0
+    assert run(command, "init").code == 0
+    assert run(command, "check", "--policy", ".picklegate.yaml", ".").code == 0
     assert run(command, "convert", "hub/sft/training_args.bin").code == 0
     write("bad.pkl", BAD)
     assert "system('true')" in run(command, "inspect", "--decompile", "bad.pkl").out

@@ -155,7 +155,7 @@ def test_a_terminal_gets_colour_and_prose_of_its_width(files, setting, has_colou
     primary, terminal = os.openpty()
     size = struct.pack("4H", 24, 50, 0, 0)
     pytest.importorskip("fcntl").ioctl(terminal, termios.TIOCSWINSZ, size)
-    environment = os.environ | {"NO_COLOR": setting, "TERM": "xterm"}
+    environment = os.environ | {"NO_COLOR": setting, "TERM": "xterm", "COLUMNS": ""}
     subprocess.run([*COMMAND, "check", "."], stdout=terminal, env=environment)
     shown = os.read(primary, 1 << 16).decode()
     assert ("\x1b[" in shown) == has_colour

@@ -48,6 +48,26 @@ def test_a_pointer_that_is_only_staged_is_fetched(repo, tmp_path, monkeypatch):
     assert check("--staged").json["summary"]["passed"] == 1
 
 
+@needs_lfs
+@pytest.mark.parametrize("scope", [["--all"], ["--from-ref", "HEAD~"]], ids=["disk", "range"])
+def test_a_corrupt_object_is_set_aside_before_it_is_fetched(repo, tmp_path, monkeypatch, scope):
+    git("lfs", "install", "--local")
+    git("lfs", "track", "*.pt")
+    commit({".gitattributes": Path(".gitattributes").read_bytes()})
+    commit({"m.pt": pickle.dumps(1)})
+    git("clone", "-q", repo.as_uri(), tmp_path / "clone")
+    monkeypatch.chdir(tmp_path / "clone")
+    git("lfs", "install", "--local", "--skip-smudge")
+    git("lfs", "fetch")
+    (stored,) = Path(".git/lfs/objects").glob("*/*/*")
+    stored.unlink()  # It may be a hard link to the origin's.
+    stored.write_bytes(bytes(len(pickle.dumps(1))))
+
+    for command in fetch_commands(*scope):
+        shell(command)
+    assert check(*scope).json["summary"]["passed"] == 1
+
+
 def test_one_command_fetches_all_that_a_partial_clone_lacks(repo, tmp_path, monkeypatch):
     commit({"README": "first"})
     commit({f"{number}.pt": pickle.dumps(number) for number in range(3)})

@@ -23,6 +23,7 @@ from picklegate.sources import disk
 from picklegate.sources.git import Repository, decode
 
 HEAD_SIZE = 1024  # git-lfs looks no further into a file
+CORRUPT_LFS_OBJECT = "its Git LFS object here is corrupt; `git lfs fsck` sets it aside"
 
 _LFS_START = (
     rb"[\s\x80-\xe3]*"  # git-lfs trims white space first, which for Go includes Unicode's
@@ -161,7 +162,7 @@ def open_local(pointer: Pointer, path: str, repository: Repository | None) -> Bl
         damage = "its git-annex content here is corrupt; `git annex fsck` sets it aside"
     else:
         file = _open_lfs_object(str(pointer.sha256), repository)
-        damage = "its Git LFS object here is corrupt; `git lfs fsck` sets it aside"
+        damage = CORRUPT_LFS_OBJECT
     return verified(file, pointer, path, damage, always_up_to=_ALWAYS_HASHED)
 
 

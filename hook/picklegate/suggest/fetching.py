@@ -8,6 +8,7 @@ from picklegate.escape import shell_line
 from picklegate.gate.project import Project
 from picklegate.report.fixes import Fix
 from picklegate.results import Verdict
+from picklegate.sources.pointers import CORRUPT_LFS_OBJECT
 from picklegate.sources.view import View
 
 # A list of LFS paths is one argument, and cmd.exe takes a line of 8,191 characters.
@@ -35,15 +36,15 @@ def fetches(
     shared = []
     for tool, alike in by_tool.items():
         lfs_words = [] if tool else _lfs_words(project, view, alike)
-        shared.append(_fetch(alike, lfs_words))
+        shared.append(_fetch(view, alike, lfs_words))
         for file in alike:
-            commands = _fetch([file], lfs_words).commands
+            commands = _fetch(view, [file], lfs_words).commands
             own[file.path] = Fix("fetch", "Fetch the content.", commands, is_covered=True)
     return own, shared
 
 
-def _fetch(files: Sequence[Verdict], lfs_words: Sequence[str]) -> Fix:
-    """One command for files that one tool keeps."""
+def _fetch(view: View, files: Sequence[Verdict], lfs_words: Sequence[str]) -> Fix:
+    """The commands for files that one tool keeps."""
     description = "To fetch their content:"
     words = list(files[0].fetch)
     targets = dict.fromkeys(file.fetch[-1] for file in files if file.fetch)
@@ -57,7 +58,11 @@ def _fetch(files: Sequence[Verdict], lfs_words: Sequence[str]) -> Fix:
     elif "cat-file" in words[:2] and len(targets) > 1:
         # `cat-file` takes one object. Git fetches each one that `rev-list` is asked about, too.
         words = ["git", "rev-list", "--quiet", "--objects", *targets]
-    return Fix("fetch", description, (shell_line(words),))
+    commands = [words]
+    if any(CORRUPT_LFS_OBJECT in finding.detail for file in files for finding in file.findings):
+        # git-lfs takes any object of the right size as fetched, and would check that out.
+        commands.insert(0, ["git", "lfs", "fsck", "--objects", *filter(None, [view.commit])])
+    return Fix("fetch", description, tuple(map(shell_line, commands)))
 
 
 def _lfs_words(project: Project, view: View, files: Sequence[Verdict]) -> list[str]:

@@ -256,6 +256,21 @@ def test_a_pickle_is_left_out_if_its_conversion_agrees_and_both_are_if_they_diff
     assert {"model.safetensors", "pytorch_model.bin"}.isdisjoint(os.listdir("out"))
 
 
+def test_no_entry_is_offered_for_a_pickle_that_differs_from_its_conversion():
+    write("m/args.pt", checkpoint(mapping(args=NAMESPACE, w=VECTOR)))
+    assert picklegate("convert", "m/args.pt").code == 0
+    write("m/args.pt", checkpoint(mapping(args=NAMESPACE)))
+    outcome = export_model()
+    assert outcome.code == 1 and "differ" in outcome.out and "picklegate fix" not in outcome.out
+
+
+def test_a_file_is_left_out_for_its_worst_finding():
+    write("m/cut.pkl", GUARD[:-1])
+    write("m/two.pkl", GUARD + BAD)
+    report = export_model().out
+    assert "cut.pkl: it cannot be read" in report and "(dangerous: os.system)" in report
+
+
 @pytest.mark.parametrize("age", [1, 4_000_000_000])
 def test_file_times_decide_nothing(repo, age):
     stage(model())

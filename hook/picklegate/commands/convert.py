@@ -65,12 +65,16 @@ def _convert_folder(project: Project, folder: str, output: str) -> int:
     from picklegate.gate.run import check
     from picklegate.gate.scope import Scope
     from picklegate.report.totals import policy_in_force
+    from picklegate.report.wording import rank
 
     export = Export(folder, output, project.repository)
     # The gate's paths start from the project's root, and the export's from the folder.
     from_root = {path: project.path_of(os.path.join(folder, path)) for path in export.paths}
     report = check(project, Scope(project.disk_view(), list(from_root.values())))
-    judged = {verdict.path: verdict for verdict in report.files}
+    judged = {
+        verdict.path: verdict._replace(findings=tuple(sorted(verdict.findings, key=rank)))
+        for verdict in report.files
+    }
     verdicts = {path: judged[from_root[path]] for path in export.paths}
     with progress("converting") as on_bytes:
         export.write(verdicts, on_bytes)

@@ -77,7 +77,10 @@ class Export:
         return not self._left_out and all(offer.is_drop_in for offer in self._converted)
 
     def write(self, verdicts: Mapping[str, Verdict], on_bytes: OnBytes) -> None:
-        """Fill a draft folder beside the output, and then rename it. `verdicts` are the gate's."""
+        """Fill a draft folder beside the output, and then rename it.
+
+        `verdicts` are the gate's, each with its worst finding first.
+        """
         self._findings = {path: each.findings for path, each in verdicts.items() if each.findings}
         pickles = list(self._pickles_among(verdicts))
         self._compare_with_conversions([verdict.path for verdict in pickles])
@@ -179,6 +182,8 @@ class Export:
                         both.append(naming.json_file(path))
                     both.append(self._files.find_index(path) or path)
                 self._left_out |= dict.fromkeys(both, reason)
+                for path in both:
+                    self._findings.pop(path, None)  # No edit of the policy would keep them.
 
     def _agrees(self, pickle: str, conversions: Mapping[str, Provenance]) -> bool:
         name = os.path.basename(pickle)

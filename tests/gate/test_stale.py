@@ -98,6 +98,18 @@ def test_either_way_out_lets_the_commit_through_and_destroys_nothing(
     assert weights(2) in [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
 
 
+@posix_only
+def test_a_link_gets_no_command_that_would_refuse_it(converted):
+    write("checkpoint-9/weights.bin", weights(9))
+    os.symlink("../checkpoint-9/weights.bin", PICKLE)
+    outcome = hook()
+    assert outcome.verdicts == STALE
+    (fix,) = outcome.findings[0]["fixes"]
+    assert fix["command"] is None and "move the link" in fix["description"]
+    os.remove(PICKLE)
+    assert hook().code == 0
+
+
 def test_the_message_says_who_committed_the_weights_and_not_which_is_newer(converted):
     git(
         "commit",

@@ -84,6 +84,9 @@ class _Suggester:
         swaps = self._plan(files, Adviser(on_disk, is_thorough=True))
         ways_out = {}
         for file in files:
+            if disk.is_link(on_disk.location(file.path)):  # `fix` moves no link.
+                ways_out[file.path] = [Fix("remove", sentences.MOVE_LINK)]
+                continue
             # Each command takes all the shards of a model.
             model = self._shell.argument(on_disk.find_index(file.path) or file.path)
             moving = self._fix_command("--set-aside", model)

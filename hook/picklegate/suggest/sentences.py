@@ -28,6 +28,7 @@ TRUST = "Only if you have reviewed this exact file, accept it as it is."
 EXCLUDE = "It came with an installed package, so leave that folder unchecked."
 EXCLUDE_ALL = "To leave installed packages unchecked, paste this into the policy by hand:"
 REPLACE_CONVERSION = "If you want this pickle, convert it. That replaces the committed weights."
+MOVE_LINK = "If you want the committed weights, move the link out of this folder."
 SET_ASIDE = "If you want the committed weights, move the pickle aside. It is kept, not deleted."
 
 # Notes on a whole report.

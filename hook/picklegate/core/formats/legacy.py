@@ -62,19 +62,18 @@ def read_after_magic(machine: Machine) -> Legacy:
 
 def note_size(sizes: dict[str, int], persistent_id: Any) -> None:
     """Note a storage's size in bytes. As in torch, the first mention of a key decides."""
-    require_kept(persistent_id)
-    if type(persistent_id) is tuple:
-        require_kept(*persistent_id[:5])  # those that are matched below
-    match persistent_id:
-        case ("storage", Global() as kind, str(key), _, int(count), *_) if (
-            count >= 0 and kind.name in TORCH_STORAGES
-        ):
+    fields = persistent_id[:5] if type(persistent_id) is tuple else ()
+    if len(fields) == 5:
+        tag, kind, key, _, count = fields
+        has_types = type(kind) is Global and isinstance(key, str) and isinstance(count, int)
+        if tag == "storage" and has_types and count >= 0 and kind.name in TORCH_STORAGES:
             _, element_size = TORCH_STORAGES[kind.name]
             sizes.setdefault(key, count * element_size)
-        case ("module", *_):
-            pass  # a class with its source, which takes no room after the pickles
-        case _:
-            raise Irregular("a storage is not as torch writes it, so its size is unknown")
+            return
+    require_kept(persistent_id, *fields)
+    # A module is a class with its source, which takes no room after the pickles.
+    if fields[:1] != ("module",):
+        raise Irregular("a storage is not as torch writes it, so its size is unknown")
 
 
 # The legacy file inside a tensor that was pickled without `torch.save`

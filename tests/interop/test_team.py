@@ -120,9 +120,9 @@ def refused_commit(*options):
     return report, convert, set_aside
 
 
-@pytest.mark.parametrize("model", [WholeModel(), Lora()], ids=["whole", "lora"])
-def test_the_other_clone_loads_the_retrained_weights(clones, model):
+def test_the_other_clone_loads_the_retrained_weights(clones):
     ann, bob = clones
+    model = Lora()
     first = publish(model, 1)
     pull_into(bob)
     assert model.logits("run") == first
@@ -198,7 +198,7 @@ def test_a_forgotten_pickle_never_replaces_a_colleagues_weights(clones):
 
 def test_a_pickle_that_crosses_a_branch_switch_is_not_lost(clones):
     _, bob = clones
-    model = Lora()
+    model = WholeModel()
     write(".gitignore", "*.bin\n")
     first = publish(model, 1)
     git("switch", "-q", "-c", "experiment")

@@ -109,6 +109,15 @@ def test_an_output_of_dvc_is_never_sent_to_git(repo):
     assert "fix --convert" not in converted.out
 
 
+def test_training_arguments_in_dvc_are_not_to_be_taken_out_of_git(repo):
+    content = sample("hub/sft/training_args.bin")
+    write("training_args.bin", content)
+    output = f"md5: {hashlib.md5(content).hexdigest()}, hash: md5, path: training_args.bin"
+    stage({"training_args.bin.dvc": f"outs:\n- {{{output}}}\n"})
+    (advice,) = check("--staged").files["training_args.bin"]["advice"]
+    assert "save JSON instead" in advice and "git rm" not in advice
+
+
 def test_a_committed_venv_is_offered_exclude_and_no_entries(repo):
     packages = "venv/lib/python3.11/site-packages"
     stage({f"{packages}/a/data.pkl": naming("a.Table"), f"{packages}/b/test.pkl": BAD})

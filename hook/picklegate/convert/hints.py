@@ -52,8 +52,9 @@ def hints_for(
     if library.how_to_avoid_bytecode and any(re.search(_BYTECODE_HELPER, name) for name in names):
         yield library.how_to_avoid_bytecode
     if library.how_to_save and is_advisable:
-        # Ignoring a file has no effect once it is staged.
-        untrack = ", take it out of git with `git rm --cached`" if is_in_git else ""
+        # Ignoring a file has no effect once it is staged. Git has none of DVC's outputs.
+        may_be_staged = is_in_git and not verdict.dvc_pointer
+        untrack = ", take it out of git with `git rm --cached`" if may_be_staged else ""
         yield library.how_to_save.replace(".gitignore", ".gitignore" + untrack)
     if library.how_to_save != KERAS_MODEL and any(map(is_keras_model, names)):
         yield KERAS_MODEL

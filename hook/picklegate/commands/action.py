@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 
-from picklegate.commands.check import Part, joined_fixes
+from picklegate.commands.check import CheckPart, joined_fixes
 from picklegate.commands.parser import Parser
 from picklegate.core.errors import UserError
 from picklegate.escape import printable
@@ -80,7 +80,7 @@ def _check(workspace: str) -> tuple[Report, Fixes]:
         policy_ref = event.policy_base(scope) if takes_policy_from_base else None
         report = run.check(project, scope, access, policy_ref=policy_ref, with_changes=True)
         report = report._replace(notices=(*notices, *report.notices))
-        return report, joined_fixes([Part(project, scope, report)], access)
+        return report, joined_fixes([CheckPart(project, scope, report)], access)
 
 
 def _enter_checkout(folder: str) -> None:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from picklegate.report.fixes import Fix, Fixes
     from picklegate.sources.hub import HubView
 
-_HUB_CLIENT = "huggingface_hub>=2.0"
+_HUB_CLIENT = "huggingface_hub>=1.33"
 
 # Gives the files here, from the paths that were named.
 _Choose = Callable[[Project, list[str]], list[Scope]]
@@ -115,10 +115,10 @@ def print_report(
     project: Project, chosen: Scope, report: Report, access: Access, *, verbose: bool = False
 ) -> int:
     """Print a report of the files here as `check` would, and return its exit code."""
-    return _print([Part(project, chosen, report)], access, "text", verbose=verbose)
+    return _print([CheckPart(project, chosen, report)], access, "text", verbose=verbose)
 
 
-def _print(parts: "Sequence[Part]", access: Access, format_name: str, *, verbose: bool) -> int:
+def _print(parts: "Sequence[CheckPart]", access: Access, format_name: str, *, verbose: bool) -> int:
     report = joined_report(parts)
     fixes = joined_fixes(parts, access) if report.failed else None
     sys.stdout.write(render(report, fixes, format_name, verbose=verbose))
@@ -128,7 +128,7 @@ def _print(parts: "Sequence[Part]", access: Access, format_name: str, *, verbose
 # The parts
 
 
-class Part(NamedTuple):
+class CheckPart(NamedTuple):
     project: Project
     scope: Scope
     report: Report
@@ -150,7 +150,7 @@ def check_parts(
     *,
     policy_ref: str | None = None,
     with_changes: bool = False,
-) -> list[Part]:
+) -> list[CheckPart]:
     """Check `args.paths`. The parts can be read again until `resources` are closed."""
     addresses = [path for path in args.paths if path.startswith("hf://")]
     paths = [path for path in args.paths if not path.startswith("hf://")]
@@ -163,7 +163,7 @@ def check_parts(
             report = run.check(
                 project, chosen, access, policy_ref=policy_ref, with_changes=with_changes
             )
-            parts.append(Part(project, chosen, report))
+            parts.append(CheckPart(project, chosen, report))
     for address in dict.fromkeys(addresses):
         # These are a stranger's files, so no policy counts unless it is named.
         project = Project(args.policy, base_option=args.base_policy, no_policy=not args.policy)
@@ -171,7 +171,7 @@ def check_parts(
     return parts
 
 
-def _check_on_hub(project: Project, address: str, access: Access) -> Part:
+def _check_on_hub(project: Project, address: str, access: Access) -> CheckPart:
     try:
         from picklegate.sources.hub import HubView
     except ImportError:
@@ -190,10 +190,10 @@ def _check_on_hub(project: Project, address: str, access: Access) -> Part:
     commit = Notice("commit", f"{address} is at commit {view.sha}, and was judged by {judged_by}")
     why_no_policy = None if project.policy_option else "no --policy for the Hub"
     report = report._replace(notices=(commit, *notices), why_no_policy=why_no_policy)
-    return Part(project, chosen, report, view.prefix)
+    return CheckPart(project, chosen, report, view.prefix)
 
 
-def joined_report(parts: Sequence[Part]) -> Report:
+def joined_report(parts: Sequence[CheckPart]) -> Report:
     """One report of all the files. Its policies are those of the first part."""
     files = {
         part.prefix + each.path: part.renamed(each) for part in parts for each in part.report.files
@@ -202,7 +202,7 @@ def joined_report(parts: Sequence[Part]) -> Report:
     return parts[0].report._replace(files=tuple(files.values()), notices=tuple(notices))
 
 
-def joined_fixes(parts: Sequence[Part], access: Access) -> "Fixes":
+def joined_fixes(parts: Sequence[CheckPart], access: Access) -> "Fixes":
     from picklegate.report.fixes import Fixes
 
     failures = {}

@@ -4,7 +4,7 @@ import json
 import os
 from contextlib import ExitStack
 
-from picklegate.commands.check import Part, check_parts, joined_fixes, joined_report
+from picklegate.commands.check import CheckPart, check_parts, joined_fixes, joined_report
 from picklegate.commands.parser import Parser, progress, say
 from picklegate.inspect import render
 from picklegate.inspect.explain import explain
@@ -54,7 +54,7 @@ def inspect(parser: Parser, arguments: list[str]) -> int:
     return 1 if report.failed else 0
 
 
-def _names_one_file(argument: str, part: Part) -> bool:
+def _names_one_file(argument: str, part: CheckPart) -> bool:
     """A folder gets the inventory, even if it holds only one file."""
     if len(part.scope.paths) != 1:
         return False

@@ -23,7 +23,7 @@ from picklegate.convert.tensors import DTYPES, NoEquivalent, Tensor
 from picklegate.convert.walk import DROPPED, Path, Walk
 from picklegate.core.blobs import Blob
 from picklegate.core.errors import Refused
-from picklegate.core.formats.safetensors import Header
+from picklegate.core.formats.safetensors import TensorsHeader
 from picklegate.core.opcodes.values import Node
 
 # safetensors has no views, so a broadcast one is written out in full. It may pass one of these.
@@ -212,7 +212,7 @@ def write_tensors(
                 on_bytes(file.write(piece))
 
 
-def is_stored(tensor: Tensor, key: str, header: Header, stored: Blob) -> bool:
+def is_stored(tensor: Tensor, key: str, header: TensorsHeader, stored: Blob) -> bool:
     """Whether a safetensors file has under a key just what `write_tensors` would put there."""
     match header.tensors[key]:
         case {"data_offsets": [int(start), _]} as entry if entry == _entry(tensor, max(start, 0)):

@@ -16,7 +16,7 @@ from picklegate.core.opcodes.dtypes import pickled_dtype
 from picklegate.core.opcodes.values import Global, Node
 from picklegate.core.policy.danger import danger_of
 from picklegate.core.records import Contents, Limits, Sighting
-from picklegate.core.weights_only.objections import TorchFile, torch_files
+from picklegate.core.weights_only.objections import ExaminedFile, torch_files
 from picklegate.core.weights_only.torch_rules import BLOCKED_MODULES, torch_spelling
 
 # These pass the gate because it follows what they fetch, load or call. Torch would not.
@@ -70,7 +70,7 @@ def loading_of(blob: Blob, contents: Contents, path: str, limits: Limits) -> Loa
     return _loading_of_archive(found, path)
 
 
-def _loading_of_archive(found: Sequence[TorchFile], path: str) -> Loading:
+def _loading_of_archive(found: Sequence[ExaminedFile], path: str) -> Loading:
     """An archive fares as its worst member does, and one allowlist serves them all."""
     by_member = [(each.member or path, _loading_of_one(each)) for each in found]
     name, worst = max(by_member, key=lambda pair: _FROM_BEST_TO_WORST.index(pair[1].verdict))
@@ -89,7 +89,7 @@ def _loading_of_archive(found: Sequence[TorchFile], path: str) -> Loading:
     return Loading(worst.verdict, f"{name}: {worst.reason}", objections, allowlist, members)
 
 
-def _loading_of_one(file: TorchFile) -> Loading:
+def _loading_of_one(file: ExaminedFile) -> Loading:
     if not file.objections:
         return Loading("loads", "It names only what torch allows by default.")
     objections = tuple(each.clause for each in file.objections)
@@ -136,7 +136,7 @@ def _is_fit_to_allow(sighting: Sighting) -> bool:
 # The allowlist
 
 
-def _allowlist_for(file: TorchFile) -> dict[str, str]:
+def _allowlist_for(file: ExaminedFile) -> dict[str, str]:
     """Raises Irregular on a dtype that numpy would not write."""
     allowlist = {torch_spelling(each.module, each.name): each.canonical for each in file.unlisted}
     # The file gives state to objects of some of numpy's classes, and never names those.

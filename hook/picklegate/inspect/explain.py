@@ -22,7 +22,7 @@ from picklegate.results import Report, Verdict
 from picklegate.shell import Shell
 from picklegate.sources import pointers
 from picklegate.sources.view import NOT_OPENED
-from picklegate.suggest import places
+from picklegate.suggest import homes
 
 _MOST_PICKLES = 200
 _PROTO = 0x80
@@ -131,8 +131,8 @@ class _Explainer:
         offer = self._adviser.plain_copy(verdict)
         if offer is None or offer.in_the_way:
             return None
-        place = places.place_of(self._project, verdict)
-        command = places.convert_command(self._project, self._shell, offer, place)
+        place = homes.home_of(self._project, verdict)
+        command = homes.convert_command(self._project, self._shell, offer, place)
         return PlainCopy(command, offer.why, offer.is_drop_in)
 
     def _loading_of_pointer(self, path: str, of_content: Loading) -> Loading | None:

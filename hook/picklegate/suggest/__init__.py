@@ -4,7 +4,7 @@
     hub_fixes   the same for files on the Hub
     entries     which preset or entry would allow a name, and whether `fix` adds it by itself
     origins     where the repository defines a name
-    places      where a file lives: in git, DVC, a venv, the Hub's cache or a stranger's folder
+    homes       where a file lives: in git, DVC, a venv, the Hub's cache or a stranger's folder
     fetching    the commands that get missing content
     sentences   the words of fixes and hints
 

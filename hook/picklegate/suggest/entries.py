@@ -37,8 +37,8 @@ from picklegate.gate.project import Project
 from picklegate.policy_editing.patterns import folder_patterns, lasting_pattern, lasting_patterns
 from picklegate.results import Report, Verdict
 from picklegate.sources.view import NOT_OPENED
+from picklegate.suggest.homes import installed_in
 from picklegate.suggest.origins import Origins
-from picklegate.suggest.places import installed_in
 
 # Tracing numbers an archive's classes anew each time (`___torch_mangle_7`), so no exact name lasts.
 TORCHSCRIPT_CLASSES = "__torch__.*"

@@ -24,7 +24,7 @@ from picklegate.shell import Shell
 from picklegate.sources.hub import HubView
 from picklegate.suggest import sentences
 from picklegate.suggest.entries import permissions_by_path
-from picklegate.suggest.places import Place, outside_the_cache
+from picklegate.suggest.homes import Home, outside_the_cache
 
 _COMMIT = "[0-9a-f]{7,40}"
 _REPLACE_ALL = "To replace the pickles on the Hub:"
@@ -48,7 +48,7 @@ def suggest_for_hub(project: Project, view: HubView, report: Report) -> Fixes:
         elif findings[0].rule == "content-missing":
             fix = Fix("fetch", "Run the check again, or download the file and check that.")
         else:
-            fix = Fix("remove", sentences.removing(findings[0], Place("stranger"), is_in_git=False))
+            fix = Fix("remove", sentences.removing(findings[0], Home("stranger"), is_in_git=False))
         fixes = dict.fromkeys(file.findings, (fix,))
         ordinary = frozenset(key for key, each in permissions[file.path].items() if each.preset)
         all_hints = (*sentences.hints(file, report.policies, None), *hints)

@@ -26,7 +26,7 @@ from picklegate.report.wording import ABOUT_PRESETS, rank
 from picklegate.results import OFFLINE, Access, Report, Verdict
 from picklegate.shell import Shell
 from picklegate.sources import disk
-from picklegate.suggest import entries, places, sentences
+from picklegate.suggest import entries, homes, sentences
 from picklegate.suggest.entries import REVIEWED, Additions, Permission
 from picklegate.suggest.fetching import fetches
 from picklegate.swap.plan import Swap, plan_swaps
@@ -51,9 +51,9 @@ class _Suggester:
         self._report = report
         self._access = access
         self._shell = Shell(project)
-        self._may_edit_policy = places.may_edit_policy(project)
+        self._may_edit_policy = homes.may_edit_policy(project)
         self._failed = {file.path: file for file in report.failed}
-        self._places = {file.path: places.place_of(project, file) for file in report.failed}
+        self._homes = {file.path: homes.home_of(project, file) for file in report.failed}
         self._permissions = entries.permissions_by_path(project, report)
 
         # Whoever reads the report of a CI job may not have its base policy.
@@ -104,9 +104,9 @@ class _Suggester:
         for path, file in self._failed.items():
             if path in self._ways_out:
                 continue
-            hints, self._offers[path] = adviser.advise(file, is_own=self._places[path].is_own)
+            hints, self._offers[path] = adviser.advise(file, is_own=self._homes[path].is_own)
             self._hints[path] += hints
-            if self._offers[path] and self._places[path].kind == "own":
+            if self._offers[path] and self._homes[path].kind == "own":
                 convertible.append(file)
         if convertible and project.repository:
             self._swaps = self._plan(convertible, adviser)
@@ -177,8 +177,8 @@ class _Suggester:
                 yield finding, [self._fetches[file.path]]
             elif file.path in self._ways_out:
                 yield finding, self._ways_out[file.path]
-            elif self._places[file.path].kind == "venv" and not finding.from_base:
-                policy = _as_data(exclude=[_folder_pattern(self._places[file.path])])
+            elif self._homes[file.path].kind == "venv" and not finding.from_base:
+                policy = _as_data(exclude=[_folder_pattern(self._homes[file.path])])
                 yield finding, [Fix("exclude", sentences.EXCLUDE, (), policy, is_covered=True)]
             else:
                 permission = self._permissions[file.path].get(finding)
@@ -268,7 +268,7 @@ class _Suggester:
         is_here = self._scope.view.commit or os.path.lexists(self._project.location(offer.path))
         if offer.in_the_way or not is_here:
             return None
-        command = places.convert_command(self._project, self._shell, offer, self._places[file.path])
+        command = homes.convert_command(self._project, self._shell, offer, self._homes[file.path])
         return Fix("convert", description, (command,), is_covered=is_swapped)
 
     def _removal(self, file: Verdict) -> Fix:
@@ -276,7 +276,7 @@ class _Suggester:
         command = None
         if finding.cause != "dvc-pointer":  # which has to stay, or its outputs would be lost
             command = self._shell.untrack(file.path)
-        description = sentences.removing(finding, self._places[file.path], is_in_git=bool(command))
+        description = sentences.removing(finding, self._homes[file.path], is_in_git=bool(command))
         is_covered = finding.rule in _ASKING_FOR_CONVERSION and file.path in self._swaps
         return Fix("remove", description, (command,) if command else (), is_covered=is_covered)
 
@@ -284,7 +284,7 @@ class _Suggester:
 
     def _shared_fixes(self, own_fixes: Sequence[Fix]) -> Iterator[Fix]:
         if any(fix.kind == "exclude" for fix in own_fixes):
-            installed = [place for place in self._places.values() if place.kind == "venv"]
+            installed = [home for home in self._homes.values() if home.kind == "venv"]
             patterns = sorted(set(map(_folder_pattern, installed)))
             yield Fix("exclude", sentences.EXCLUDE_ALL, paste=self._paste(exclude=patterns))
 
@@ -395,8 +395,8 @@ def _entry_options(entry: Entry) -> list[str]:
     return words
 
 
-def _folder_pattern(place: places.Place) -> str:
-    return anchored(literal_pattern(place.folder)) + "/"
+def _folder_pattern(home: homes.Home) -> str:
+    return anchored(literal_pattern(home.folder)) + "/"
 
 
 def _as_data(**items: Sequence[edit.Item]) -> Mapping[str, list[object]]:

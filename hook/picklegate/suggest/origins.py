@@ -21,7 +21,7 @@ from typing import NamedTuple
 from picklegate.core.errors import Unreadable
 from picklegate.gate.project import Project
 from picklegate.sources import disk
-from picklegate.suggest.places import installed_in
+from picklegate.suggest.homes import installed_in
 
 _LARGEST_SOURCE = 2 << 20
 _MOST_SCRIPTS = 2000  # to search for a name in `__main__`, which could be any of them

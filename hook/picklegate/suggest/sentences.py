@@ -9,7 +9,7 @@ from picklegate.core.records import Finding
 from picklegate.results import Verdict
 from picklegate.sources.view import NOT_OPENED
 from picklegate.suggest.entries import RENEWAL_DAYS
-from picklegate.suggest.places import Place
+from picklegate.suggest.homes import Home
 
 ALLOW = "If you know this name and what it does, allow it."
 ALLOW_FUNCTIONS = (
@@ -72,18 +72,18 @@ _TEXT_THAT_IMPORTS = rb"[ci][^\0-\x08\x0e-\x1f]*"
 _BINDING_WITHOUT_STRICT = ("denied", "pickle-forbidden", "weights-only")
 
 
-def removing(finding: Finding, place: Place, *, is_in_git: bool) -> str:
+def removing(finding: Finding, home: Home, *, is_in_git: bool) -> str:
     """The last resort: get the file in another form, or do without it."""
     if finding.cause == "dvc-pointer":
         return "Write each `wdir` and output path out in full, inside the repository."
     instead = _REPLACING.get(finding.cause or "") or _REPLACING.get(finding.rule)
-    if instead is None and place.is_own:
+    if instead is None and home.is_own:
         instead = _SAVING.get(finding.rule, _STORE_PLAIN_DATA)
     elif instead is None:
         instead = f"{_DO_NOT_LOAD}. Ask for a copy that holds only data"
     if is_in_git:
         return f"{instead}, or take it out of git."
-    if place.kind == "dvc":
+    if home.kind == "dvc":
         return f"{instead}, or take it out of DVC."
     return f"{instead}, or leave it out."
 

@@ -10,13 +10,13 @@ _LENGTH_FIELD = 8
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 
 
-class Header(NamedTuple):
+class TensorsHeader(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, Any]  # each key's dtype, shape and offsets, in the order of the file
     data_start: int
 
 
-def read_header(blob: Blob) -> Header:
+def read_header(blob: Blob) -> TensorsHeader:
     """Raises Damaged if the file is anything else. The tensors' entries are not checked."""
     length = int.from_bytes(blob.read_exactly(0, _LENGTH_FIELD), "little")
     if length > _LARGEST_HEADER:
@@ -26,4 +26,4 @@ def read_header(blob: Blob) -> Header:
         metadata = dict(tensors.pop("__metadata__", None) or {})
     except (ValueError, TypeError, AttributeError, RecursionError):
         raise Damaged("its safetensors header is malformed") from None
-    return Header(metadata, tensors, _LENGTH_FIELD + length)
+    return TensorsHeader(metadata, tensors, _LENGTH_FIELD + length)

@@ -93,7 +93,7 @@ _NOT_UTF8 = Objection(
 )
 
 
-class TorchFile(NamedTuple):
+class ExaminedFile(NamedTuple):
     """Something that people would hand to `torch.load`, and what torch objects to in it."""
 
     objections: list[Objection]
@@ -132,12 +132,12 @@ def weights_only_findings(
     return [*shown, Finding("weights-only", rest, from_base=from_base)]
 
 
-def torch_files(blob: Blob, contents: Contents, path: str, limits: Limits) -> list[TorchFile]:
+def torch_files(blob: Blob, contents: Contents, path: str, limits: Limits) -> list[ExaminedFile]:
     """The torch files in an open file, given what `read_contents` found in it."""
     if contents.format in _TORCH_FORMATS:
         return [_examine(blob, contents, path, limits)]
     if path.lower().endswith(_TORCH_SUFFIXES):
-        return [TorchFile([_NO_TORCH_FILE])]
+        return [ExaminedFile([_NO_TORCH_FILE])]
     is_archive = contents.format != "pickle" or contents.has_torch_file
     if not (contents.has_pickle and is_archive):
         return []
@@ -156,11 +156,11 @@ def torch_files(blob: Blob, contents: Contents, path: str, limits: Limits) -> li
     read_contents(blob, limits, path=path, observer=note_pickle, on_torch_file=note_torch_file)
     for member in sorted(members_with_pickles.difference(each.member for each in found)):
         if member.lower().endswith(_TORCH_SUFFIXES):
-            found.append(TorchFile([_NO_TORCH_FILE], member))
+            found.append(ExaminedFile([_NO_TORCH_FILE], member))
     return found
 
 
-def _examine(blob: Blob, contents: Contents, name: str, limits: Limits) -> TorchFile:
+def _examine(blob: Blob, contents: Contents, name: str, limits: Limits) -> ExaminedFile:
     if contents.format in torch_rules.OTHER_LAYOUTS:
         return _refused(*torch_rules.OTHER_LAYOUTS[contents.format])
     for problem in contents.problems:
@@ -184,8 +184,8 @@ def _examine(blob: Blob, contents: Contents, name: str, limits: Limits) -> Torch
         return _refused(f"cannot be loaded: {error}")
 
 
-def _refused(predicate: str, remedy: str = "get a sound copy") -> TorchFile:
-    return TorchFile([Objection(predicate, remedy)])
+def _refused(predicate: str, remedy: str = "get a sound copy") -> ExaminedFile:
+    return ExaminedFile([Objection(predicate, remedy)])
 
 
 def _zip_records(blob: Blob, budget: Budget) -> dict[str, zipdir.Member]:
@@ -229,7 +229,7 @@ def _examine_pickles(
     contents: Contents,
     new_budget: Callable[[], Budget],
     records: Mapping[str, zipdir.Member] | None,
-) -> TorchFile:
+) -> ExaminedFile:
     """Examine the pickles that `blob` starts with. A legacy file has no `records`."""
     count = torch_rules.LEGACY_PICKLES if records is None else 1
     names, to_file = _skim_pickles(blob, count, new_budget())
@@ -245,14 +245,14 @@ def _examine_pickles(
     to_names = [Objection(f"names `{name}`") for name in unknown_names]
     has_unusual_uses = any(_is_used_unusually(each) for each in contents.sightings)
     if not (to_file or to_names or has_unusual_uses):
-        return TorchFile([])
+        return ExaminedFile([])
 
     machine = Machine(blob, 0, new_budget(), keep_values=True)
     try:
         values = [machine.load() for _ in range(count)]
     except LimitExceeded:
         too_large = Objection("holds too many values to examine further", "raise `limits.bytes`")
-        return TorchFile([*to_file, *to_names, too_large])
+        return ExaminedFile([*to_file, *to_names, too_large])
     value = values[torch_rules.LEGACY_OBJECT if records is None else 0]
     if machine.record.has_module_source:
         remedy = "save its `state_dict()`"
@@ -264,7 +264,7 @@ def _examine_pickles(
     )
     to_values = _objections_within(value, look_into_tensors=has_unusual_uses)
     # A pickle can name a global and then leave it out of the object, where it has no place.
-    return TorchFile(to_file + (to_values or to_names), unlisted=unlisted, value=value)
+    return ExaminedFile(to_file + (to_values or to_names), unlisted=unlisted, value=value)
 
 
 def _skim_pickles(blob: Blob, count: int, budget: Budget) -> tuple[set[str], list[Objection]]:

@@ -13,7 +13,7 @@ from picklegate.sources import disk, hub_cache
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
 
-class Place(NamedTuple):
+class Home(NamedTuple):
     kind: Literal[
         "own",  # the user's repository or folder
         "dvc",  # the user's too, but DVC keeps it, and git must not
@@ -30,19 +30,19 @@ class Place(NamedTuple):
         return self.kind in ("own", "dvc")
 
 
-def place_of(project: Project, file: Verdict) -> Place:
+def home_of(project: Project, file: Verdict) -> Home:
     folder = os.path.realpath(os.path.dirname(project.location(file.path)))
     if cached := hub_cache.repository_folder(folder):
         top_folders = os.path.relpath(folder, cached).split(os.sep)[:2]  # snapshots/COMMIT
         snapshot = project.path_of(os.path.join(cached, *top_folders))
-        return Place("hub-cache", snapshot, name=cached.rpartition("--")[2])
+        return Home("hub-cache", snapshot, name=cached.rpartition("--")[2])
     if project.no_policy:
-        return Place("stranger")
+        return Home("stranger")
     if packages := installed_in(file.path):
-        return Place("venv", packages)
+        return Home("venv", packages)
     if file.dvc_pointer:
-        return Place("dvc")
-    return Place("own")
+        return Home("dvc")
+    return Home("own")
 
 
 def may_edit_policy(project: Project) -> bool:
@@ -60,19 +60,19 @@ def installed_in(path: str) -> str | None:
     return None
 
 
-def convert_command(project: Project, shell: Shell, offer: Offer, place: Place) -> str:
+def convert_command(project: Project, shell: Shell, offer: Offer, home: Home) -> str:
     """The `picklegate convert` for an offer. It writes beside the file, unless that is cached."""
     spell = shell.argument
-    if place.kind != "hub-cache":
+    if home.kind != "hub-cache":
         words = offer.words(spell)
     elif offer.is_drop_in:
         # A library loads a whole folder, so the whole folder is copied.
-        copy = outside_the_cache(project, f"{place.name}-converted")
-        words = ["convert", spell(place.folder), "-o", spell(copy)]
+        copy = outside_the_cache(project, f"{home.name}-converted")
+        words = ["convert", spell(home.folder), "-o", spell(copy)]
     else:
         name = os.path.basename(offer.outputs[0])
         if len(offer.inputs) > 1:
-            name = f"{place.name}-converted"  # Shards go into a folder.
+            name = f"{home.name}-converted"  # Shards go into a folder.
         copy = outside_the_cache(project, name)
         settings = offer.settings._replace(output=copy, force=False)
         words = offer._replace(settings=settings, outputs=(copy,)).words(spell)

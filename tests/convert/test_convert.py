@@ -404,6 +404,14 @@ def test_the_longest_name_whose_result_fits_converts():
 
 
 @posix_only
+def test_no_conversion_is_offered_whose_name_would_not_fit():
+    for length, is_offered in ((246, True), (247, False)):
+        name = "m" * length + ".pt"
+        write(name, sample("torch/checkpoint_namespace.pth.tar"))
+        assert ("--to torch" in picklegate("check", name).out) == is_offered
+
+
+@posix_only
 @pytest.mark.parametrize("arguments", ["m/pytorch_model.bin.index.json", "m"])
 def test_a_model_can_have_more_shards_than_files_may_be_open(arguments):
     shards = {f"w{n}": f"pytorch_model-{n:05}-of-00300.bin" for n in range(1, 301)}

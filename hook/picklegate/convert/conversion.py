@@ -34,6 +34,8 @@ from picklegate.provenance import Provenance
 _MOST_ROUNDS_OF_DROPS = 4
 _MOST_KEYS_TRIED = 20
 
+_LONGEST_NAME = 255  # bytes, on the usual file systems
+
 
 class Settings(NamedTuple):
     """The options of `picklegate convert`."""
@@ -81,6 +83,8 @@ class Conversion:
             self._plan_torch()
         else:
             self._plan_safetensors()
+        if any(len(os.fsencode(os.path.basename(path))) > _LONGEST_NAME for path in self.outputs):
+            raise UserError("cannot write the output: name too long; choose another with `-o`")
         walks = self.walks.values()
         dropped = [name for walk in walks for name in walk.dropped]
         for option in settings.drop:

@@ -30,7 +30,8 @@ def test_installed_alone_it_runs_every_command(release, tmp_path, source):
     assert run(command, "check", "--policy", ".picklegate.yaml", ".").code == 0
     assert run(command, "convert", "hub/sft/training_args.bin").code == 0
     write("bad.pkl", BAD)
-    assert "system('true')" in run(command, "inspect", "--decompile", "bad.pkl").out
+    inspected = run(command, "inspect", "--no-policy", "--decompile", "bad.pkl")
+    assert "system('true')" in inspected.out
 
 
 def pretend_installed(monkeypatch, record):
